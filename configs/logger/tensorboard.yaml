@@ -1,0 +1,2 @@
+# TensorBoard events and metrics.csv, which every run writes.
+kind: tensorboard

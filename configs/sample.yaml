@@ -1,0 +1,17 @@
+defaults:
+  - _self_
+  - quiet_hydra
+  - override hydra/job_logging: none
+
+model:
+  path: null # set by model=: a run's folder, or the model/ inside it
+n: 64
+seed: 0
+first: 0 # the number of the first image
+steps: 4
+guidance: null # 1.5, or 1 with exact
+exact: false
+precision: float32 # or bfloat16
+batch_size: null # follows the device and the size
+device: null # a GPU, if there is one
+out: null # a new folder under samples/

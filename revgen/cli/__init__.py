@@ -1,0 +1,43 @@
+"""revgen: few-step image generation by exact reverse diffusion.
+
+Usage: revgen COMMAND [key=value ...]
+
+  train    Train a model on the demo, a named data set or your own folder
+  sample   Draw images from a trained model
+
+Examples:
+  revgen train
+  revgen train data.path=~/photos minutes=10 out=runs/photos
+  revgen sample model=runs/photos n=100
+
+`revgen COMMAND --help` lists a command's keys.
+"""
+
+import importlib
+import sys
+
+import revgen
+from revgen.errors import RevgenError, check_choice
+
+COMMANDS = ("train", "sample")
+
+
+def main(argv: list[str] | None = None) -> None:
+    """Run a command. A user's mistake ends it with a message and status 1, without a traceback."""
+    name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    try:
+        if name in ("-h", "--help", "--version"):
+            print(revgen.__version__ if name == "--version" else __doc__.strip())
+            return
+        check_choice("COMMAND", name, COMMANDS)
+        command = importlib.import_module(f"revgen.cli.{name}")
+        if {"-h", "--help"} & set(arguments):
+            print(str(command.__doc__).strip())
+            return
+        from revgen.cli.config import launch
+
+        launch(name, command.run, command.TEXT_KEYS, arguments)
+    except (RevgenError, OSError) as error:
+        sys.exit(f"revgen: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,109 @@
+"""Hydra, set up so that paths stay as typed and mistakes get short messages."""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any, cast
+from unittest import mock
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from revgen.errors import RevgenError, check_keys
+from revgen.output import unused_folder
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+def launch(
+    name: str,
+    run: Callable[[dict[str, Any]], Any],
+    text_keys: Collection[str],
+    arguments: list[str],
+) -> None:
+    """Call `run` on the config `name` with the command line's overrides, once for each job."""
+
+    def job(config: DictConfig) -> Any:
+        plain = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
+        known = _known_keys(name)
+        check_keys(plain, known)
+        for group in {key.partition(".")[0] for key in known if "." in key} - {"trainer"}:
+            if not isinstance(plain[group], dict):
+                raise RevgenError(
+                    f"{group} is a group of keys. Set one of them, as {group}.KEY=VALUE."
+                )
+            check_keys([f"{group}.{key}" for key in plain[group]], known)
+        state = HydraConfig.get()
+        if state.mode == RunMode.MULTIRUN and plain["out"] is not None:
+            plain["out"] = str(Path(plain["out"], str(state.job.num)))
+        if plain["out"] is not None:
+            unused_folder(plain["out"])  # Refuse at once, ahead of the slow imports.
+        return run(plain)
+
+    argv = [f"revgen {name}", *(_override(argument, text_keys) for argument in arguments)]
+    try:
+        with (
+            mock.patch.object(sys, "argv", argv),
+            mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
+        ):
+            hydra.main(str(CONFIGS), name, version_base="1.3")(job)()
+    except (HydraException, OmegaConfBaseException, YAMLError) as error:
+        raise RevgenError(_explain(error, name)) from error
+
+
+def _override(argument: str, text_keys: Collection[str]) -> str:
+    """Quote a path or a name against Hydra's grammar, and let any Trainer argument through."""
+    key, equals, value = argument.partition("=")
+    if key == "model" and "model.path" in text_keys:
+        key = "model.path"  # Hydra would take a bare `model` for the config group of that name.
+    already_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
+    if equals and key.lstrip("+") in text_keys and not already_quoted:
+        if not value:
+            raise RevgenError(f"{argument} is empty. Give it a value, or leave it out.")
+        uninterpolated = re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+        value = QuotedString(uninterpolated, Quote.double).with_quotes()
+    return ("++" if key.startswith("trainer.") else "") + key + equals + value
+
+
+def _known_keys(name: str) -> list[str]:
+    """Every key that the shipped configs give the command, as `key` and `group.key`."""
+    root = cast(dict[str, Any], OmegaConf.to_container(OmegaConf.load(CONFIGS / f"{name}.yaml")))
+    keys = {key for key in root if key not in ("defaults", "hydra")}
+    keys |= {f"{key}.{inner}" for key in keys if isinstance(root[key], dict) for inner in root[key]}
+    for group in (
+        group
+        for entry in root["defaults"]
+        if isinstance(entry, dict)
+        for group in entry
+        if "/" not in group
+    ):
+        keys.add(group)
+        for path in (CONFIGS / group).glob("*.yaml") if group != "experiment" else ():
+            keys |= {f"{group}.{inner!s}" for inner in OmegaConf.load(path)}
+    return sorted(keys)
+
+
+def _explain(error: Exception, name: str) -> str:
+    message = str(error).strip()
+    if isinstance(error, MissingConfigException) and error.options:
+        group, _, option = str(error.missing_cfg_file).partition("/")
+        cure = " For a folder of images, use data.path=." if group == "data" else ""
+        return f"{group}={option} is not possible. Choose from: {', '.join(error.options)}.{cure}"
+    if isinstance(error, OverrideParseException):
+        return (
+            f"Cannot read '{error.override}'. Write key=value, and quote a value with punctuation."
+        )
+    if found := re.match(r"Could not override '(.+?)'", message):
+        check_keys([found[1]], _known_keys(name))
+        if found[1].startswith("logger."):
+            return f"{found[1]} belongs to Weights & Biases. Add logger=wandb."
+    return message.split("\n\n")[0]

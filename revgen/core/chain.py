@@ -1,0 +1,90 @@
+"""The reverse step x = a(x_next, v), and chains of such steps."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from revgen.core import normal
+from revgen.core.systems import System
+from revgen.core.walk import Conditioner
+from revgen.errors import RevgenError
+
+
+def to_normal(v: Tensor) -> Tensor:
+    """z = Phi^-1(v), for uniform noise that a user gave."""
+    if not v.is_floating_point() or not ((v >= 0) & (v <= 1)).all():
+        raise RevgenError(
+            f"v must be floats between 0 and 1, but it is {v.dtype} from {v.min():g} to "
+            f"{v.max():g}. Draw it with torch.rand."
+        )
+    return normal.quantile(v)
+
+
+@dataclass(frozen=True)
+class ReverseStep:
+    """The exact reversal of one forward step, for the law of u that the conditioner gives."""
+
+    system: System
+    conditioner: Conditioner
+
+    def encode(self, x_next: Tensor, u: Tensor) -> Tensor:
+        """The paper's h, as z = Phi^-1(v)."""
+        return self.conditioner.encode(x_next, u)
+
+    def decode(self, x_next: Tensor, z: Tensor) -> Tensor:
+        """The paper's psi: the u that `encode` takes to z."""
+        return self.conditioner.decode(x_next, z)
+
+    def log_prob(self, x_next: Tensor, u: Tensor) -> Tensor:
+        """log p(u | x_next)."""
+        return self.conditioner.log_prob(x_next, u)
+
+    def __call__(self, x_next: Tensor, v: Tensor) -> Tensor:
+        """The paper's a: x = g(x_next, psi(x_next, v)), for uniform v."""
+        return self.system.undo(x_next, self.decode(x_next, to_normal(v).to(x_next)))
+
+
+@dataclass(frozen=True)
+class Chain:
+    """Reverse steps, and the law of the state that they start from.
+
+    `chain[k]` takes x_{k+1} to x_k, so the steps run from last to first. Noise comes as a
+    sequence of blocks in the order of use: one for the first state, then one for each step.
+    """
+
+    steps: tuple[ReverseStep, ...]
+    start: Conditioner
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def __getitem__(self, k: int) -> ReverseStep:
+        return self.steps[k]
+
+    def __iter__(self) -> Iterator[ReverseStep]:
+        return iter(self.steps)
+
+    def __call__(self, v: Sequence[Tensor]) -> Tensor:
+        """A draw of x_0 from blocks of uniform noise."""
+        return self.decode([to_normal(block) for block in v])
+
+    def decode(self, z: Sequence[Tensor]) -> Tensor:
+        """x_0 from blocks of z. This replays the path that `encode` was given."""
+        if len(z) != len(self) + 1:
+            raise RevgenError(
+                f"A chain of {len(self)} steps takes {len(self) + 1} blocks of noise, not "
+                f"{len(z)}. Put the blocks on the first axis, or in a list."
+            )
+        x = self.start.decode(None, z[0])
+        for step, block in zip(reversed(self.steps), z[1:], strict=True):
+            x = step.system.undo(x, step.decode(x, block))
+        return x
+
+    def encode(self, x: Tensor, u: Sequence[Tensor]) -> list[Tensor]:
+        """The blocks of z of the forward path that starts at x and has the noise u_0, u_1, ..."""
+        z = []
+        for step, noise in zip(self.steps, u, strict=True):
+            x = step.system(x, noise)
+            z.append(step.encode(x, noise))
+        return [self.start.encode(None, x), *reversed(z)]

@@ -1,0 +1,55 @@
+"""The monotone network: a Gaussian mixture's cdf, with its density and its inverse."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from revgen.core import cuda, inverse, normal
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """Independent scalar laws, each with the cdf F(u) = sum_j w_j Phi((u - m_j) / s_j).
+
+    The parameters broadcast to (K, ...) against values of shape (...). Components come first,
+    so that sums over them add whole rows. Use float32 or float64.
+
+    Attributes:
+        log_weight: log w, with sum_j w_j = 1.
+        mean: m.
+        scale: s > 0.
+    """
+
+    log_weight: Tensor
+    mean: Tensor
+    scale: Tensor
+
+    def log_prob(self, u: Tensor) -> Tensor:
+        """log F'(u)."""
+        e = (u - self.mean) / self.scale
+        return (self.log_weight + normal.log_pdf(e) - self.scale.log()).logsumexp(0)
+
+    def encode(self, u: Tensor) -> Tensor:
+        """z = Phi^-1(F(u)), taken from the smaller of log F and log(1 - F)."""
+        e = (u - self.mean) / self.scale
+        lower = (self.log_weight + torch.special.log_ndtr(e)).logsumexp(0)
+        upper = (self.log_weight + torch.special.log_ndtr(-e)).logsumexp(0)
+        z = normal.quantile_of_log(torch.where(lower < upper, lower, upper))
+        return torch.where(lower < upper, z, -z)
+
+    def decode(self, z: Tensor) -> Tensor:
+        """The u with Phi^-1(F(u)) = z. Differentiable once, in z and in the parameters."""
+        *parameters, spread = torch.broadcast_tensors(self.log_weight, self.mean, self.scale, z)
+        if len(spread) == 1:
+            return parameters[1][0] + parameters[2][0] * z
+        solve = cuda.solver(spread) or inverse.solve
+        with torch.no_grad():
+            rows = [p.reshape(len(p), -1) for p in parameters]
+            u = solve(spread[0].reshape(-1), *rows).view(spread.shape[1:])
+        if torch.is_grad_enabled() and any(p.requires_grad for p in (*parameters, z)):
+            # A Newton step of length zero carries the implicit function's gradient.
+            gap = z - self.encode(u)
+            du_dz = (normal.log_pdf(z) - self.log_prob(u)).exp().detach()
+            u = u + (gap - gap.detach()) * du_dz.nan_to_num()
+        return u

@@ -1,0 +1,23 @@
+"""Reproducible uniform noise: one stream for each seed and index."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+MAX_KEY = 2**64 - 1
+
+
+def uniform(seed: int, indices: range, shape: tuple[int, ...]) -> Tensor:
+    """float32 noise strictly inside (0, 1), of shape (len(indices), *shape), on the CPU.
+
+    Row i is the start of the Philox stream with the key (seed, i), so it depends on nothing
+    else, and no two pairs share a stream.
+    """
+    size = math.prod(shape)
+    words = np.empty((len(indices), (size + 1) // 2), "<u8")
+    for row, index in zip(words, indices, strict=True):
+        row[:] = np.random.Philox(key=np.array([seed, index], np.uint64)).random_raw(len(row))
+    cells = (words.view("<u4")[:, :size] >> 9).astype(np.float32)
+    return torch.from_numpy(cells).add_(0.5).mul_(2.0**-23).view(len(indices), *shape)

@@ -1,0 +1,43 @@
+"""The standard normal law, accurate in the tails, where `torch.special.ndtr` is not."""
+
+import math
+
+import torch
+from torch import Tensor
+
+LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
+SMALL = 1e-30
+"""Probabilities below this are handled as logarithms: float32 underflows not far beneath."""
+
+
+def log_pdf(z: Tensor) -> Tensor:
+    """log phi(z)."""
+    return -0.5 * z.square() - LOG_SQRT_2PI
+
+
+def quantile_of_log(log_p: Tensor) -> Tensor:
+    """Phi^-1(exp(log_p)) for p <= 1/2, also where p itself underflows."""
+    edge = math.log(SMALL)
+    z = torch.special.ndtri(log_p.clamp(min=edge).exp())
+    if not (log_p < edge).any():
+        return z
+    # Invert Phi(z) = phi(z)/|z| roughly, then polish by Newton steps on log Phi.
+    target = log_p.clamp(min=-torch.finfo(log_p.dtype).max / 16, max=edge)
+    tail = -(-2 * target - torch.log(-4 * math.pi * target)).sqrt()
+    for _ in range(3):
+        mills_ratio = math.sqrt(math.pi / 2) * torch.special.erfcx(-tail / math.sqrt(2))
+        tail = tail - (torch.special.log_ndtr(tail) - target) * mills_ratio
+    return torch.where(log_p < edge, tail, z)
+
+
+def quantile(v: Tensor) -> Tensor:
+    """z = Phi^-1(v), finite on the closed interval [0, 1].
+
+    A generator's exact 0 stands for everything below its first step, so 0 and 1 are read as
+    lying half such a step inside the interval.
+    """
+    v = v.to(torch.promote_types(v.dtype, torch.float32))
+    edge = torch.finfo(v.dtype).eps / 4
+    nearer = torch.where(v > 0.5, 1 - v, v)
+    z = torch.special.ndtri(nearer.masked_fill(nearer == 0, edge))
+    return torch.where(v > 0.5, -z, z)

@@ -1,0 +1,43 @@
+"""The error that a user's mistake raises, and the argument checks that raise it."""
+
+import difflib
+import math
+from collections.abc import Collection, Iterable
+from numbers import Integral, Real
+
+
+class RevgenError(Exception):
+    """A mistake that the user can put right. The message names the cause and the cure."""
+
+
+def check_integer(key: str, value: object, low: int, high: float = math.inf) -> None:
+    """Refuse anything but a whole number from `low` to `high`."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+        allowed = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise RevgenError(f"{key}={value!r} is not possible. Give a whole number {allowed}.")
+
+
+def check_number(key: str, value: object, low: float, high: float) -> None:
+    """Refuse anything but a number from `low` to `high`."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not low <= float(value) <= high:
+        raise RevgenError(
+            f"{key}={value!r} is not possible. Give a number from {low:g} to {high:g}."
+        )
+
+
+def check_choice(key: str, value: object, choices: Collection[object]) -> None:
+    """Refuse anything but one of `choices`."""
+    if not any(value == choice for choice in choices):
+        allowed = ", ".join(str(choice) for choice in choices)
+        raise RevgenError(f"{key}={value!r} is not possible. Choose from: {allowed}.")
+
+
+def check_keys(keys: Iterable[str], known: Collection[str], prefix: str = "") -> None:
+    """Refuse a key that is not `known`, and suggest the nearest one that is."""
+    for key in keys:
+        if key not in known:
+            near = difflib.get_close_matches(key, known, n=1)
+            near += [name for name in known if name.endswith(f".{key}")]
+            listed = ", ".join(prefix + name for name in known if "." not in name)
+            cure = f"Did you mean {prefix}{near[-1]}?" if near else f"The keys are: {listed}."
+            raise RevgenError(f"There is no key {prefix}{key}. {cure}")

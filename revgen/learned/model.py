@@ -1,0 +1,291 @@
+"""The image model: a ladder and its noise levels, with 8-bit images on the outside."""
+
+import dataclasses
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, cast
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from torch import Tensor, nn
+
+from revgen.core import cuda, noise
+from revgen.core.chain import Chain, ReverseStep, to_normal
+from revgen.core.devices import PRECISIONS, arithmetic, choose_device
+from revgen.core.systems import Diffusion, Schedule
+from revgen.errors import RevgenError, check_choice, check_integer, check_keys, check_number
+from revgen.learned import files
+from revgen.learned.ladder import FirstState, Ladder, LadderStep
+from revgen.learned.loss import DEFAULT_STEPS, ladder_loss
+from revgen.output import PathLike, unused_folder
+
+WIDTHS = (32, 64, 80)
+COMPONENTS = 3
+GUIDANCE = 1.5
+MAX_STEPS = 256
+MEASURED_ENTRIES = 2**22
+"""How much of the data its statistics are taken from."""
+BATCH_PIXELS = {"cpu": 2**17, "cuda": 2**21}
+
+
+@dataclasses.dataclass
+class Sampling:
+    """How noise becomes images.
+
+    Attributes:
+        steps: Network passes. Training covers 2 to 16.
+        guidance: 1 is the calibrated model. The default is 1.5, or 1 with `exact`.
+        exact: Run the unmodified chain, with one more pass for the step down to the image.
+            Otherwise that step is replaced by its mean, which the pass before yields.
+        precision: Of the network, "float32" or "bfloat16". The cdf is always in float32.
+    """
+
+    steps: int = DEFAULT_STEPS
+    guidance: float | None = None
+    exact: bool = False
+    precision: str = "float32"
+
+    def __post_init__(self) -> None:
+        check_integer("steps", self.steps, 1, MAX_STEPS)
+        check_choice("exact", self.exact, (True, False))
+        check_choice("precision", self.precision, PRECISIONS)
+        if self.guidance is None:
+            self.guidance = 1.0 if self.exact else GUIDANCE
+        check_number("guidance", self.guidance, 0, 10)
+        if self.exact and self.guidance != 1:
+            raise RevgenError(
+                "The exact chain has no guidance. Leave out either guidance or exact."
+            )
+
+
+def check_architecture(widths: Sequence[int], components: int) -> None:
+    """Refuse a network that cannot be built."""
+    if not isinstance(widths, list | tuple) or not widths:
+        raise RevgenError(f"widths={widths!r} is not possible. Give a list such as [32,64].")
+    for width in widths:
+        check_integer("widths", width, 4, 2048)
+    check_integer("components", components, 1, 32)
+
+
+class ImageModel(nn.Module):
+    """A generator of images. Get one from `revgen.train`, `revgen.load` or `for_images`.
+
+    Attributes:
+        shape: (C, H, W) of its images.
+    """
+
+    def __init__(
+        self, shape: Sequence[int], widths: Sequence[int], components: int, schedule: Schedule
+    ) -> None:
+        super().__init__()
+        check_architecture(widths, components)
+        self.shape, self.widths, self.schedule = tuple(shape), tuple(widths), schedule
+        self.ladder = Ladder(shape, widths, components)
+
+    @classmethod
+    def for_images(
+        cls,
+        images: np.ndarray | Tensor,
+        widths: Sequence[int] = WIDTHS,
+        components: int = COMPONENTS,
+        seed: int = 0,
+    ) -> "ImageModel":
+        """An untrained model that is fitted to the shape and statistics of the images.
+
+        Args:
+            images: uint8, (N, C, H, W) with 1 or 3 channels.
+            widths: The network's width at each level, finest first. The last one repeats.
+            components: Gaussians in each mixture.
+            seed: For the first weights, and for the sample that gives the statistics.
+        """
+        count = min(len(images), max(16, MEASURED_ENTRIES // int(np.prod(images.shape[1:]))))
+        chosen = np.random.default_rng(seed).choice(len(images), count, replace=False)
+        sample = _as_images(torch.as_tensor(images[np.sort(chosen)]).cpu())
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            model = cls(images.shape[1:], widths, components, Schedule(1, 1, 1))
+        model.schedule = model.ladder.measure(sample / 127.5 - 1)
+        return model
+
+    @property
+    def device(self) -> torch.device:
+        """Where the model computes."""
+        return self.ladder.centre.device
+
+    def loss(self, images: Tensor, generator: torch.Generator) -> Tensor:
+        """The training loss on a batch of uint8 images, each pixel spread over its bin."""
+        pixels = _as_images(images, self.shape).to(self.ladder.centre)
+        jitter = torch.rand(pixels.shape, generator=generator, device=self.device) - 0.5
+        return ladder_loss(self.ladder, self.schedule, (pixels + jitter) / 127.5 - 1, generator)
+
+    def chain(
+        self, steps: int = DEFAULT_STEPS, guidance: float | None = None, exact: bool = False
+    ) -> Chain:
+        """The reverse steps, on states (N, C, H, W) whose pixels run from -1 to 1.
+
+        With `exact` the chain has steps + 1 steps and ends on the image. Without, it ends at the
+        lowest noise level, from where `reverse` goes on to the mean of the image.
+        """
+        guidance = cast(float, Sampling(steps, guidance, exact).guidance)
+        times = torch.arange(steps + 1, dtype=torch.float64, device="cpu") / steps
+        levels = ([0.0] if exact else []) + self.schedule(times).tolist()
+        systems = [Diffusion(s, t) for s, t in itertools.pairwise(levels)]
+        return Chain(
+            tuple(ReverseStep(f, LadderStep(self.ladder, f, guidance)) for f in systems),
+            FirstState(self.ladder, levels[-1]),
+        )
+
+    def noise_shape(self, steps: int = DEFAULT_STEPS, exact: bool = False) -> tuple[int, ...]:
+        """(blocks, C, H, W) of one image's v: a block for the first state and one for each step."""
+        sampling = Sampling(steps, exact=exact)
+        return (1 + sampling.steps + sampling.exact, *self.shape)
+
+    def sample(
+        self,
+        n: int,
+        *,
+        seed: int = 0,
+        first: int = 0,
+        batch_size: int | None = None,
+        **options: Any,
+    ) -> Tensor:
+        """Images number `first` to `first + n - 1` of a seed: uint8 (n, C, H, W), on the CPU.
+
+        In float32 an image depends on its seed and number alone, to within one level.
+        The options are `steps`, `guidance`, `exact` and `precision`, as in `Sampling`.
+        """
+        batches = self.batches(n, seed=seed, first=first, batch_size=batch_size, **options)
+        return self._gather(n, batches)
+
+    def batches(
+        self,
+        n: int,
+        *,
+        seed: int = 0,
+        first: int = 0,
+        batch_size: int | None = None,
+        **options: Any,
+    ) -> Iterator[Tensor]:
+        """The images of `sample`, a batch at a time, in memory that does not grow with n."""
+        check_integer("n", n, 1, 2**62)
+        check_integer("seed", seed, 0, noise.MAX_KEY)
+        check_integer("first", first, 0, 2**62)
+        sampling, indices = _sampling(options), range(first, first + n)
+        shape = self.noise_shape(sampling.steps, sampling.exact)
+        return self._run(
+            n, lambda part: noise.uniform(seed, indices[part], shape), batch_size, sampling
+        )
+
+    def reverse(
+        self, v: Tensor | np.ndarray, *, batch_size: int | None = None, **options: Any
+    ) -> Tensor:
+        """The images of your own uniform v, of shape (N, *noise_shape). Otherwise as `sample`."""
+        sampling, v = _sampling(options), torch.as_tensor(v)
+        shape = self.noise_shape(sampling.steps, sampling.exact)
+        if v.shape[1:] != shape or len(v) == 0:
+            raise RevgenError(
+                f"v has the shape {tuple(v.shape)}, but steps={sampling.steps} and "
+                f"exact={sampling.exact} need (N, {str(shape)[1:]}. See model.noise_shape."
+            )
+        return self._gather(len(v), self._run(len(v), v.__getitem__, batch_size, sampling))
+
+    def render(self, z: Tensor, sampling: Sampling) -> Tensor:
+        """One batch of images from z = Phi^-1(v), as floats, with no CUDA graph."""
+        chain, blocks = self.chain(sampling.steps, sampling.guidance, sampling.exact), z.unbind(1)
+        with arithmetic(self.device, sampling.precision):
+            if sampling.exact:
+                return chain.decode(blocks)
+            x_next = Chain(chain.steps[1:], chain.start).decode(blocks[:-1])
+            return cast(LadderStep, chain[0].conditioner).denoise(x_next, blocks[-1])
+
+    def save(self, folder: PathLike) -> None:
+        """Write `model.json` and `model.safetensors` into a new or empty folder."""
+        files.write(unused_folder(folder), self.describe(), self.state_dict())
+
+    def describe(self) -> dict[str, Any]:
+        """All that rebuilds the model, its weights aside, as plain values."""
+        return {
+            "shape": list(self.shape),
+            "widths": list(self.widths),
+            "components": self.ladder.components,
+            "schedule": dataclasses.asdict(self.schedule),
+        }
+
+    def _run(
+        self, n: int, v: Callable[[slice], Tensor], batch_size: int | None, sampling: Sampling
+    ) -> Iterator[Tensor]:
+        if batch_size is None:
+            batch_size = max(1, BATCH_PIXELS[self.device.type] // (self.shape[1] * self.shape[2]))
+        check_integer("batch_size", batch_size, 1)
+        size = min(n, batch_size)
+        return (self._images(v(slice(i, i + size)), size, sampling) for i in range(0, n, size))
+
+    @torch.inference_mode()
+    def _images(self, v: Tensor, full_size: int, sampling: Sampling) -> Tensor:
+        z = to_normal(v.to(self.device)).to(self.ladder.centre)
+        render: Callable[[Tensor], Tensor] = functools.partial(self.render, sampling=sampling)
+        if cuda.solver(z):  # The torch inverse waits for the device, so it cannot be recorded.
+            key = (full_size, sampling, [weight.data_ptr() for weight in self.parameters()])
+            if (
+                self not in _graphs
+                or _graphs[self][0] != key
+                or len(z) > len(_graphs[self][1].input)
+            ):
+                _graphs.pop(self, None)  # Free the last graph's memory first.
+                _graphs[self] = key, cuda.Graph(render, z)
+            render = _graphs[self][1]
+        x = render(z)
+        if not x.isfinite().all():
+            raise RevgenError("The model gave values that are not finite. Train it again.")
+        return ((x + 1) * 127.5).round().clamp(0, 255).to(torch.uint8).cpu()
+
+    def _gather(self, n: int, batches: Iterator[Tensor]) -> Tensor:
+        images, done = torch.empty(n, *self.shape, dtype=torch.uint8, device="cpu"), 0
+        for batch in batches:
+            images[done : done + len(batch)] = batch
+            done += len(batch)
+        return images
+
+
+_graphs: weakref.WeakKeyDictionary[ImageModel, tuple[object, cuda.Graph]] = (
+    weakref.WeakKeyDictionary()
+)
+"""Each model's latest graph. It lives outside the model, which can then be copied and pickled."""
+
+
+def load(model: PathLike, device: str | torch.device | None = None) -> ImageModel:
+    """Read the model in a run's folder, or one that `ImageModel.save` wrote.
+
+    Args:
+        model: The folder.
+        device: "cpu" or "cuda". By default a GPU, if there is one.
+    """
+    folder, device = files.find(model), choose_device(device)
+    try:
+        description, weights = files.read(folder)
+        with torch.random.fork_rng(devices=[]):
+            loaded = ImageModel(**{**description, "schedule": Schedule(**description["schedule"])})
+        loaded.load_state_dict(weights)
+    except (OSError, ValueError, TypeError, KeyError, RuntimeError, SafetensorError) as error:
+        raise RevgenError(
+            f"The model at {folder} is damaged ({str(error).splitlines()[0]}). Copy it again."
+        ) from error
+    return loaded.requires_grad_(False).eval().to(device)
+
+
+def _sampling(options: dict[str, Any]) -> Sampling:
+    check_keys(options, [field.name for field in dataclasses.fields(Sampling)])
+    return Sampling(**options)
+
+
+def _as_images(images: Tensor, shape: tuple[int, ...] | None = None) -> Tensor:
+    fits = images.shape[1:] == shape if shape else images.ndim == 4 and images.shape[1] in (1, 3)
+    if images.dtype != torch.uint8 or not fits:
+        raise RevgenError(
+            f"Images must be uint8 with the shape {shape or '(1 or 3, H, W)'}, but these are "
+            f"{images.dtype} with the shape {tuple(images.shape[1:])}. Use revgen.ImageDataModule."
+        )
+    return images
