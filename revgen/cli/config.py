@@ -93,12 +93,14 @@ def _known_keys(name: str) -> list[str]:
 
 
 def _explain(error: Exception, name: str) -> str:
-    message = str(error).strip()
+    message, folder_cure = str(error).strip(), " For a folder of images, use data.path=."
     if isinstance(error, MissingConfigException) and error.options:
         group, _, option = str(error.missing_cfg_file).partition("/")
-        cure = " For a folder of images, use data.path=." if group == "data" else ""
+        cure = folder_cure if group == "data" else ""
         return f"{group}={option} is not possible. Choose from: {', '.join(error.options)}.{cure}"
     if isinstance(error, OverrideParseException):
+        if error.override.startswith("data="):
+            return f"{error.override} is not the name of a data set.{folder_cure}"
         return (
             f"Cannot read '{error.override}'. Write key=value, and quote a value with punctuation."
         )

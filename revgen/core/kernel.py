@@ -71,7 +71,7 @@ def solve_kernel(
     low, high = tl.min(quantiles, 0), tl.max(quantiles, 0)
     u = tl.sum(tl.exp(log_weight) * quantiles, 0)
     u = tl.where(u < low, low, tl.where(u > high, high, u))
-    last_step = LAST_STEP * tl.min(scale, 0)
+    last_step = tl.min(scale, 0) * LAST_STEP
 
     going = entry < n
     iteration = 0
@@ -88,9 +88,9 @@ def solve_kernel(
         last = tl.abs(step) <= last_step
         u = tl.where(going & last, u + step, u)
 
-        ulp = EPS * tl.abs(u)
+        ulp = tl.abs(u) * EPS
         going = (
-            going & ~last & (tl.abs(residual) > RESIDUAL * (1.0 - target)) & (high - low > 2 * ulp)
+            going & ~last & (tl.abs(residual) > (1.0 - target) * RESIDUAL) & (high - low > 2 * ulp)
         )
         low, high = tl.where(residual > 0, u, low), tl.where(residual > 0, high, u)
         newton = u + tl.where(residual > 0, 1.0, -1.0) * tl.maximum(tl.abs(step), ulp)

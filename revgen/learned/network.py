@@ -12,17 +12,20 @@ FREQUENCIES = 8
 
 
 class Conv(nn.Conv2d):
-    """A convolution of channels-last features that keeps their size."""
-
-    def __init__(self, inputs: int, outputs: int, grid: tuple[int, int]) -> None:
-        rows, columns = (3 if length > 1 else 1 for length in grid)
-        super().__init__(inputs, outputs, (rows, columns), padding=(rows // 2, columns // 2))
-        self.weight.data = self.weight.data.contiguous(memory_format=torch.channels_last)
+    """A convolution of channels-last features."""
 
     def forward(self, h: Tensor) -> Tensor:
-        if self.kernel_size == (1, 1):
-            return F.linear(h, self.weight.flatten(1), self.bias)
         return super().forward(h.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+
+
+def mixer(inputs: int, outputs: int, grid: tuple[int, int]) -> nn.Module:
+    """A linear map of each position and its neighbours on the grid, as far as it has any."""
+    if grid == (1, 1):
+        return nn.Linear(inputs, outputs)
+    rows, columns = (3 if length > 1 else 1 for length in grid)
+    layer = Conv(inputs, outputs, (rows, columns), padding=(rows // 2, columns // 2))
+    layer.weight.data = layer.weight.data.contiguous(memory_format=torch.channels_last)
+    return layer
 
 
 def zero_linear(inputs: int, outputs: int) -> nn.Linear:
@@ -84,7 +87,7 @@ class Block(nn.Module):
 
     def __init__(self, width: int, grid: tuple[int, int]) -> None:
         super().__init__()
-        self.mix = Conv(width, width, grid)
+        self.mix = mixer(width, width, grid)
         self.gain = zero_linear(EMBEDDING, width)
         self.out = zero_linear(width, width)
 
@@ -144,13 +147,13 @@ class Level(nn.Module):
         self.size, self.grid = size, (haar.half(size[0]), haar.half(size[1]))
         self.register_buffer("std", torch.ones(channels, *size))
         self.position = nn.Parameter(torch.zeros(*self.grid, width))
-        self.read = Conv(4 * channels, width, self.grid)
+        self.read = mixer(4 * channels, width, self.grid)
         self.encoder = Block(width, self.grid)
         if finer:
             self.down = nn.Linear(4 * finer, width)
         if coarser:
             self.up = nn.Linear(coarser, 4 * width)
-            self.read_low = Conv(2 * channels, width, self.grid)
+            self.read_low = mixer(2 * channels, width, self.grid)
         colours = [slice(0, 1), slice(1, 3)] if channels == 3 else [slice(0, 1)]
         self.rungs = nn.ModuleList(
             Rung((colour, *band), width, self.grid, components)

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from revgen.core.devices import arithmetic
+
 MOMENTUM = 0.9
 NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
 """The quintic of Muon's authors, which drives singular values quickly to near 1."""
@@ -19,10 +21,13 @@ def orthogonalise(matrices: Tensor) -> Tensor:
         return orthogonalise(matrices.mT).mT
     a, b, c = NEWTON_SCHULZ
     x = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)
+    # Each step multiplies x by a polynomial in x x^T, so only that small matrix is iterated.
+    gram = x @ x.mT
+    total = identity = torch.eye(x.shape[1], dtype=x.dtype, device=x.device)
     for _ in range(4):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x
+        factor = torch.baddbmm(a * identity + b * gram, gram, gram, alpha=c)
+        gram, total = factor @ gram @ factor, factor @ total
+    return total @ x
 
 
 class MuonAdam(torch.optim.Adam):
@@ -44,7 +49,8 @@ class MuonAdam(torch.optim.Adam):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update all parameters that have a gradient."""
         loss = closure() if closure else None
-        self._muon(self.param_groups[0])
+        with arithmetic(self.param_groups[1]["params"][0].device, "float32"):  # TF32 would diverge.
+            self._muon(self.param_groups[0])
         super().step()
         return loss
 

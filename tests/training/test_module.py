@@ -1,0 +1,79 @@
+"""The module and the data module under a user's own Trainer."""
+
+import pytest
+import torch
+from lightning.pytorch import Callback, Trainer
+from torch.utils.data import DataLoader, TensorDataset
+
+import revgen
+from tests.models import random_images
+
+IMAGES = random_images(100, (1, 4, 4))
+
+
+class Record(Callback):
+    def __init__(self):
+        self.rates, self.weights = [], []
+
+    def on_train_batch_end(self, trainer, module, *_):
+        self.rates.append(trainer.optimizers[0].param_groups[0]["lr"])
+        self.weights.append(flat(module.model))
+
+
+def flat(model):
+    return torch.cat([p.detach().flatten() for p in model.parameters()])
+
+
+def fit(data=None, **arguments):
+    module, record = (
+        revgen.ReversalModule(revgen.ImageModel.for_images(IMAGES, [8]), lr=0.01),
+        Record(),
+    )
+    trainer = Trainer(accelerator="cpu", callbacks=[record], enable_progress_bar=False, **arguments)
+    trainer.fit(module, data or revgen.ImageDataModule(IMAGES, batch_size=4))
+    return module, record, trainer
+
+
+@pytest.mark.parametrize("limit", [{"max_steps": 120}, {"max_epochs": 5}], ids=str)
+def test_the_trainers_limit_shapes_the_rate(limit):
+    _, record, trainer = fit(**limit)
+    peak = record.rates.index(max(record.rates))
+    assert record.rates[peak] == pytest.approx(0.01)
+    assert max(record.rates[0], record.rates[-1]) < 0.0005
+    assert record.rates[peak:] == sorted(record.rates[peak:], reverse=True)
+    assert trainer.callback_metrics["val/loss"].isfinite()
+
+
+def test_a_time_limit_shapes_the_rate(monkeypatch):
+    """The clock here moves by a second with each update."""
+    monkeypatch.setattr("lightning.pytorch.callbacks.Timer.time_elapsed", lambda *_: len(updates))
+    updates, step = [], revgen.ReversalModule.optimizer_step
+    monkeypatch.setattr(
+        revgen.ReversalModule, "optimizer_step", lambda *a: (step(*a), updates.append(1))
+    )
+    timed = fit(max_time={"seconds": 50})[1].rates
+    assert timed == pytest.approx(fit(max_steps=50)[1].rates)
+
+
+def test_the_average_weighs_updates_by_a_power_and_forgets_the_first_weights():
+    module, record, _ = fit(max_steps=12)
+    shares = (torch.arange(13.0) / 12).pow(9).diff()
+    torch.testing.assert_close(flat(module.average), shares @ torch.stack(record.weights))
+
+
+def test_a_users_loader_of_labelled_images_works():
+    loader = DataLoader(TensorDataset(torch.tensor(IMAGES), torch.zeros(100)), batch_size=10)
+    assert fit(loader, max_steps=3)[2].global_step == 3
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", "64-true"])
+def test_other_precisions_train(precision):
+    module, record, _ = fit(max_steps=3, precision=precision, gradient_clip_val=0.5)
+    assert record.weights[-1].isfinite().all()
+    assert not torch.equal(record.weights[0], record.weights[-1])
+    assert module.average.sample(2).shape == (2, 1, 4, 4)
+
+
+def test_a_precision_below_float32_is_refused():
+    with pytest.raises(revgen.RevgenError, match="bf16-mixed"):
+        fit(max_steps=1, precision="bf16-true")
