@@ -1,7 +1,7 @@
 """The inverse of the mixture cdf in plain torch, and the reference for the Triton kernel.
 
 Each entry is mirrored into the lower tail, where F keeps its relative precision, and
-log F(u) = log Phi(z) is solved by Newton steps. The root lies between the least and the
+log F(u) = log Phi(z) is solved by Halley steps (Newton's, corrected for curvature). The root lies between the least and the
 greatest of the components' own quantiles m_j + s_j z, and a step that leaves this shrinking
 bracket gives way to bisection. An entry's answer does not depend on the other entries.
 """
@@ -13,11 +13,12 @@ from torch import Tensor
 
 from revgen.core import normal
 
+SQRT_HALF = math.sqrt(0.5)
 MAX_ITERATIONS = 200
-NEWTON_ONLY = 8
-"""After this many iterations every fourth one bisects, which breaks Newton's cycles."""
-LAST_STEP = 16.0
-"""A step under LAST_STEP * sqrt(eps) narrowest scales is the last: the error left is its square."""
+FREE_ITERATIONS = 8
+"""After this many iterations every fourth one bisects, which breaks cycles."""
+LAST_STEP = 4.0
+"""A step under LAST_STEP * eps^(1/3) narrowest scales is the last: it leaves about its cube."""
 RESIDUAL = 8.0
 """A residual under RESIDUAL * eps * (1 - log Phi(z)) is rounding error."""
 CHUNK = 2**16
@@ -37,56 +38,58 @@ def _solve_chunk(z: Tensor, log_weight: Tensor, mean: Tensor, scale: Tensor) -> 
     eps, largest = torch.finfo(z.dtype).eps, torch.finfo(z.dtype).max
     mirror = torch.ones_like(z).copysign_(-z)
     z, mean, weight = z * mirror, mean * mirror, log_weight.exp()
-    one = torch.ones_like(z[None])
-    target, _ = _log_cdf_and_slope(z, one - 1, one, one - 1, one)
+    in_bulk = z.amin() > -11
+    target = torch.erfc(z * -SQRT_HALF).mul_(0.5).log_() if in_bulk else torch.special.log_ndtr(z)
 
     quantiles = torch.addcmul(mean, scale, z).clamp_(-largest, largest)
     low, high = quantiles.amin(0), quantiles.amax(0)
-    u = (weight * quantiles).sum(0).clamp_(low, high)
-    last_step = LAST_STEP * math.sqrt(eps) * scale.amin(0)
+    u = quantiles.mul_(weight).sum(0).clamp_(low, high)
+    last_step = scale.amin(0).mul_(LAST_STEP * eps ** (1 / 3))
+    parameters = [log_weight, weight, mean, scale]
 
     answer, unsolved = torch.empty_like(u), torch.arange(len(u), device=u.device)
     for iteration in range(MAX_ITERATIONS):
-        log_cdf, slope = _log_cdf_and_slope(u, log_weight, weight, mean, scale)
+        log_cdf, slope, bend = _log_cdf(u, *parameters)
         residual = target - log_cdf
-        step = residual / slope
-        last = step.abs() <= last_step
-        answer[unsolved] = torch.where(last, u + step, u)
+        newton = residual / slope
+        step = newton / bend.mul_(newton).mul_(0.5).add_(1).nan_to_num_(1).clamp_(0.5, 2)
+        last = newton.abs_() <= last_step
+        answer.scatter_(0, unsolved, torch.where(last, u + step, u))
 
-        ulp = eps * u.abs()
-        going = ~last & (residual.abs() > RESIDUAL * eps * (1 - target)) & (high - low > 2 * ulp)
-        keep = going.nonzero().squeeze(1)
+        # Positive while neither the residual nor the bracket is down to rounding error.
+        ulp = u.abs().mul_(eps)
+        room = residual.abs().add_(target - 1, alpha=RESIDUAL * eps).minimum(high - low - 2 * ulp)
+        keep = ((room > 0) & ~last).nonzero().squeeze(1)
         if len(keep) == 0:
             break
         if len(keep) < len(u):
+            rows = unsolved, u, low, high, target, last_step, residual, step, ulp
             unsolved, u, low, high, target, last_step, residual, step, ulp = (
-                row[keep]
-                for row in (unsolved, u, low, high, target, last_step, residual, step, ulp)
+                row.index_select(0, keep) for row in rows
             )
-            log_weight, weight, mean, scale = (
-                p[:, keep] for p in (log_weight, weight, mean, scale)
-            )
+            parameters = [p.gather(1, keep.expand(len(p), -1)) for p in parameters]
 
-        low, high = torch.where(residual > 0, u, low), torch.where(residual > 0, high, u)
-        u = u + step.abs().maximum(ulp).copysign(residual)
-        bisect = iteration >= NEWTON_ONLY and iteration % 4 == 0
-        u = torch.where((low < u) & (u < high) & (not bisect), u, low / 2 + high / 2)
-    return answer * mirror
+        below = residual > 0
+        low, high = torch.where(below, u, low), torch.where(below, high, u)
+        u = u + step.abs_().maximum(ulp).copysign_(residual)
+        middle = torch.add(low / 2, high, alpha=0.5)
+        bisect = iteration >= FREE_ITERATIONS and iteration % 4 == 0
+        u = middle if bisect else torch.where((low < u) & (u < high), u, middle)
+    return answer.mul_(mirror)
 
 
-def _log_cdf_and_slope(
+def _log_cdf(
     u: Tensor, log_weight: Tensor, weight: Tensor, mean: Tensor, scale: Tensor
-) -> tuple[Tensor, Tensor]:
-    """log F(u) and its derivative. Only entries near underflow pay for the slow `log_ndtr`."""
-    x = (mean - u).div_(scale).mul_(math.sqrt(0.5))
-    cdf = torch.erfc(x).mul_(weight).sum(0).mul_(0.5)
-    pdf = torch.addcmul(log_weight, x, x, value=-1).exp_().div_(scale).sum(0)
-    log_cdf, slope = cdf.log(), pdf.div_(cdf).mul_(1 / math.sqrt(2 * math.pi))
-    if not cdf.amin() >= normal.SMALL:
-        tail = (cdf < normal.SMALL).nonzero().squeeze(1)
-        e, log_weight = x[:, tail] * -math.sqrt(2), log_weight[:, tail]
-        log_cdf[tail] = (log_weight + torch.special.log_ndtr(e)).logsumexp(0)
-        slope[tail] = ((log_weight + normal.log_pdf(e) - log_cdf[tail]).exp() / scale[:, tail]).sum(
-            0
-        )
-    return log_cdf, slope
+) -> tuple[Tensor, Tensor, Tensor]:
+    """L = log F(u), L' and L''/L'. Only entries near underflow pay for the slow `log_ndtr`."""
+    x = (mean - u).div_(scale).mul_(SQRT_HALF)
+    log_cdf = torch.erfc(x).mul_(weight).sum(0).mul_(0.5).log_()
+    if not log_cdf.amin() >= normal.LOG_SMALL:
+        tail = (log_cdf < normal.LOG_SMALL).nonzero().squeeze(1)
+        terms = log_weight[:, tail] + torch.special.log_ndtr(x[:, tail] / -SQRT_HALF)
+        log_cdf[tail] = terms.logsumexp(0)
+    # Far components are floored, because exp is many times slower where it underflows.
+    shares = (log_weight - (log_cdf + normal.LOG_SQRT_2PI)).addcmul_(x, x, value=-1)
+    slopes = shares.clamp_(min=normal.LOG_SMALL).exp_().div_(scale)
+    slope = slopes.sum(0)
+    return log_cdf, slope, slopes.mul_(x).div_(scale).sum(0).div_(slope * SQRT_HALF).sub_(slope)

@@ -4,8 +4,6 @@ It is the iteration of `revgen.core.inverse`, held in registers and wholly in lo
 no libdevice function, so that Triton's interpreter can test it without a GPU.
 """
 
-import math
-
 import torch
 import triton
 import triton.language as tl
@@ -19,10 +17,10 @@ _FLOAT32 = torch.finfo(torch.float32)
 EPS = tl.constexpr(_FLOAT32.eps)
 LARGEST = tl.constexpr(_FLOAT32.max)
 LOG_SQRT_2PI = tl.constexpr(normal.LOG_SQRT_2PI)
-LAST_STEP = tl.constexpr(inverse.LAST_STEP * math.sqrt(_FLOAT32.eps))
+LAST_STEP = tl.constexpr(inverse.LAST_STEP * _FLOAT32.eps ** (1 / 3))
 RESIDUAL = tl.constexpr(inverse.RESIDUAL * _FLOAT32.eps)
 MAX_ITERATIONS = tl.constexpr(inverse.MAX_ITERATIONS)
-NEWTON_ONLY = tl.constexpr(inverse.NEWTON_ONLY)
+FREE_ITERATIONS = tl.constexpr(inverse.FREE_ITERATIONS)
 
 
 @triton.jit
@@ -80,12 +78,14 @@ def solve_kernel(
         terms = tl.maximum(log_weight + log_ndtr(e), -LARGEST)
         peak = tl.max(terms, 0)
         log_cdf = peak + tl.log(tl.sum(tl.exp(terms - peak[None, :]), 0))
-        slope = tl.sum(
-            tl.exp(log_weight - 0.5 * e * e - LOG_SQRT_2PI - log_cdf[None, :]) / scale, 0
-        )
+        slopes = tl.exp(log_weight - 0.5 * e * e - LOG_SQRT_2PI - log_cdf[None, :]) / scale
+        slope = tl.sum(slopes, 0)
+        bend = -tl.sum(slopes * e / scale, 0) / slope - slope
         residual = target - log_cdf
-        step = residual / slope
-        last = tl.abs(step) <= last_step
+        newton = residual / slope
+        damping = 1.0 + 0.5 * bend * newton
+        step = newton / tl.where(damping > 2.0, 2.0, tl.where(damping > 0.5, damping, 0.5))
+        last = tl.abs(newton) <= last_step
         u = tl.where(going & last, u + step, u)
 
         ulp = tl.abs(u) * EPS
@@ -93,10 +93,10 @@ def solve_kernel(
             going & ~last & (tl.abs(residual) > (1.0 - target) * RESIDUAL) & (high - low > 2 * ulp)
         )
         low, high = tl.where(residual > 0, u, low), tl.where(residual > 0, high, u)
-        newton = u + tl.where(residual > 0, 1.0, -1.0) * tl.maximum(tl.abs(step), ulp)
-        trusted = (iteration < NEWTON_ONLY) | (iteration % 4 != 0)
-        inside = (low < newton) & (newton < high) & trusted
-        u = tl.where(going, tl.where(inside, newton, low * 0.5 + high * 0.5), u)
+        moved = u + tl.where(residual > 0, 1.0, -1.0) * tl.maximum(tl.abs(step), ulp)
+        trusted = (iteration < FREE_ITERATIONS) | (iteration % 4 != 0)
+        inside = (low < moved) & (moved < high) & trusted
+        u = tl.where(going, tl.where(inside, moved, low * 0.5 + high * 0.5), u)
         iteration += 1
     tl.store(u_at + entry, u * mirror, mask=entry < n)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
-SMALL = 1e-30
+LOG_SMALL = math.log(1e-30)
 """Probabilities below this are handled as logarithms: float32 underflows not far beneath."""
 
 
@@ -17,17 +17,16 @@ def log_pdf(z: Tensor) -> Tensor:
 
 def quantile_of_log(log_p: Tensor) -> Tensor:
     """Phi^-1(exp(log_p)) for p <= 1/2, also where p itself underflows."""
-    edge = math.log(SMALL)
-    z = torch.special.ndtri(log_p.clamp(min=edge).exp())
-    if not (log_p < edge).any():
+    z = torch.special.ndtri(log_p.clamp(min=LOG_SMALL).exp())
+    if not (log_p < LOG_SMALL).any():
         return z
     # Invert Phi(z) = phi(z)/|z| roughly, then polish by Newton steps on log Phi.
-    target = log_p.clamp(min=-torch.finfo(log_p.dtype).max / 16, max=edge)
+    target = log_p.clamp(min=-torch.finfo(log_p.dtype).max / 16, max=LOG_SMALL)
     tail = -(-2 * target - torch.log(-4 * math.pi * target)).sqrt()
     for _ in range(3):
         mills_ratio = math.sqrt(math.pi / 2) * torch.special.erfcx(-tail / math.sqrt(2))
         tail = tail - (torch.special.log_ndtr(tail) - target) * mills_ratio
-    return torch.where(log_p < edge, tail, z)
+    return torch.where(log_p < LOG_SMALL, tail, z)
 
 
 def quantile(v: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ INTERPRET = """
 import numpy, torch
 from revgen.core import kernel
 
-kernel.ENTRIES_PER_PROGRAM = 1024  # The interpreter is slow for each program.
+kernel.ENTRIES_PER_PROGRAM = 4096  # The interpreter is slow for each program.
 with numpy.errstate(all="ignore"):
     torch.save([kernel.solve(*case) for case in torch.load("cases.pt")], "answers.pt")
 """

@@ -1,0 +1,174 @@
+"""The sampler's speed and memory, each beside its target. Needs neither Hydra nor wandb.
+
+    python -m benchmarks.speed [MODEL]
+
+It runs on a GPU if there is one. Without MODEL, it first trains on the demo for a minute.
+The comparison with zuko needs `pip install zuko`, which is pure Python.
+"""
+
+import argparse
+import functools
+import importlib.util
+import math
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+import revgen
+from revgen.core import noise
+from revgen.core.chain import to_normal
+from revgen.core.mixture import Mixture
+from revgen.learned.model import Sampling
+
+Problem = tuple[Mixture, Tensor]
+
+
+def seconds(function: Callable[[], Any], repeats: int = 5) -> float:
+    """The median time of a call, after one to warm up."""
+    times = []
+    for _ in range(repeats + 1):
+        start = time.perf_counter()
+        function()
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:])
+
+
+def report(name: str, figure: str, target: str = "") -> None:
+    print(f"{name:<66}{figure:>20}   {target}", flush=True)
+
+
+def eager(model: revgen.ImageModel, n: int) -> Callable[[], Tensor]:
+    """Sampling from the same noise to the same bytes, without a CUDA graph."""
+
+    @torch.inference_mode()
+    def sample() -> Tensor:
+        z = to_normal(noise.uniform(0, range(n), model.noise_shape()).to(model.device))
+        return (127.5 * (model.render(z, Sampling()) + 1)).round().clamp(0, 255).byte().cpu()
+
+    return sample
+
+
+def model_problems(model: revgen.ImageModel, n: int) -> list[Problem]:
+    """Every mixture that is inverted in drawing n images, less the Gaussian first state."""
+    with mock.patch.object(Mixture, "decode", autospec=True, side_effect=Mixture.decode) as spy:
+        eager(model, n)()
+    return [call.args for call in spy.call_args_list[1:]]
+
+
+def random_problem(device: torch.device, components: int, n: int) -> Problem:
+    """Separate modes of unlike scales, which take more steps than a model's mixtures."""
+    logits, mean, log_scale = torch.randn(3, components, n, device=device)
+    law = Mixture(logits.log_softmax(0), mean, (0.5 * log_scale - 0.7).exp())
+    return law, torch.randn(n, device=device)
+
+
+def against_zuko(name: str, problems: list[Problem], target: str) -> None:
+    """zuko bisects 25 times. It gets the cheapest form of the cdf, which loses the tails."""
+    from zuko.transforms import MonotonicTransform
+
+    def bisect(law: Mixture, z: Tensor) -> Tensor:
+        weight, gain = law.log_weight.exp(), math.sqrt(0.5) / law.scale
+
+        def signed_cdf(u: Tensor) -> Tensor:  # 2 F(u) - 1
+            return (u - law.mean).mul_(gain).erf_().mul_(weight).sum(0)
+
+        return MonotonicTransform(signed_cdf).inv(torch.erf(z * math.sqrt(0.5)))
+
+    def bisect_z(law: Mixture, z: Tensor) -> Tensor:
+        return MonotonicTransform(law.encode).inv(z)
+
+    def solve_all(solve: Callable[[Mixture, Tensor], Tensor]) -> list[Tensor]:
+        return [solve(law, z) for law, z in problems]
+
+    ours = seconds(functools.partial(solve_all, Mixture.decode))
+    report(f"Inverse, {name}", f"{sum(z.numel() for _, z in problems) / ours / 1e6:.1f} million/s")
+    for label, peer in ("the same log-space cdf", bisect_z), ("a plain erf cdf", bisect):
+        ratio = seconds(functools.partial(solve_all, peer), 3) / ours
+        report(f"  against zuko's bisection of {label}", f"{ratio:.1f} times", target)
+
+
+def peak_megabytes(*arguments: str) -> float:
+    """The peak resident memory of a command of revgen's."""
+    process = subprocess.Popen(
+        [sys.executable, "-m", "revgen", *arguments],
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+    )
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"revgen {' '.join(arguments)} failed.")
+    return usage.ru_maxrss / 1024
+
+
+def sampler(model: revgen.ImageModel) -> None:
+    on_gpu = model.device.type == "cuda"
+    batch = 2048 if on_gpu else 128
+    problems = model_problems(model, batch)
+    if importlib.util.find_spec("zuko"):
+        target = f"target {20 if on_gpu else 5}"
+        against_zuko(f"the model's mixtures at batch {batch}", problems, target)
+        for components in 3, 8:
+            problem = random_problem(model.device, components, 2**20)
+            against_zuko(f"random mixtures of {components}", [problem], target)
+    else:
+        print("zuko is not installed, so the inverse is not compared with it.")
+
+    share = seconds(lambda: [law.decode(z) for law, z in problems]) / seconds(eager(model, batch))
+    report("The inverse's share of eager sampling", f"{share:.0%}")
+    for n in 1, 16, 8 * batch:
+        for precision in ("float32", "bfloat16") if on_gpu else ("float32",):
+            rate = n / seconds(functools.partial(model.sample, n, precision=precision), 3)
+            report(f"model.sample({n}), {precision}", f"{rate:,.0f} images/s")
+    if on_gpu:
+        ratio = seconds(eager(model, 16), 20) / seconds(lambda: model.sample(16), 20)
+        report("Graph replay against the eager chain, batch 16", f"{ratio:.1f} times", "target 3")
+
+
+def commands(folder: Path, scratch: Path, memory: bool) -> None:
+    def python(*arguments: str) -> None:
+        subprocess.run([sys.executable, *arguments], check=True, capture_output=True, cwd=scratch)
+
+    for name, arguments, target in [
+        ("revgen train --help", ("-m", "revgen", "train", "--help"), "target 1"),
+        ("import torch", ("-c", "import torch"), ""),
+        ("revgen sample n=16", ("-m", "revgen", "sample", f"model={folder}", "n=16"), ""),
+    ]:
+        report(name, f"{seconds(functools.partial(python, *arguments), 3):.2f} s", target)
+    for n in (1000, 50_000) if memory else ():
+        peak = peak_megabytes("sample", f"model={folder}", f"n={n}", f"out={scratch / str(n)}")
+        report(f"Peak memory of revgen sample n={n}", f"{peak:.0f} MB", "target: no growth")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("model", nargs="?", type=Path)
+    parser.add_argument("--memory", action="store_true", help="also draw 50,000 images")
+    options = parser.parse_args()
+    torch.manual_seed(0)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = (options.model or Path(scratch, "run")).resolve()
+        model = revgen.load(folder) if options.model else revgen.train(minutes=1, out=folder)
+        gpu = model.device.type == "cuda"
+        machine = torch.cuda.get_device_name() if gpu else f"CPU, {torch.get_num_threads()} threads"
+        print(f"\n{machine}, torch {torch.__version__}, images {model.shape}")
+        sampler(model)
+        if importlib.util.find_spec("hydra"):
+            commands(folder, Path(scratch), options.memory)
+
+
+if __name__ == "__main__":
+    main()
