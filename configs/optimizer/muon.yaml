@@ -1,2 +1,2 @@
 # Muon on the wide matrices and Adam on the rest.
-lr: 0.004 # the peak rate
+lr: 0.006 # the peak rate

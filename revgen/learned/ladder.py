@@ -160,11 +160,11 @@ class LadderStep(HaarConditioner):
 
     def climb(
         self, x_next: Tensor, law: Callable[[Prediction], L]
-    ) -> Groups[L, Callable[[], Tensor]]:
+    ) -> Groups[L, Callable[..., Tensor]]:
         """Yield `law` of each group's prediction, coarsest first, and take in its values of u.
 
         Returns:
-            A function that gives the mean of x_0 given x.
+            A function that gives the mean of x_0 given x, for all images or a slice of them.
         """
         ladder, t = self.ladder, self.t
         pyramid = haar.pyramid(x_next * (1 + t**2).sqrt() - ladder.centre)
@@ -173,31 +173,36 @@ class LadderStep(HaarConditioner):
         # What the groups so far say of x_0: its estimate, and y less that estimate, over tau.
         known = x_next.new_zeros(2, *x_next.shape)
         h = skips[-1]
-        for level, noisy, side in reversed(list(zip(ladder.levels, pyramid, skips, strict=True))):
+        for level, noisy, skip in reversed(list(zip(ladder.levels, pyramid, skips, strict=True))):
             if level is not ladder.levels[-1]:
-                estimate, rest = known[..., : level.grid[0], : level.grid[1]]
-                low = torch.cat([estimate / level.std[:, :1, :1], rest], 1)
-                side = side + level.read_low(low.permute(0, 2, 3, 1).contiguous())
-                h = side + network.unfold(level.up(h), level.grid)
+                low = known[..., : level.grid[0], : level.grid[1]]
+                low.copy_(haar.merge(low))
+                low = torch.cat([low[0] / level.std[:, :1, :1], low[1]], 1)
+                skip = skip + level.read_low(low.permute(0, 2, 3, 1).contiguous())
+                h = skip + network.unfold(level.up(h), level.grid)
+            side = level.aside(skip.detach())  # The weak head must not shape the encoder.
             unit = wiener_error(level.std, t)
             wiener = (unit / t) ** 2 * noisy
             for rung in cast(list[network.Rung], level.rungs):
-                index = rung.index
-                h = rung.block(h, embedding)
-                prediction = self._predict(
-                    rung.emit(h, side), unit[index], wiener[index], noisy[index]
-                )
-                u = yield index, law(prediction)
+                at, h = rung.index, rung.block(h, embedding)
+                prediction = self._predict(rung.emit(h, side), unit[at], wiener[at], noisy[at])
+                u = yield at, law(prediction)
                 estimate, surprise, rest = self._update(prediction, u)
-                known[index] = torch.stack([estimate, rest])
-                seen = rung.take_in(
-                    torch.stack([estimate / level.std[index], surprise]), level.grid
+                known[at] = torch.stack([estimate, rest])
+                seen = rung.as_features(
+                    torch.stack([estimate / level.std[at], surprise]), level.grid
                 )
-                h, side = h + seen, side + seen
-            corner = known[..., : level.size[0], : level.size[1]]
-            if level is not ladder.levels[0]:
-                corner.copy_(haar.merge(corner))
-        return lambda: self._mean_of_x_0(known[0], h, embedding)
+                h, side = h + rung.take(seen), torch.cat([side, seen], -1)
+
+        def mean_of_x_0(rows: slice = slice(None)) -> Tensor:
+            finest = ladder.levels[0]
+            out = ladder.tail_head(ladder.tail(h[rows], embedding[rows]))
+            correction = wiener_error(finest.std, self.s[rows]) * network.unstack_bands(
+                out, finest.size
+            )
+            return haar.from_luma_chroma(haar.merge(known[0, rows] + correction)) + ladder.centre
+
+        return mean_of_x_0
 
     def _predict(self, out: Tensor, unit: Tensor, wiener: Tensor, noisy: Tensor) -> Prediction:
         """Read the heads' output as corrections to the Wiener estimate, in units of its error."""
@@ -221,9 +226,3 @@ class LadderStep(HaarConditioner):
         prior = (log_weight.exp() * (variance + offset**2)).sum(0)
         gap = (noisy - u / self.slope - mean) / (prior + self.tau**2)
         return mean + prior * gap, prior.sqrt() * gap, self.tau * gap
-
-    def _mean_of_x_0(self, estimate: Tensor, h: Tensor, embedding: Tensor) -> Tensor:
-        ladder, finest = self.ladder, self.ladder.levels[0]
-        out = network.unstack_bands(ladder.tail_head(ladder.tail(h, embedding)), finest.size)
-        estimate = estimate + wiener_error(finest.std, self.s) * out
-        return haar.from_luma_chroma(haar.merge(estimate)) + ladder.centre

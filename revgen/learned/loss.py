@@ -1,5 +1,7 @@
 """The ladder's training loss, over all the steps of chains of many lengths."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -55,7 +57,9 @@ def ladder_loss(
         groups.append([part.flatten(-3) for part in (*prediction, truth[index])])
         return truth[1][index]
 
-    denoised = walk(step.climb(x_next, lambda prediction: prediction), teach)()
+    mean_of_x_0 = walk(step.climb(x_next, lambda prediction: prediction), teach)
+    # Sampling reads that mean at the lowest level only, and the batch is in order of level.
+    lowest = slice(int(len(x_0) * TO_IMAGE_SHARE), math.ceil(len(x_0) * 0.3))
     *parts, (x, u) = (torch.cat(part, -1)[..., None, None, :] for part in zip(*groups, strict=True))
     p, to_image = Prediction(*parts), s == 0
 
@@ -72,4 +76,4 @@ def ladder_loss(
     return (
         step_weight * ((p.mean - x) ** 2 + WEAK_WEIGHT * (p.weak_mean - x) ** 2)
         - (step_weight * step.tau**2 + to_image * TO_IMAGE_WEIGHT / 2) * likelihood
-    ).mean() + (weight(s) * (denoised - x_0) ** 2).mean()
+    ).mean() + (weight(s)[lowest] * (mean_of_x_0(lowest) - x_0[lowest]) ** 2).sum() / x_0.numel()

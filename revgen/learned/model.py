@@ -22,9 +22,11 @@ from revgen.learned.ladder import FirstState, Ladder, LadderStep
 from revgen.learned.loss import DEFAULT_STEPS, ladder_loss
 from revgen.output import PathLike, unused_folder
 
-WIDTHS = (32, 64, 80)
+WIDTHS = (32, 48, 64)
 COMPONENTS = 3
 GUIDANCE = 1.5
+GUIDANCE_FADE = (0.5, 0.8)
+"""Guidance fades out between these times of the schedule. In heavy noise it only adds contrast."""
 MAX_STEPS = 256
 MEASURED_ENTRIES = 2**22
 """How much of the data its statistics are taken from."""
@@ -132,11 +134,12 @@ class ImageModel(nn.Module):
         guidance = cast(float, Sampling(steps, guidance, exact).guidance)
         times = torch.arange(steps + 1, dtype=torch.float64, device="cpu") / steps
         levels = ([0.0] if exact else []) + self.schedule(times).tolist()
-        systems = [Diffusion(s, t) for s, t in itertools.pairwise(levels)]
-        return Chain(
-            tuple(ReverseStep(f, LadderStep(self.ladder, f, guidance)) for f in systems),
-            FirstState(self.ladder, levels[-1]),
-        )
+        reverse = []
+        for k, (s, t) in enumerate(itertools.pairwise(levels)):
+            share = float(np.interp(k / steps, GUIDANCE_FADE, (1, 0)))
+            conditioner = LadderStep(self.ladder, Diffusion(s, t), 1 + (guidance - 1) * share)
+            reverse.append(ReverseStep(Diffusion(s, t), conditioner))
+        return Chain(tuple(reverse), FirstState(self.ladder, levels[-1]))
 
     def noise_shape(self, steps: int = DEFAULT_STEPS, exact: bool = False) -> tuple[int, ...]:
         """(blocks, C, H, W) of one image's v: a block for the first state and one for each step."""

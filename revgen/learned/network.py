@@ -9,6 +9,7 @@ from revgen.learned import haar
 
 EMBEDDING = 64
 FREQUENCIES = 8
+WEAK_FEATURES = 12
 
 
 class Conv(nn.Conv2d):
@@ -100,15 +101,21 @@ class Rung(nn.Module):
     """The decoder's layers for one group: a band's luma, or its two chroma channels."""
 
     def __init__(
-        self, index: tuple[slice, ...], width: int, grid: tuple[int, int], components: int
+        self,
+        index: tuple[slice, ...],
+        width: int,
+        grid: tuple[int, int],
+        components: int,
+        side: int,
     ) -> None:
+        """`side` is the number of features that the weak head reads."""
         super().__init__()
         self.index: Index = (..., *index)
         self.channels, self.rows, self.columns = (axis.stop - axis.start for axis in index)
         is_chroma = index[0].start > 0  # The luma's block has just looked at the neighbours.
         self.block = Block(width, (1, 1) if is_chroma else grid)
         self.head = zero_linear(width, (3 * components + 1) * self.channels)
-        self.weak = zero_linear(width, self.channels)
+        self.weak = zero_linear(side, self.channels)
         self.take = nn.Linear(2 * self.channels, width, bias=False)
         # Components that start out alike would stay alike.
         log_scales = self.head.bias.data.view(-1, self.channels)[2 * components : -1]
@@ -119,10 +126,10 @@ class Rung(nn.Module):
         out = torch.cat([self.head(h), self.weak(side)], -1)[:, : self.rows, : self.columns]
         return out.unflatten(3, (-1, self.channels)).permute(3, 0, 4, 1, 2).contiguous()
 
-    def take_in(self, seen: Tensor, grid: tuple[int, int]) -> Tensor:
-        """Features from two summaries of the group's values, (2, N, *group)."""
+    def as_features(self, seen: Tensor, grid: tuple[int, int]) -> Tensor:
+        """Two summaries of the group's values, (2, N, *group), laid on the level's grid."""
         seen = F.pad(seen, (0, grid[1] - self.columns, 0, grid[0] - self.rows))
-        return self.take(seen.permute(1, 3, 4, 0, 2).flatten(3))
+        return seen.permute(1, 3, 4, 0, 2).flatten(3).contiguous()
 
 
 class Level(nn.Module):
@@ -155,8 +162,9 @@ class Level(nn.Module):
             self.up = nn.Linear(coarser, 4 * width)
             self.read_low = mixer(2 * channels, width, self.grid)
         colours = [slice(0, 1), slice(1, 3)] if channels == 3 else [slice(0, 1)]
-        self.rungs = nn.ModuleList(
-            Rung((colour, *band), width, self.grid, components)
-            for band in haar.bands(*size)[1 if coarser else 0 :]
-            for colour in colours
-        )
+        self.aside = nn.Linear(width, WEAK_FEATURES, bias=False)
+        self.rungs, side = nn.ModuleList(), WEAK_FEATURES
+        for band in haar.bands(*size)[1 if coarser else 0 :]:
+            for colour in colours:
+                self.rungs.append(rung := Rung((colour, *band), width, self.grid, components, side))
+                side += 2 * rung.channels

@@ -19,7 +19,7 @@ from revgen.data.named import NAMES, TORCHVISION, read_named
 from revgen.errors import RevgenError, check_integer
 from revgen.output import PathLike
 
-BATCH = {"cpu": (32, 2**15), "cuda": (256, 2**20)}
+BATCH = {"cpu": (64, 2**16), "cuda": (256, 2**20)}
 """The most images and pixels in a default batch."""
 SMALLEST_BATCH = 4
 SHORTEST_EPOCH = 16

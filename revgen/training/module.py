@@ -13,7 +13,7 @@ from revgen.errors import RevgenError, check_number
 from revgen.learned.model import ImageModel
 from revgen.training.optimizer import MuonAdam
 
-LEARNING_RATE = 4e-3
+LEARNING_RATE = 6e-3
 WARM_UP_STEPS = 40
 DECAY_SHARE = 0.6
 """The learning rate falls linearly over this last share of the run."""
