@@ -10,7 +10,6 @@ import argparse
 import functools
 import importlib.util
 import math
-import os
 import statistics
 import subprocess
 import sys
@@ -26,8 +25,8 @@ from torch import Tensor
 
 import revgen
 from revgen.core import noise
-from revgen.core.chain import to_normal
 from revgen.core.mixture import Mixture
+from revgen.core.normal import quantile
 from revgen.learned.model import Sampling
 
 Problem = tuple[Mixture, Tensor]
@@ -54,7 +53,7 @@ def eager(model: revgen.ImageModel, n: int) -> Callable[[], Tensor]:
 
     @torch.inference_mode()
     def sample() -> Tensor:
-        z = to_normal(noise.uniform(0, range(n), model.noise_shape()).to(model.device))
+        z = quantile(noise.uniform(0, range(n), model.noise_shape()).to(model.device))
         return (127.5 * (model.render(z, Sampling()) + 1)).round().clamp(0, 255).byte().cpu()
 
     return sample
@@ -100,16 +99,17 @@ def against_zuko(name: str, problems: list[Problem], target: str) -> None:
 
 
 def peak_megabytes(*arguments: str) -> float:
-    """The peak resident memory of a command of revgen's."""
-    process = subprocess.Popen(
-        [sys.executable, "-m", "revgen", *arguments],
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
+    """The peak resident memory of a command of revgen's.
+
+    A small process starts it, because a child's peak counts the size of its parent.
+    """
+    launcher = (
+        "import resource, subprocess, sys;"
+        "subprocess.run(sys.argv[1:], check=True, capture_output=True);"
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
     )
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"revgen {' '.join(arguments)} failed.")
-    return usage.ru_maxrss / 1024
+    command = [sys.executable, "-c", launcher, sys.executable, "-m", "revgen", *arguments]
+    return int(subprocess.check_output(command)) / 1024
 
 
 def sampler(model: revgen.ImageModel) -> None:

@@ -12,27 +12,58 @@ from typing import TYPE_CHECKING, Any
 from revgen.errors import RevgenError
 
 if TYPE_CHECKING:
-    from revgen.learned.model import ImageModel, load
+    from revgen.core.laws import gaussian_mixture
+    from revgen.core.systems import LinearSystem, NonlinearSystem, simulate
+    from revgen.evaluation.checks import (
+        check_affine,
+        check_characteristic,
+        check_density_ratio,
+        check_one_curve,
+        check_whiteness,
+    )
+    from revgen.exact.linear import (
+        affine_model,
+        affine_noise,
+        compose,
+        gaussian_reversal,
+        moments_from_score,
+        score_from_moments,
+    )
+    from revgen.exact.reversal import Relabelled, exact_reversal, moment_matched
+    from revgen.learned.loading import load
+    from revgen.learned.mlp import VectorModel
+    from revgen.learned.model import ImageModel
     from revgen.training.datamodule import ImageDataModule
     from revgen.training.module import ReversalModule
-    from revgen.training.run import train
+    from revgen.training.paths import PathDataModule
+    from revgen.training.run import learn_reversal, train
 
 __version__ = "0.1.0"
-__all__ = ["ImageDataModule", "ImageModel", "ReversalModule", "RevgenError", "load", "train"]
 
 _HOMES = {
-    "ImageDataModule": "revgen.training.datamodule",
-    "ImageModel": "revgen.learned.model",
-    "ReversalModule": "revgen.training.module",
-    "load": "revgen.learned.model",
-    "train": "revgen.training.run",
+    "core.laws": "gaussian_mixture",
+    "core.systems": "LinearSystem NonlinearSystem simulate",
+    "evaluation.checks": "check_affine check_characteristic check_density_ratio "
+    "check_one_curve check_whiteness",
+    "exact.linear": "affine_model affine_noise compose "
+    "gaussian_reversal moments_from_score score_from_moments",
+    "exact.reversal": "Relabelled exact_reversal moment_matched",
+    "learned.loading": "load",
+    "learned.mlp": "VectorModel",
+    "learned.model": "ImageModel",
+    "training.datamodule": "ImageDataModule",
+    "training.module": "ReversalModule",
+    "training.paths": "PathDataModule",
+    "training.run": "learn_reversal train",
 }
+_HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
+__all__ = ["RevgenError", *_HOME_OF]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _HOME_OF:
         raise AttributeError(f"module 'revgen' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(importlib.import_module(f"revgen.{_HOME_OF[name]}"), name)
 
 
 def __dir__() -> list[str]:

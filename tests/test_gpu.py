@@ -7,8 +7,8 @@ import torch
 
 import revgen
 from revgen.core import cuda, noise
-from revgen.core.chain import to_normal
 from revgen.core.mixture import Mixture
+from revgen.core.normal import quantile
 from revgen.learned.model import Sampling
 from tests.core.mixtures import assert_inverts, extreme_mixtures, hard_mixtures
 from tests.models import levels_apart, random_model
@@ -46,7 +46,7 @@ def test_a_replay_equals_the_eager_chain_on_new_noise(model, exact, precision, m
     replays, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replays.append(g) or replay(g))
     for seed in range(2):
-        z = to_normal(noise.uniform(seed, range(16), model.noise_shape(4, exact)).cuda())
+        z = quantile(noise.uniform(seed, range(16), model.noise_shape(4, exact)).cuda())
         eager = 127.5 * (1 + model.render(z, Sampling(exact=exact, precision=precision)))
         replayed = model.sample(16, seed=seed, exact=exact, precision=precision)
         assert levels_apart(replayed, eager.round().clamp(0, 255).cpu()) <= 1

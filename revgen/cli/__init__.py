@@ -4,6 +4,7 @@ Usage: revgen COMMAND [key=value ...]
 
   train    Train a model on the demo, a named data set or your own folder
   sample   Draw images from a trained model
+  paper    Reproduce the paper's examples as figures and a table
 
 Examples:
   revgen train
@@ -19,7 +20,7 @@ import sys
 import revgen
 from revgen.errors import RevgenError, check_choice
 
-COMMANDS = ("train", "sample")
+COMMANDS = ("train", "sample", "paper")
 
 
 def main(argv: list[str] | None = None) -> None:

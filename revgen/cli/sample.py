@@ -47,6 +47,11 @@ def run(config: dict[str, Any]) -> None:
     )
     settings = {key: config[key] for key in ("n", "seed", "first")} | dataclasses.asdict(sampling)
     model = revgen.load(source, config["device"])
+    if not isinstance(model, revgen.ImageModel):
+        raise RevgenError(
+            f"{source} reverses systems on vectors, and draws no images. In Python, use "
+            "revgen.load(RUN).chain(systems)."
+        )
     batches = model.batches(batch_size=config["batch_size"], **settings)
     folder = unused_folder(config["out"], "samples")
     (folder / "images").mkdir(parents=True)

@@ -1,4 +1,4 @@
-"""Train a model on images.
+"""Train a model on images, or on one of the paper's systems.
 
 Usage: revgen train [key=value ...]
 
@@ -9,6 +9,7 @@ Usage: revgen train [key=value ...]
   minutes=3           the time limit; or give trainer.max_steps=N
   trainer.KEY=VALUE   any argument of Lightning's Trainer
   logger=wandb        add Weights & Biases (logger.project, .entity, .name, .tags, .group)
+  experiment=NAME     a preset; section8, nonlinear and moons learn a system's reversal
   seed=0
   out=FOLDER          new or empty; by default a new folder under runs/
 
@@ -41,11 +42,23 @@ def run(config: dict[str, Any]) -> float:
     from hydra.utils import instantiate
 
     from revgen.data.named import NAMES
+    from revgen.experiments.examples import EXAMPLES
     from revgen.training import run as training
     from revgen.training.datamodule import ImageDataModule
+    from revgen.training.paths import PathDataModule
 
+    data: ImageDataModule | PathDataModule
     if path is None:
-        check_choice("data.name", name, NAMES)
-    data = ImageDataModule(name if path is None else Path(str(path)), seed=config["seed"], **source)
+        check_choice("data.name", name, (*NAMES, *EXAMPLES))
+    if name in EXAMPLES:
+        batch_size = source.pop("batch_size")
+        if given := [key for key, value in source.items() if value is not None]:
+            raise RevgenError(
+                f"data.{given[0]} is for images, and {name} is a system. Leave it out."
+            )
+        data = PathDataModule(*EXAMPLES[name](), batch_size=batch_size, seed=config["seed"])
+    else:
+        images = name if path is None else Path(str(path))
+        data = ImageDataModule(images, seed=config["seed"], **source)
     trainer = instantiate(config["trainer"], _convert_="all")  # builds any callback's `_target_`
     return training.run(data, {**config, "trainer": trainer}).loss

@@ -2,31 +2,32 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
 
 from torch import Tensor
 
-from revgen.core import normal
-from revgen.core.systems import System
 from revgen.core.walk import Conditioner
 from revgen.errors import RevgenError
 
+C = TypeVar("C", bound=Conditioner, covariant=True)
 
-def to_normal(v: Tensor) -> Tensor:
-    """z = Phi^-1(v), for uniform noise that a user gave."""
-    if not v.is_floating_point() or not ((v >= 0) & (v <= 1)).all():
-        raise RevgenError(
-            f"v must be floats between 0 and 1, but it is {v.dtype} from {v.min():g} to "
-            f"{v.max():g}. Draw it with torch.rand."
-        )
-    return normal.quantile(v)
+
+class System(Protocol):
+    """One forward step that can be undone when its noise is known."""
+
+    def __call__(self, x: Tensor, u: Tensor) -> Tensor:
+        """x_next = f(x, u)."""
+
+    def undo(self, x_next: Tensor, u: Tensor) -> Tensor:
+        """x = g(x_next, u)."""
 
 
 @dataclass(frozen=True)
-class ReverseStep:
+class ReverseStep(Generic[C]):
     """The exact reversal of one forward step, for the law of u that the conditioner gives."""
 
     system: System
-    conditioner: Conditioner
+    conditioner: C
 
     def encode(self, x_next: Tensor, u: Tensor) -> Tensor:
         """The paper's h, as z = Phi^-1(v)."""
@@ -42,32 +43,32 @@ class ReverseStep:
 
     def __call__(self, x_next: Tensor, v: Tensor) -> Tensor:
         """The paper's a: x = g(x_next, psi(x_next, v)), for uniform v."""
-        return self.system.undo(x_next, self.decode(x_next, to_normal(v).to(x_next)))
+        return self.system.undo(x_next, self.decode(x_next, self.conditioner.to_normal(v)))
 
 
 @dataclass(frozen=True)
-class Chain:
+class Chain(Generic[C]):
     """Reverse steps, and the law of the state that they start from.
 
     `chain[k]` takes x_{k+1} to x_k, so the steps run from last to first. Noise comes as a
     sequence of blocks in the order of use: one for the first state, then one for each step.
     """
 
-    steps: tuple[ReverseStep, ...]
+    steps: tuple[ReverseStep[C], ...]
     start: Conditioner
 
     def __len__(self) -> int:
         return len(self.steps)
 
-    def __getitem__(self, k: int) -> ReverseStep:
+    def __getitem__(self, k: int) -> ReverseStep[C]:
         return self.steps[k]
 
-    def __iter__(self) -> Iterator[ReverseStep]:
+    def __iter__(self) -> Iterator[ReverseStep[C]]:
         return iter(self.steps)
 
     def __call__(self, v: Sequence[Tensor]) -> Tensor:
         """A draw of x_0 from blocks of uniform noise."""
-        return self.decode([to_normal(block) for block in v])
+        return self.decode([self.start.to_normal(block) for block in v])
 
     def decode(self, z: Sequence[Tensor]) -> Tensor:
         """x_0 from blocks of z. This replays the path that `encode` was given."""
@@ -83,6 +84,8 @@ class Chain:
 
     def encode(self, x: Tensor, u: Sequence[Tensor]) -> list[Tensor]:
         """The blocks of z of the forward path that starts at x and has the noise u_0, u_1, ..."""
+        if len(u) != len(self):
+            raise RevgenError(f"A chain of {len(self)} steps takes as many u, not {len(u)}.")
         z = []
         for step, noise in zip(self.steps, u, strict=True):
             x = step.system(x, noise)

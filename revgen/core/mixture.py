@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from revgen.core import cuda, inverse, normal
+from revgen.core.walk import with_gradient
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,7 @@ class Mixture:
         e = (u - self.mean) / self.scale
         lower = (self.log_weight + torch.special.log_ndtr(e)).logsumexp(0)
         upper = (self.log_weight + torch.special.log_ndtr(-e)).logsumexp(0)
-        z = normal.quantile_of_log(torch.where(lower < upper, lower, upper))
-        return torch.where(lower < upper, z, -z)
+        return normal.quantile_of_sides(lower, upper)
 
     def decode(self, z: Tensor) -> Tensor:
         """The u with Phi^-1(F(u)) = z. Differentiable once, in z and in the parameters."""
@@ -47,9 +47,5 @@ class Mixture:
         with torch.no_grad():
             rows = [p.reshape(len(p), -1) for p in parameters]
             u = solve(spread[0].reshape(-1), *rows).view(spread.shape[1:])
-        if torch.is_grad_enabled() and any(p.requires_grad for p in (*parameters, z)):
-            # A Newton step of length zero carries the implicit function's gradient.
-            gap = z - self.encode(u)
-            du_dz = (normal.log_pdf(z) - self.log_prob(u)).exp().detach()
-            u = u + (gap - gap.detach()) * du_dz.nan_to_num()
-        return u
+        tracked = torch.is_grad_enabled() and any(p.requires_grad for p in (*parameters, z))
+        return with_gradient(self, u, z) if tracked else u

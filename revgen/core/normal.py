@@ -29,6 +29,12 @@ def quantile_of_log(log_p: Tensor) -> Tensor:
     return torch.where(log_p < LOG_SMALL, tail, z)
 
 
+def quantile_of_sides(lower: Tensor, upper: Tensor) -> Tensor:
+    """Phi^-1(v) from the smaller of log v and log(1 - v), which has kept its precision."""
+    z = quantile_of_log(torch.where(lower < upper, lower, upper))
+    return torch.where(lower < upper, z, -z)
+
+
 def quantile(v: Tensor) -> Tensor:
     """z = Phi^-1(v), finite on the closed interval [0, 1].
 

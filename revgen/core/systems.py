@@ -1,63 +1,244 @@
-"""Forward systems x_next = f(x, u), and the noise levels of the diffusion (1)."""
+"""The paper's forward systems on vectors, (2) and (3), and their simulation."""
 
-from dataclasses import dataclass
-from typing import Any, Protocol
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
+from torch.distributions import Distribution, Normal
+
+from revgen.core import newton
+from revgen.core.laws import VectorLaw, bulk
+from revgen.core.vectors import as_floats, as_rows
+from revgen.errors import RevgenError, check_integer
+
+PROBE_PATHS = 4096
+PROBE_STRETCH = 1.6
+"""f is probed this much further out than the paths go: to six deviations of a Gaussian."""
 
 
-class System(Protocol):
-    """One forward step that can be undone when its noise is known."""
+class VectorSystem(ABC):
+    """One step x_next = f(x, u), for x (..., n) and u (..., m) with the law `noise`."""
+
+    n: int | None
+    noise: VectorLaw
+
+    @abstractmethod
+    def forward(self, x: Tensor, u: Tensor) -> Tensor:
+        """f on rows."""
+
+    @abstractmethod
+    def backward(self, x_next: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
+        """g on rows, NaN where there is none, and log |det df/dx| there."""
 
     def __call__(self, x: Tensor, u: Tensor) -> Tensor:
         """x_next = f(x, u)."""
+        (x, u), batch = as_rows(x=(x, self.n), u=(u, self.noise.size))
+        return self.forward(x, u).reshape(*batch, x.shape[1])
 
     def undo(self, x_next: Tensor, u: Tensor) -> Tensor:
         """x = g(x_next, u)."""
+        (x_next, u), batch = as_rows(x_next=(x_next, self.n), u=(u, self.noise.size))
+        x = self.backward(x_next, u)[0]
+        if (lost := x.isnan().any(1)).any():
+            raise RevgenError(
+                f"No x solves f(x, u) = x_next at x_next={x_next[lost][0].tolist()}, "
+                f"u={u[lost][0].tolist()}. f must be invertible in x, onto the whole space."
+            )
+        return x.reshape(*batch, x.shape[1])
 
 
-@dataclass(frozen=True)
-class Diffusion:
-    """Process (1), x_next = sqrt(1 - eps) x + sqrt(eps) u, from noise level s up to t.
+class LinearSystem(VectorSystem):
+    """System (3), x_next = F x + G u.
 
-    The state at level t is (x_0 + t n) / sqrt(1 + t^2), with n standard normal. Levels fix the
-    step better than eps does, which rounds to 1 in the long steps taken here.
-
-    Attributes:
-        s, t: 0 <= s < t. Floats, or tensors that broadcast against the state.
+    Args:
+        F: (n, n) and nonsingular, or a number.
+        G: (n, m) of rank m, or a number.
+        noise: The law of u. By default it is standard normal.
     """
 
-    s: Any
-    t: Any
+    n: int
 
-    @property
-    def eps(self) -> Any:
-        """The share of the next state's variance that is new noise."""
-        return (self.t**2 - self.s**2) / (1 + self.t**2)
+    def __init__(self, F: Any, G: Any, noise: Distribution | None = None) -> None:
+        self.F, self.G = (torch.atleast_2d(as_floats(*x)).double() for x in (("F", F), ("G", G)))
+        self.n, m = len(self.F), self.G.shape[-1]
+        if self.F.shape != (self.n, self.n) or self.G.shape != (self.n, m):
+            raise RevgenError(
+                f"F and G must have the shapes (n, n) and (n, m), not {tuple(self.F.shape)} and "
+                f"{tuple(self.G.shape)}."
+            )
+        if _rank(self.F, F) < self.n:
+            raise RevgenError("F is singular, so x_next and u do not fix x. Give an invertible F.")
+        if (rank := _rank(self.G, G)) < m:
+            raise RevgenError(
+                f"G has {m} columns but rank {rank}, so x and x_next do not fix u. Drop the "
+                "columns that depend on others."
+            )
+        standard = Normal(torch.zeros(m, dtype=torch.float64), 1)
+        self.noise = VectorLaw("noise", standard if noise is None else noise)
+        if self.noise.size != m:
+            raise RevgenError(f"G has {m} columns, but noise has {self.noise.size} entries.")
+        self.F_inverse, self.log_det = self.F.inverse(), self.F.slogdet().logabsdet
 
-    @property
-    def decay(self) -> Any:
-        """sqrt(1 - eps)."""
-        return ((1 + self.s**2) / (1 + self.t**2)) ** 0.5
+    @classmethod
+    def diffusion(cls, eps: float, n: int = 1) -> "LinearSystem":
+        """Process (1) on R^n: x_next = sqrt(1 - eps) x + sqrt(eps) u."""
+        check_integer("n", n, 1)
+        share = as_floats("eps", eps).double()
+        if share.ndim or not 0 < share < 1:
+            raise RevgenError(
+                f"eps={eps} is not possible. Give one number strictly between 0, where a step has "
+                "no noise, and 1, where it keeps nothing of x."
+            )
+        return cls((1 - share).sqrt() * torch.eye(n).double(), share.sqrt() * torch.eye(n).double())
 
-    def __call__(self, x: Tensor, u: Tensor) -> Tensor:
-        """x_next = f(x, u)."""
-        return self.decay * x + self.eps**0.5 * u
+    def forward(self, x: Tensor, u: Tensor) -> Tensor:
+        return x @ self.F.T.to(x) + u @ self.G.T.to(x)
 
-    def undo(self, x_next: Tensor, u: Tensor) -> Tensor:
-        """x = g(x_next, u)."""
-        return (x_next - self.eps**0.5 * u) / self.decay
+    def backward(self, x_next: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
+        return (x_next - u @ self.G.T.to(u)) @ self.F_inverse.T.to(u), self.log_det.to(u)
 
 
-@dataclass(frozen=True)
-class Schedule:
-    """Noise levels: log-uniform from `lowest` towards `knee`, then opening up to `highest`."""
+class NonlinearSystem(VectorSystem):
+    """System (2), x_next = f(x, u). Its inverse in x is found by Newton's method.
 
-    lowest: float
-    knee: float
-    highest: float
+    Args:
+        f: Takes tensors (..., n) and (..., m) to (..., n), by differentiable torch operations.
+            It must be invertible in x, and x and x_next must fix u.
+        noise: The law of u.
+    """
 
-    def __call__(self, time: Tensor) -> Tensor:
-        """The level at each time in [0, 1]. A chain of K steps visits the times k / K."""
-        opening = (1 - time**8).rsqrt()
-        return (self.lowest * (self.knee / self.lowest) ** time * opening).clamp(max=self.highest)
+    def __init__(self, f: Callable[[Tensor, Tensor], Tensor], noise: Distribution) -> None:
+        if not callable(f):
+            raise RevgenError(f"f must be a function f(x, u), not a {type(f).__name__}.")
+        self.f, self.n, self.noise = f, None, VectorLaw("noise", noise)
+
+    def forward(self, x: Tensor, u: Tensor) -> Tensor:
+        try:
+            x_next = self.f(x, u)
+        except (RuntimeError, IndexError, TypeError) as error:
+            raise RevgenError(
+                f"f failed on x {tuple(x.shape)} and u {tuple(u.shape)} in {x.dtype}: {error}"
+            ) from error
+        if not isinstance(x_next, Tensor) or x_next.shape != x.shape:
+            raise RevgenError(
+                f"f must return a tensor of the shape of x, {tuple(x.shape)}, but returned "
+                f"{tuple(x_next.shape) if isinstance(x_next, Tensor) else type(x_next).__name__}."
+            )
+        return x_next.to(x)
+
+    def backward(self, x_next: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
+        x = newton.solve(self.forward, x_next, x_next, u)
+        slope = newton.jacobian(self.forward, x, u)[1]
+        if torch.is_grad_enabled() and (x_next.requires_grad or u.requires_grad):
+            gap = x_next - self.forward(x, u)  # A step of length zero carries the gradient.
+            x = x + newton.divide(gap - gap.detach(), slope)
+            slope = newton.jacobian(self.forward, x, u, graph=True)[1]
+        return x, newton.determinant(slope).abs().log()
+
+
+class Paths(NamedTuple):
+    """Forward paths: the states x_0 to x_K, each (N, n), and the noise u_0 to u_{K-1}."""
+
+    x: list[Tensor]
+    u: list[Tensor]
+
+
+def simulate(
+    systems: Sequence[VectorSystem], initial: Any, n: int | None = None, seed: int = 0
+) -> Paths:
+    """Run the systems forward.
+
+    Args:
+        systems: One for each step.
+        initial: The law of x_0, or samples of it as rows.
+        n: How many paths. By default one from each sample, or 10,000 from a law.
+        seed: For all that is drawn.
+    """
+    with seeded(seed):
+        if n is not None:
+            check_integer("n", n, 1)
+        if isinstance(initial, Distribution):
+            x = VectorLaw("initial", initial).sample(n or 10_000).double()
+        else:
+            x = as_samples(initial)
+            x = x if n is None else x[torch.randint(len(x), (n,))]
+        return run_forward(as_systems(systems), x)
+
+
+def run_forward(systems: Sequence[VectorSystem], x: Tensor) -> Paths:
+    """`simulate` from the rows x, with torch's global generator."""
+    paths = Paths([x], [])
+    for k, system in enumerate(systems):
+        if system.n not in (None, x.shape[1]):
+            raise RevgenError(
+                f"System {k} has n={system.n}, but the state has {x.shape[1]} entries."
+            )
+        paths.u.append(system.noise.sample(len(x)).to(x))
+        paths.x.append(x := system.forward(x, paths.u[-1]).detach())
+        if not x.isfinite().all():
+            raise RevgenError(f"System {k} gives states that are not finite.")
+    return paths
+
+
+def probe(systems: Sequence[VectorSystem], initial: Any) -> Paths:
+    """Simulated paths, along which each f has been found to meet the paper's assumptions."""
+    paths = simulate(systems, initial, PROBE_PATHS)
+    for k, (system, x, u) in enumerate(zip(systems, paths.x, paths.u, strict=False)):
+        if isinstance(system, NonlinearSystem):
+            _check_assumptions(f"f of step {k}", system, x, u)
+    return paths
+
+
+def as_systems(systems: Any) -> tuple[VectorSystem, ...]:
+    """One system or a sequence of them, as a tuple."""
+    found = tuple(systems) if isinstance(systems, Sequence) else (systems,)
+    if not found or not all(isinstance(system, VectorSystem) for system in found):
+        raise RevgenError("systems must be a list of LinearSystem or NonlinearSystem, one a step.")
+    return found
+
+
+def as_samples(initial: Any) -> Tensor:
+    """Samples of x_0 as rows."""
+    x = as_floats("initial", initial).detach().cpu()
+    if x.ndim not in (1, 2) or x.numel() == 0:
+        raise RevgenError(f"initial must be a law or samples (N, n), not {tuple(x.shape)}.")
+    return x.reshape(len(x), -1)
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed the CPU's global generator, which torch.distributions use, and then restore it."""
+    check_integer("seed", seed, 0, 2**64 - 1)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(int(seed))
+        yield
+
+
+def _rank(matrix: Tensor, given: Any) -> int:
+    """To the precision that the matrix was given in, whatever the units of its rows."""
+    balanced = matrix / matrix.abs().amax(1, keepdim=True).clamp(min=1e-300)
+    return int(torch.linalg.matrix_rank(balanced.to(as_floats("matrix", given).dtype)))
+
+
+def _check_assumptions(name: str, system: NonlinearSystem, x: Tensor, u: Tensor) -> None:
+    centre, spread = bulk(x)
+    wider = x.lerp(centre, 1 - PROBE_STRETCH)
+    wider = wider.where(system.forward(wider, u).isfinite().all(1, keepdim=True), x)
+    slopes = newton.determinant(newton.jacobian(system.forward, wider, u)[1])
+    found = system.backward(system.forward(x, u).detach(), u)[0]
+    wrong = ~((found - x).abs() <= 1e-2 * spread + 1e-3 * x.abs()).all(1)
+    wrong |= slopes * slopes.median().sign() < 0
+    if wrong.any() or not slopes.any():
+        raise RevgenError(
+            f"{name} is not invertible in x, or not differentiable by torch: df/dx vanishes or "
+            f"changes sign, or several x give one x_next, near x={wider[wrong.int().argmax()].tolist()}."
+        )
+    by_noise = newton.jacobian(lambda u, x: system.forward(x, u), u, x)[1]
+    if (rank := int(torch.linalg.matrix_rank(by_noise).max())) < u.shape[1]:
+        raise RevgenError(
+            f"{name} has {u.shape[1]} entries of noise, but df/du has rank {rank}, so x and "
+            "x_next do not fix u. Drop the entries that add nothing."
+        )

@@ -7,6 +7,9 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 
+from revgen.core import normal
+from revgen.errors import RevgenError
+
 
 class Law(Protocol):
     """Independent scalar laws with continuous cdfs F, one for each entry of a group."""
@@ -19,6 +22,14 @@ class Law(Protocol):
 
     def log_prob(self, u: Tensor) -> Tensor:
         """log F'(u)."""
+
+
+def with_gradient(law: Law, u: Tensor, z: Tensor) -> Tensor:
+    """u = law.decode(z), with the implicit function's gradient from a Newton step of length 0."""
+    gap = z - law.encode(u)
+    with torch.no_grad():
+        du_dz = (normal.log_pdf(z) - law.log_prob(u)).exp().nan_to_num()
+    return u + (gap - gap.detach()) * du_dz
 
 
 L = TypeVar("L")
@@ -62,6 +73,16 @@ class Conditioner(ABC):
         """The inverse of `to_entries`."""
         return entries
 
+    @staticmethod
+    def to_normal(v: Tensor) -> Tensor:
+        """z = Phi^-1(v), for uniform noise that a user gave."""
+        if not v.is_floating_point() or not ((v >= 0) & (v <= 1)).all():
+            raise RevgenError(
+                f"v must be floats between 0 and 1, but it is {v.dtype} from {v.min():g} to "
+                f"{v.max():g}. Draw it with torch.rand."
+            )
+        return normal.quantile(v)
+
     def encode(self, x_next: Tensor | None, u: Tensor) -> Tensor:
         """z = Phi^-1(h(x_next, u))."""
         return self._read(x_next, u, lambda law, values: law.encode(values))
@@ -73,6 +94,7 @@ class Conditioner(ABC):
 
     def decode(self, x_next: Tensor | None, z: Tensor) -> Tensor:
         """u = psi(x_next, Phi(z)), the inverse of `encode`."""
+        z = z if x_next is None else z.to(x_next)
         entries = torch.empty_like(z)
 
         def invert(index: Index, law: Law) -> Tensor:

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
+from revgen.core.diffusion import Diffusion, Schedule
 from revgen.core.mixture import Mixture
-from revgen.core.systems import Diffusion, Schedule
 from revgen.core.walk import Conditioner, Groups, L, Law, walk
 from revgen.learned import haar, network
 

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from revgen.core.systems import Diffusion, Schedule
+from revgen.core.diffusion import Diffusion, Schedule
 from revgen.core.walk import Index, walk
 from revgen.learned import haar
 from revgen.learned.ladder import Ladder, LadderStep, Prediction, wiener_error

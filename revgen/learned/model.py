@@ -9,17 +9,17 @@ from typing import Any, cast
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from revgen.core import cuda, noise
-from revgen.core.chain import Chain, ReverseStep, to_normal
-from revgen.core.devices import PRECISIONS, arithmetic, choose_device
-from revgen.core.systems import Diffusion, Schedule
+from revgen.core.chain import Chain, ReverseStep
+from revgen.core.devices import PRECISIONS, arithmetic
+from revgen.core.diffusion import Diffusion, Schedule
 from revgen.errors import RevgenError, check_choice, check_integer, check_keys, check_number
 from revgen.learned import files
 from revgen.learned.ladder import FirstState, Ladder, LadderStep
 from revgen.learned.loss import DEFAULT_STEPS, ladder_loss
+from revgen.learned.network import check_architecture
 from revgen.output import PathLike, unused_folder
 
 WIDTHS = (32, 48, 64)
@@ -61,15 +61,6 @@ class Sampling:
             raise RevgenError(
                 "The exact chain has no guidance. Leave out either guidance or exact."
             )
-
-
-def check_architecture(widths: Sequence[int], components: int) -> None:
-    """Refuse a network that cannot be built."""
-    if not isinstance(widths, list | tuple) or not widths:
-        raise RevgenError(f"widths={widths!r} is not possible. Give a list such as [32,64].")
-    for width in widths:
-        check_integer("widths", width, 4, 2048)
-    check_integer("components", components, 1, 32)
 
 
 class ImageModel(nn.Module):
@@ -125,7 +116,7 @@ class ImageModel(nn.Module):
 
     def chain(
         self, steps: int = DEFAULT_STEPS, guidance: float | None = None, exact: bool = False
-    ) -> Chain:
+    ) -> Chain[LadderStep]:
         """The reverse steps, on states (N, C, H, W) whose pixels run from -1 to 1.
 
         With `exact` the chain has steps + 1 steps and ends on the image. Without, it ends at the
@@ -202,7 +193,7 @@ class ImageModel(nn.Module):
             if sampling.exact:
                 return chain.decode(blocks)
             x_next = Chain(chain.steps[1:], chain.start).decode(blocks[:-1])
-            return cast(LadderStep, chain[0].conditioner).denoise(x_next, blocks[-1])
+            return chain[0].conditioner.denoise(x_next, blocks[-1])
 
     def save(self, folder: PathLike) -> None:
         """Write `model.json` and `model.safetensors` into a new or empty folder."""
@@ -211,6 +202,7 @@ class ImageModel(nn.Module):
     def describe(self) -> dict[str, Any]:
         """All that rebuilds the model, its weights aside, as plain values."""
         return {
+            "kind": "images",
             "shape": list(self.shape),
             "widths": list(self.widths),
             "components": self.ladder.components,
@@ -228,7 +220,7 @@ class ImageModel(nn.Module):
 
     @torch.inference_mode()
     def _images(self, v: Tensor, full_size: int, sampling: Sampling) -> Tensor:
-        z = to_normal(v.to(self.device)).to(self.ladder.centre)
+        z = LadderStep.to_normal(v.to(self.device)).to(self.ladder.centre)
         render: Callable[[Tensor], Tensor] = functools.partial(self.render, sampling=sampling)
         if cuda.solver(z):  # The torch inverse waits for the device, so it cannot be recorded.
             key = (full_size, sampling, [weight.data_ptr() for weight in self.parameters()])
@@ -257,26 +249,6 @@ _graphs: weakref.WeakKeyDictionary[ImageModel, tuple[object, cuda.Graph]] = (
     weakref.WeakKeyDictionary()
 )
 """Each model's latest graph. It lives outside the model, which can then be copied and pickled."""
-
-
-def load(model: PathLike, device: str | torch.device | None = None) -> ImageModel:
-    """Read the model in a run's folder, or one that `ImageModel.save` wrote.
-
-    Args:
-        model: The folder.
-        device: "cpu" or "cuda". By default a GPU, if there is one.
-    """
-    folder, device = files.find(model), choose_device(device)
-    try:
-        description, weights = files.read(folder)
-        with torch.random.fork_rng(devices=[]):
-            loaded = ImageModel(**{**description, "schedule": Schedule(**description["schedule"])})
-        loaded.load_state_dict(weights)
-    except (OSError, ValueError, TypeError, KeyError, RuntimeError, SafetensorError) as error:
-        raise RevgenError(
-            f"The model at {folder} is damaged ({str(error).splitlines()[0]}). Copy it again."
-        ) from error
-    return loaded.requires_grad_(False).eval().to(device)
 
 
 def _sampling(options: dict[str, Any]) -> Sampling:

@@ -1,15 +1,27 @@
 """The layers of the ladder network. Features are channels last: (N, rows, columns, width)."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from revgen.core.walk import Index
+from revgen.errors import RevgenError, check_integer
 from revgen.learned import haar
 
 EMBEDDING = 64
 FREQUENCIES = 8
 WEAK_FEATURES = 12
+
+
+def check_architecture(widths: Sequence[int], components: int) -> None:
+    """Refuse a network that cannot be built."""
+    if not isinstance(widths, list | tuple) or not widths:
+        raise RevgenError(f"widths={widths!r} is not possible. Give a list such as [32,64].")
+    for width in widths:
+        check_integer("widths", width, 4, 2048)
+    check_integer("components", components, 1, 32)
 
 
 class Conv(nn.Conv2d):

@@ -10,14 +10,12 @@ from lightning.pytorch import Callback, Trainer
 from tqdm.auto import tqdm
 
 from revgen.errors import RevgenError
-from revgen.evaluation.pictures import grid, grid_capacity
 from revgen.learned import files
 from revgen.output import whole_file
 from revgen.training.loggers import log_picture
 
 SNAPSHOTS = 5
 LONGEST_GAP_SECONDS = 600
-PREVIEW_PIXELS = 2**17
 
 
 class Progress(Callback):
@@ -80,11 +78,9 @@ class Snapshots(Callback):
         if self.checkpoints:
             with whole_file(self.folder / "checkpoints" / "last.ckpt") as path:
                 trainer.save_checkpoint(path, weights_only=False)
-        _, height, width = shape = module.average.shape
-        count = min(
-            grid_capacity(shape), max(2, int((PREVIEW_PIXELS / height / width) ** 0.5)) ** 2
-        )
-        preview = grid(module.average.sample(count))
+        preview = trainer.datamodule.preview(module.average)  # type: ignore[attr-defined]
+        if preview is None:
+            return
         with whole_file(self.folder / "previews" / f"{trainer.global_step:07d}.png") as path:
             preview.save(path, "PNG")
         log_picture(trainer, "samples", preview)

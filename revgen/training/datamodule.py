@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
+from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader
 
@@ -17,6 +18,8 @@ from revgen.data.folder import read_folder
 from revgen.data.images import ImageSet, Size, check_format, with_channels
 from revgen.data.named import NAMES, TORCHVISION, read_named
 from revgen.errors import RevgenError, check_integer
+from revgen.evaluation.pictures import grid, grid_capacity
+from revgen.learned.model import ImageModel
 from revgen.output import PathLike
 
 BATCH = {"cpu": (64, 2**16), "cuda": (256, 2**20)}
@@ -24,6 +27,7 @@ BATCH = {"cpu": (64, 2**16), "cuda": (256, 2**20)}
 SMALLEST_BATCH = 4
 SHORTEST_EPOCH = 16
 VALIDATION_BATCHES = 16
+PREVIEW_PIXELS = 2**17
 
 
 class ImageDataModule(LightningDataModule):
@@ -78,6 +82,26 @@ class ImageDataModule(LightningDataModule):
         else:
             images = read_arrays(self.data, self.size)
         return with_channels(images, self.channels)
+
+    def new_model(self, **architecture: Any) -> ImageModel:
+        """An untrained model that suits the images."""
+        return ImageModel.for_images(self.images.train, seed=self.seed, **architecture)
+
+    def summary(self) -> str:
+        """What is trained on, and what is not."""
+        skipped, (count, channels, height, width) = self.images.skipped, self.images.train.shape
+        more = "; ..." if len(skipped) > 5 else ""
+        return (
+            f"Skipped {len(skipped)} files: {'; '.join(skipped[:5])}{more}\n" if skipped else ""
+        ) + (
+            f"Training on {count:,} {'grey' if channels == 1 else 'colour'} images of "
+            f"{height}x{width} pixels ({len(self.images.val):,} more held out)"
+        )
+
+    def preview(self, model: ImageModel) -> Image.Image:
+        """A grid of samples from a fixed seed."""
+        side = max(2, math.isqrt(PREVIEW_PIXELS // math.prod(model.shape[1:])))
+        return grid(model.sample(min(grid_capacity(model.shape), side**2)))
 
     def prepare_data(self) -> None:
         """Download, on one process of each machine."""

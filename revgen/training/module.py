@@ -10,6 +10,7 @@ from lightning.pytorch.callbacks import Timer
 from torch import Tensor
 
 from revgen.errors import RevgenError, check_number
+from revgen.learned.mlp import VectorModel
 from revgen.learned.model import ImageModel
 from revgen.training.optimizer import MuonAdam
 
@@ -46,7 +47,9 @@ class ReversalModule(LightningModule):
         average: The model with averaged weights, which is the one to sample from and to save.
     """
 
-    def __init__(self, model: ImageModel, lr: float = LEARNING_RATE, seed: int = 0) -> None:
+    def __init__(
+        self, model: ImageModel | VectorModel, lr: float = LEARNING_RATE, seed: int = 0
+    ) -> None:
         super().__init__()
         check_learning_rate(lr)
         self.model, self.lr, self.seed = model.requires_grad_(True).train(), lr, seed
@@ -76,7 +79,7 @@ class ReversalModule(LightningModule):
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         loss = self._loss(self.average, batch, 0, batch_idx)
-        self.log("val/loss", loss, batch_size=len(_images(batch)), sync_dist=True)
+        self.log("val/loss", loss, batch_size=len(_examples(batch)), sync_dist=True)
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         # Every rank must take the same step, and their clocks differ.
@@ -103,13 +106,13 @@ class ReversalModule(LightningModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["model"] = self.model.describe()
 
-    def _loss(self, model: ImageModel, batch: Any, *place: int) -> Tensor:
+    def _loss(self, model: ImageModel | VectorModel, batch: Any, *place: int) -> Tensor:
         key = np.random.SeedSequence(self.seed, spawn_key=(self.global_rank, *place))
         generator = torch.Generator(self.device).manual_seed(
             int(key.generate_state(1, np.uint64)[0])
         )
-        return model.loss(_images(batch), generator)
+        return model.loss(_examples(batch), generator)
 
 
-def _images(batch: Any) -> Tensor:
+def _examples(batch: Any) -> Tensor:
     return batch[0] if isinstance(batch, list | tuple) else batch

@@ -19,12 +19,19 @@ DEFAULT_MINUTES = 3
 TRAINER_KEYS = tuple(inspect.signature(Trainer).parameters)
 
 
-def make_trainer(folder: Path, minutes: float | None, arguments: dict[str, Any]) -> Trainer:
-    """A Trainer that writes to `folder`. Arguments that are None take revgen's default."""
+def make_trainer(
+    folder: Path, minutes: float | None, arguments: dict[str, Any], small: bool
+) -> Trainer:
+    """A Trainer that writes to `folder`. Arguments that are None take revgen's default.
+
+    A `small` network gains nothing from a GPU or from bfloat16.
+    """
     check_keys(arguments, TRAINER_KEYS, "trainer.")
     given = {key: value for key, value in arguments.items() if value is not None}
     accelerator = given.pop("accelerator", "auto")
-    device = choose_device({"auto": None, "gpu": "cuda"}.get(str(accelerator), accelerator))
+    device = choose_device(
+        {"auto": "cpu" if small else None, "gpu": "cuda"}.get(str(accelerator), accelerator)
+    )
 
     extra = given.pop("callbacks", [])
     callbacks: list[Callback] = list(extra) if isinstance(extra, list | tuple) else [extra]
@@ -37,7 +44,7 @@ def make_trainer(folder: Path, minutes: float | None, arguments: dict[str, Any])
     defaults = {
         "accelerator": device.type,
         "devices": 1,
-        "precision": "bf16-mixed" if has_fast_bfloat16(device) else "32-true",
+        "precision": "bf16-mixed" if has_fast_bfloat16(device) and not small else "32-true",
         "default_root_dir": folder,
         "logger": local_loggers(folder),
         "log_every_n_steps": 10,

@@ -8,9 +8,9 @@ import torch
 from scipy import stats
 
 from revgen import RevgenError
-from revgen.core.chain import Chain, ReverseStep, to_normal
+from revgen.core.chain import Chain, ReverseStep
+from revgen.core.diffusion import Diffusion, Schedule
 from revgen.core.mixture import Mixture
-from revgen.core.systems import Diffusion, Schedule
 from revgen.core.walk import Conditioner
 
 # x_0 in the plane: three round Gaussians, so that the second entry depends on the first.
@@ -110,14 +110,16 @@ def test_the_schedule_rises_from_lowest_to_highest():
 
 def test_uniform_noise_becomes_its_normal_quantile_and_stays_finite():
     v = torch.tensor([1e-30, 1e-5, 0.3, 0.5, 0.9, 1 - 2**-24])
-    np.testing.assert_allclose(to_normal(v), stats.norm.ppf(v.double()), rtol=1e-6)
-    assert to_normal(torch.tensor([0.0, 1.0])).tolist() == pytest.approx([-5.42, 5.42], abs=0.01)
+    np.testing.assert_allclose(Conditioner.to_normal(v), stats.norm.ppf(v.double()), rtol=1e-6)
+    assert Conditioner.to_normal(torch.tensor([0.0, 1.0])).tolist() == pytest.approx(
+        [-5.42, 5.42], abs=0.01
+    )
 
 
 @pytest.mark.parametrize("bad", [-0.1, 1.5, float("nan"), 1])
 def test_noise_that_is_not_uniform_is_refused(bad):
     with pytest.raises(RevgenError, match="between 0 and 1"):
-        to_normal(torch.tensor([bad]))
+        Conditioner.to_normal(torch.tensor([bad]))
 
 
 def test_the_wrong_number_of_blocks_is_refused():

@@ -1,0 +1,7 @@
+defaults:
+  - _self_
+  - quiet_hydra
+  - override hydra/job_logging: none
+
+updates: 800 # for each learned reversal
+out: null # a new folder under paper/

@@ -1,0 +1,39 @@
+"""Reproduce the paper's examples as figures and a table, in about a minute.
+
+Usage: revgen paper [key=value ...]
+
+  updates=800         for each of the five reversals that are learned; more is closer
+  out=FOLDER          new or empty; by default a new folder under paper/
+
+Examples:
+  revgen paper
+  revgen paper updates=10000 out=figures
+"""
+
+from typing import Any
+
+from revgen.errors import check_integer
+from revgen.output import unused_folder
+
+TEXT_KEYS = ("out",)
+
+
+def run(config: dict[str, Any]) -> None:
+    """Write a PNG for each part, and `table.md`."""
+    check_integer("updates", config["updates"], 1)
+    folder = unused_folder(config["out"], "paper")
+
+    from tqdm import tqdm
+
+    from revgen.experiments.paper import PARTS
+
+    folder.mkdir(parents=True, exist_ok=True)
+    lines = ["| Quantity | Result |", "|---|---|"]
+    for part in tqdm(PARTS, unit="figure"):
+        figure, rows = part(max_steps=config["updates"], enable_progress_bar=False)
+        figure.savefig(folder / f"{part.__name__}.png")
+        for name, value in rows.items():
+            lines.append(f"| {name} | {f'{value:.3g}' if isinstance(value, float) else value} |")
+    table = "\n".join(lines) + "\n"
+    (folder / "table.md").write_text(table, encoding="utf-8")
+    print(f"{table}\nFigures and table: {folder}\nStart with {folder / 'few_steps.png'}")

@@ -1,0 +1,145 @@
+"""Laws of states and of noise. Users give torch.distributions, and the method reads them here."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch import distributions as D
+
+from revgen.core import normal
+from revgen.core.vectors import as_floats
+from revgen.errors import RevgenError
+
+
+def gaussian_mixture(weights: Any, means: Any, covs: Any) -> D.MixtureSameFamily:
+    """The law sum_i weights_i N(means_i, covs_i) on R^n, in float64.
+
+    Args:
+        weights: (K,), in proportion to the components' probabilities.
+        means: (K, n), or (K,) for scalars.
+        covs: (K, n, n), or (K,) variances for scalars.
+    """
+    named = {"weights": weights, "means": means, "covs": covs}
+    weights, means, covs = (as_floats(*item).double() for item in named.items())
+    shapes = ", ".join(str(tuple(x.shape)) for x in (weights, means, covs))
+    means = means[:, None] if means.ndim == 1 else means
+    covs = covs[:, None, None] if covs.ndim == 1 else covs
+    if (
+        means.ndim != 2
+        or weights.shape != means.shape[:1]
+        or covs.shape != (*means.shape, means.shape[1])
+    ):
+        raise RevgenError(
+            f"weights, means and covs must have the shapes (K,), (K, n), (K, n, n), not {shapes}."
+        )
+    if (weights < 0).any() or not weights.sum() > 0:
+        raise RevgenError(f"weights must be positive, but are {weights.tolist()}.")
+    tril, failed = torch.linalg.cholesky_ex(covs)
+    if failed.any() or (covs - covs.mT).abs().max() > 1e-6 * covs.abs().max():
+        raise RevgenError("Each of covs must be symmetric and positive definite.")
+    return D.MixtureSameFamily(
+        D.Categorical(logits=weights.log()), D.MultivariateNormal(means, scale_tril=tril)
+    )
+
+
+@dataclass(frozen=True)
+class Gaussians:
+    """A Gaussian mixture on R^n: log weights (K,), means (K, n), Cholesky factors (K, n, n)."""
+
+    log_weight: Tensor
+    mean: Tensor
+    tril: Tensor
+
+    @functools.cached_property
+    def _inverse(self) -> Tensor:
+        identity = torch.eye(self.mean.shape[1]).to(self.tril)
+        return torch.linalg.solve_triangular(self.tril, identity, upper=False)
+
+    def whiten(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Rows x (N, n) in each component's own units (K, n, N), and its share of p(x) as a log."""
+        white = self._inverse.to(x) @ (x.T - self.mean.to(x)[..., None])
+        peak = self.log_weight - self.tril.diagonal(0, 1, 2).log().sum(1)
+        return white, peak.to(x)[:, None] + normal.log_pdf(white).sum(1)
+
+    def log_prob(self, x: Tensor) -> Tensor:
+        """log p(x) for rows x."""
+        return self.whiten(x)[1].logsumexp(0)
+
+
+class VectorLaw:
+    """A user's distribution as a law on R^size. A batch of scalar laws means independent entries.
+
+    Attributes:
+        gaussians: Its components, if it is a Gaussian or a mixture of them.
+    """
+
+    def __init__(self, name: str, law: D.Distribution) -> None:
+        if not isinstance(law, D.Distribution):
+            raise RevgenError(
+                f"{name} must be a torch distribution, such as revgen.gaussian_mixture gives, "
+                f"not a {type(law).__name__}."
+            )
+        self.name, self.law, self.shape = name, law, law.batch_shape + law.event_shape
+        if len(self.shape) > 1:
+            raise RevgenError(f"{name} must be a law of vectors, not of shape {tuple(self.shape)}.")
+        undeclared = type(law).support is D.Distribution.support
+        self.support: Any = D.constraints.real if undeclared else law.support
+        if self.support.is_discrete:
+            raise RevgenError(f"{name} is discrete, but a reversal needs a law with a density.")
+        self.size, self.gaussians = self.shape.numel(), _as_gaussians(law)
+
+    def sample(self, count: int) -> Tensor:
+        """Rows (count, size), from torch's global generator."""
+        try:
+            return self.law.sample((count,)).reshape(count, self.size).cpu()
+        except NotImplementedError:
+            raise RevgenError(f"{self.name} cannot be sampled. Give it a `sample`.") from None
+
+    def log_prob(self, x: Tensor) -> Tensor:
+        """log p(x) for rows x, and -inf outside the support."""
+        if self.gaussians:
+            return self.gaussians.log_prob(x)
+        inside = self.support.check(x.view(len(x), *self.shape)).view(len(x), -1).all(1)
+        try:
+            terms = self.law.log_prob(x[inside].view(-1, *self.shape)) if inside.any() else x[:0]
+        except (NotImplementedError, ValueError) as error:
+            raise RevgenError(
+                f"{self.name} needs a `log_prob` that works on all of its `support`: "
+                f"{str(error).partition(':')[0] or 'it has none'}."
+            ) from error
+        log_prob = terms.unsqueeze(-1).flatten(1).sum(1).to(x)
+        return x.new_full((len(x),), -math.inf).masked_scatter(inside, log_prob)
+
+    def bounds(self) -> Tensor:
+        """The lower and the upper end of each entry's support, (2, size)."""
+        support = self.support
+        while isinstance(support, D.constraints.independent):
+            support = support.base_constraint
+        ends = getattr(support, "lower_bound", -math.inf), getattr(support, "upper_bound", math.inf)
+        return torch.stack(
+            [torch.as_tensor(e, dtype=torch.float64).expand(self.size) for e in ends]
+        )
+
+
+def bulk(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The median of each column, and a spread that is a Gaussian's but ignores heavy tails."""
+    low, middle, high = x.quantile(x.new_tensor([0.1587, 0.5, 0.8413]), 0)
+    return middle, (high - low) / 2
+
+
+def _as_gaussians(law: D.Distribution) -> Gaussians | None:
+    log_weight = torch.zeros(1, dtype=torch.float64)
+    if isinstance(law, D.MixtureSameFamily) and not law.batch_shape:
+        log_weight = law.mixture_distribution.logits.double().cpu().log_softmax(0)
+        law = law.component_distribution
+    if isinstance(law, D.Independent):
+        law = law.base_dist
+    if not isinstance(law, D.Normal | D.MultivariateNormal | D.LowRankMultivariateNormal):
+        return None
+    mean, used = law.mean.reshape(len(log_weight), -1), log_weight.isfinite()
+    tril = law.scale.reshape_as(mean).diag_embed() if isinstance(law, D.Normal) else law.scale_tril
+    tril = tril.reshape(*mean.shape, -1)
+    return Gaussians(log_weight[used], mean.double().cpu()[used], tril.double().cpu()[used])

@@ -1,0 +1,1 @@
+"""The paper's systems, and the figures and the table of `revgen paper`."""

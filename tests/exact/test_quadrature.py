@@ -1,0 +1,129 @@
+"""Quadrature on hard densities, against SciPy and against the closed form."""
+
+import numpy as np
+import pytest
+import torch
+from scipy import integrate, stats
+from torch import distributions as D
+
+from revgen import (
+    LinearSystem,
+    NonlinearSystem,
+    RevgenError,
+    exact_reversal,
+    gaussian_mixture,
+    simulate,
+)
+from tests.vectors import NORMAL, PLANE, TWO_MODES, F, G, column, tensor
+
+ZERO, ONE = tensor(0), tensor(1)
+LAWS = {
+    "normal": (NORMAL, stats.norm()),
+    "laplace": (D.Laplace(ZERO + 0.3, ONE), stats.laplace(0.3)),
+    "uniform": (D.Uniform(-ONE, 2 * ONE), stats.uniform(-1, 3)),
+    "gamma": (D.Gamma(1.5 * ONE, ONE), stats.gamma(1.5)),
+    "student": (D.StudentT(3 * ONE), stats.t(3)),
+    "cauchy": (D.Cauchy(ZERO, ONE), stats.cauchy()),
+}
+
+
+@pytest.mark.parametrize(
+    ("state", "noise"), [("normal", name) for name in LAWS] + [(name, "student") for name in LAWS]
+)
+def test_kinks_jumps_and_heavy_tails(state, noise):
+    step = exact_reversal([LinearSystem(1, 1, LAWS[noise][0])], LAWS[state][0], quadrature=True)[0]
+    x, u = column(1, 2.5), column(0.4, 1.2)
+
+    def mass(x, low, high):
+        edges = np.unique(np.clip([low, -1, 0, 0.3, 2, x - 2, x - 0.3, x, x + 1, high], low, high))
+        density = lambda u: LAWS[noise][1].pdf(u) * LAWS[state][1].pdf(x - u)  # noqa: E731
+        pieces = zip(edges, edges[1:], strict=False)  # noqa: RUF007
+        return sum(integrate.quad(density, *ends, epsabs=1e-12, epsrel=1e-12)[0] for ends in pieces)
+
+    pairs = torch.cat([x, u], 1).tolist()
+    z = column(*(stats.norm.ppf(mass(x, -np.inf, u) / mass(x, -np.inf, np.inf)) for x, u in pairs))
+    torch.testing.assert_close(step.encode(x, u), z, atol=1e-8, rtol=0)
+    torch.testing.assert_close(step.decode(x, z), u, atol=1e-7, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("system", "initial"),
+    [
+        (LinearSystem(1, 1), gaussian_mixture([1, 1], [0, 1.234], [1, 1e-6])),
+        (LinearSystem(1, 1), gaussian_mixture([1, 1, 1], [-2, 0.1, 3], [1e-8, 1e-8, 1e-6])),
+        (
+            LinearSystem(1, 1, gaussian_mixture([99, 1], [0, 300], [1, 1])),
+            gaussian_mixture([1, 1], [0, 300], [1, 1]),
+        ),
+        (LinearSystem.diffusion(1 - 1e-6), TWO_MODES),
+        (LinearSystem.diffusion(1e-8), TWO_MODES),
+        (
+            LinearSystem(1, 1e4, gaussian_mixture([1], [50], [1e-4])),
+            gaussian_mixture([1], [1e5], [1e4]),
+        ),
+    ],
+    ids=["spike on a slab", "spikes", "far modes", "long step", "short step", "other units"],
+)
+def test_no_mode_is_missed(system, initial):
+    closed, step = (exact_reversal([system], initial, quadrature=q)[0] for q in (False, True))
+    (_, x), (u,) = simulate([system], initial, 300)
+    z = closed.encode(x, u)
+    torch.testing.assert_close(step.encode(x, u), z, atol=1e-7, rtol=0)
+    torch.testing.assert_close(closed.encode(x, step.decode(x, z)), z, atol=1e-7, rtol=0)
+
+
+@pytest.mark.parametrize("tolerance", [1e-3, 1e-6, 1e-9])
+@pytest.mark.parametrize("steps", [1, 4])
+def test_the_error_estimate_covers_the_error_and_follows_the_tolerance(tolerance, steps):
+    systems = [LinearSystem(0.9, 0.5, TWO_MODES)] * steps
+    step = exact_reversal(systems, TWO_MODES, quadrature=True, tolerance=tolerance)[-1]
+    x, u = (path[-1] for path in simulate(systems, TWO_MODES, 200))
+    error = (step.encode(x, u) - exact_reversal(systems, TWO_MODES)[-1].encode(x, u)).abs()
+    estimate = step.conditioner.error(x, u)
+    assert (error <= estimate).all()
+    assert estimate.max() < 3 * steps * tolerance
+
+
+def test_a_state_in_the_plane_is_carried_over_steps():
+    systems = [LinearSystem(F, G[:, :1])] * 2
+    closed, chain = (
+        exact_reversal(systems, PLANE, quadrature=q, tolerance=1e-6) for q in (False, True)
+    )
+    x, u = (path[-1] for path in simulate(systems, PLANE, 50))
+    torch.testing.assert_close(chain[1].encode(x, u), closed[1].encode(x, u), atol=1e-5, rtol=0)
+
+
+def test_an_f_that_does_not_reach_every_state_is_reversed():
+    system = NonlinearSystem(lambda x, u: 4 * (x / 4).tanh() + u, NORMAL)
+    (x_0, x), (u,) = simulate([system], NORMAL, 2000)
+    step = exact_reversal([system], NORMAL)[0]
+    assert stats.kstest(step.encode(x, u)[:, 0], "norm").statistic < 0.055  # DKW: 1e-5
+    torch.testing.assert_close(system.undo(x, u), x_0)
+    with pytest.raises(RevgenError, match="No x solves"):
+        system.undo(column(9), column(0))
+
+
+def step_of(state, noise, steps=1):
+    return exact_reversal([LinearSystem(1, 1, noise)] * steps, state, quadrature=True)[-1]
+
+
+@pytest.mark.parametrize(
+    ("ask", "message"),
+    [
+        (
+            lambda: step_of(NORMAL, LAWS["uniform"][0]).encode(column(0), column(3)),
+            "outside the support",
+        ),
+        (lambda: step_of(*[LAWS["uniform"][0]] * 2).encode(column(9), column(0)), "No u leads"),
+        (lambda: step_of(*[LAWS["uniform"][0]] * 2, steps=2), "positive everywhere"),
+        (lambda: step_of(NORMAL, NORMAL, 2).encode(column(60), column(20)), "too far out"),
+        (lambda: step_of(NORMAL, NORMAL, 2).decode(column(0), column(30)), "too far out"),
+        (
+            lambda: step_of(*[LAWS["cauchy"][0]] * 2).conditioner.cumulant(column(0), column(1)),
+            "heavy-tailed",
+        ),
+    ],
+)
+def test_what_cannot_be_computed_is_refused(ask, message):
+    with pytest.raises(RevgenError, match=message):
+        ask()
