@@ -1,9 +1,10 @@
 """The inverse of the mixture cdf in plain torch, and the reference for the Triton kernel.
 
 Each entry is mirrored into the lower tail, where F keeps its relative precision, and
-log F(u) = log Phi(z) is solved by Halley steps (Newton's, corrected for curvature). The root lies between the least and the
-greatest of the components' own quantiles m_j + s_j z, and a step that leaves this shrinking
-bracket gives way to bisection. An entry's answer does not depend on the other entries.
+log F(u) = log Phi(z) is solved by Halley steps (Newton's, corrected for curvature). The root lies
+between the least and the greatest of the components' own quantiles m_j + s_j z, and a step that
+leaves this shrinking bracket gives way to bisection. An entry's answer does not depend on the
+other entries.
 """
 
 import math

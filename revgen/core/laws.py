@@ -3,7 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -86,7 +86,7 @@ class VectorLaw:
         if len(self.shape) > 1:
             raise RevgenError(f"{name} must be a law of vectors, not of shape {tuple(self.shape)}.")
         undeclared = type(law).support is D.Distribution.support
-        self.support: Any = D.constraints.real if undeclared else law.support
+        self.support = cast(Any, D.constraints.real if undeclared else law.support)
         if self.support.is_discrete:
             raise RevgenError(f"{name} is discrete, but a reversal needs a law with a density.")
         self.size, self.gaussians = self.shape.numel(), _as_gaussians(law)
@@ -102,7 +102,7 @@ class VectorLaw:
         """log p(x) for rows x, and -inf outside the support."""
         if self.gaussians:
             return self.gaussians.log_prob(x)
-        inside = self.support.check(x.view(len(x), *self.shape)).view(len(x), -1).all(1)
+        inside = _by_row(self.support.check(x.view(len(x), *self.shape))).all(1)
         try:
             terms = self.law.log_prob(x[inside].view(-1, *self.shape)) if inside.any() else x[:0]
         except (NotImplementedError, ValueError) as error:
@@ -110,7 +110,7 @@ class VectorLaw:
                 f"{self.name} needs a `log_prob` that works on all of its `support`: "
                 f"{str(error).partition(':')[0] or 'it has none'}."
             ) from error
-        log_prob = terms.unsqueeze(-1).flatten(1).sum(1).to(x)
+        log_prob = _by_row(terms).sum(1).to(x)
         return x.new_full((len(x),), -math.inf).masked_scatter(inside, log_prob)
 
     def bounds(self) -> Tensor:
@@ -128,6 +128,10 @@ def bulk(x: Tensor) -> tuple[Tensor, Tensor]:
     """The median of each column, and a spread that is a Gaussian's but ignores heavy tails."""
     low, middle, high = x.quantile(x.new_tensor([0.1587, 0.5, 0.8413]), 0)
     return middle, (high - low) / 2
+
+
+def _by_row(values: Tensor) -> Tensor:
+    return values.unsqueeze(-1).flatten(1)
 
 
 def _as_gaussians(law: D.Distribution) -> Gaussians | None:

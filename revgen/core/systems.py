@@ -234,7 +234,8 @@ def _check_assumptions(name: str, system: NonlinearSystem, x: Tensor, u: Tensor)
     if wrong.any() or not slopes.any():
         raise RevgenError(
             f"{name} is not invertible in x, or not differentiable by torch: df/dx vanishes or "
-            f"changes sign, or several x give one x_next, near x={wider[wrong.int().argmax()].tolist()}."
+            f"changes sign, or several x give one x_next, near "
+            f"x={wider[wrong.int().argmax()].tolist()}."
         )
     by_noise = newton.jacobian(lambda u, x: system.forward(x, u), u, x)[1]
     if (rank := int(torch.linalg.matrix_rank(by_noise).max())) < u.shape[1]:

@@ -54,7 +54,7 @@ def check_whiteness(steps: Sequence[Any], paths: Paths) -> Check:
     noise = [_h(step)(x, u) for step, x, u in zip(steps, paths.x[1:], paths.u, strict=True)]
     with seeded(0):
         of_v, of_x = ([_waves(_ranks(x)) for x in group] for group in (noise, paths.x[1:]))
-    scores = {}
+    scores: dict[str, Tensor] = {}
     for k, (step, z, waves) in enumerate(zip(steps, noise, of_v, strict=True), 1):
         others = {f"x_{j}": w for j, w in enumerate(of_x, 1) if j >= k}
         others |= {f"v_{j}": w for j, w in enumerate(of_v, 1) if j > k}

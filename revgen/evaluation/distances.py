@@ -1,13 +1,16 @@
 """Distances between samples of vectors."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
+DIRECTIONS = 32
 
-def sliced_wasserstein(a: Tensor, b: Tensor, directions: int = 32) -> float:
+
+def sliced_wasserstein(a: Tensor, b: Tensor) -> float:
     """The Wasserstein-1 distance of equally many rows, averaged over fixed random projections."""
-    axes = torch.randn(directions, a.shape[1], generator=torch.Generator().manual_seed(0))
+    axes = torch.randn(DIRECTIONS, a.shape[1], generator=torch.Generator().manual_seed(0))
     axes = torch.nn.functional.normalize(axes)
-    first, second = ((axes @ x.T.float()).numpy() for x in (a, b))
-    first.sort(), second.sort()  # NumPy sorts several times as fast as torch.
+    # NumPy sorts several times as fast as torch.
+    first, second = (np.sort((axes @ x.T.float()).numpy()) for x in (a, b))
     return float(abs(first - second).mean())

@@ -24,7 +24,7 @@ def as_picture(figure: Figure) -> Image.Image:
 
 
 def calibration(chain: Chain[Any], paths: Paths) -> Figure:
-    """The first entries of v and x_next for up to four steps. A right step fills every column evenly."""
+    """The first entries of v and x_next for up to four steps. A right step spreads v evenly."""
     shown = sorted({round(i * (len(chain) - 1) / 3) for i in range(4)})
     figure, (axes,) = panels(1, len(shown), sharey=True)
     for k, axis in zip(shown, axes, strict=True):

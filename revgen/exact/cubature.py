@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.polynomial import legendre
 from torch import Tensor
 
@@ -22,9 +23,11 @@ NODES = 17
 MAX_BOXES = 4096
 MAX_HALVINGS = 120
 CHUNK_NODES = 2**16
+ROUNDING = 1e-14
+"""The relative error of log f, which limits the accuracy of very small masses."""
 FIRST_EDGES = (-math.inf, -4.0, 0.0, 4.0, math.inf)
 """The first boxes along each axis, in spreads from the centre."""
-BULK = 64
+BULK = 32
 """Within this many spreads of the centre, boxes resolve the narrowest mode known."""
 
 
@@ -95,12 +98,14 @@ class Integral:
         for _ in range(MAX_HALVINGS):
             boxes, side, count = self.boxes, self._sides(), 2 * self.rows
             mass, error = (log_sum_by(side, x, count) for x in (boxes.log_mass, boxes.log_error))
-            allowed = mass + (self.tolerance + 1e-14 * mass.abs()).log().nan_to_num(posinf=0)
+            allowed = (self.tolerance + (ROUNDING * mass.abs()).clamp(max=1e-3)).log()
             share = allowed - side.bincount(minlength=count).log()
-            empty = mass.view(2, -1).isinf().all(0)
-            rough = ((error > allowed)[side] & (boxes.log_error > share[side])) | empty[boxes.row]
+            empty = mass.view(2, self.rows).isinf().all(0)
+            rough = (
+                (error - mass > allowed)[side] & (boxes.log_error - mass[side] > share[side])
+            ) | empty[boxes.row]
             if not rough.any():
-                return mass.view(2, -1), (error - mass).exp().nan_to_num().view(2, -1)
+                return mass.view(2, self.rows), (error - mass).exp().nan_to_num().view(2, self.rows)
             if boxes.row.bincount().max() > (MAX_BOXES // 16 if empty.any() else MAX_BOXES):
                 break
             middle = self._place(boxes.low, boxes.high, boxes.low.new_tensor([0.5]))[0][..., 0]
@@ -173,7 +178,11 @@ class Integral:
         """Points (boxes, NODES, ..., d), log_f on them, and each axis's nodes and log weights."""
         t, weight, _ = _lobatto()
         u, log_slope = self._place(low, high, t)
-        inside = u.clamp(*(a.nextafter(b)[:, None] for a, b in (self.axes[:2], self.axes[1::-1])))
+        # A density may vanish or blow up at the very end of its support.
+        first, last = self.axes.low, self.axes.high
+        margin = ROUNDING * self._width(low, high)
+        first, last = (first + margin).nextafter(last), (last - margin).nextafter(first)
+        inside = u.clamp(first[..., None], last[..., None])
         points = torch.stack(torch.broadcast_tensors(*_spread_out(inside)), -1)
         log_f = self.log_f(row.repeat_interleave(NODES ** u.shape[1]), points.flatten(0, -2))
         return points, log_f.view(points.shape[:-1]), u, log_slope + weight.log()
@@ -195,16 +204,19 @@ class Integral:
         top, width = profiles[:, 0].amax(1, keepdim=True), self._width(low, high)
 
         # Between nodes there may be a peak: one that their values hint at, or a known narrow one.
-        near = (low.maximum(self.axes.centre).minimum(high) - self.axes.centre).abs()
-        known = self.axes.curvature * (width / 10) ** 2 / 8 * (near < BULK * self.axes.spread)
-        rise = (_vertex(u, profiles) - top).nan_to_num(0).clamp(min=0).maximum(known)
+        gap = F.pad(u.diff(), (1, 1)).unfold(2, 2, 1).amax(3)
+        near = (u - self.axes.centre[:, None]).abs() < BULK * self.axes.spread[:, None]
+        known = (profiles + near * self.axes.curvature[:, None] * gap**2 / 8).amax(2)
+        ends = (u <= self.axes.low[:, None]) | (u >= self.axes.high[:, None])
+        hinted = _vertex(u, profiles.masked_fill(ends, math.nan))
+        rise = (known.maximum(hinted) - top).nan_to_num(0)
         total = rise.sum(1, keepdim=True)
         hidden = top + width.log().sum(1, keepdim=True) + len(self.axes.low) * total
         hidden = (hidden + (rise / total).log()).where(total > 1, -math.inf)
 
         errors = (unit + _rule_error(marginals).log()).maximum(hidden).where(top > -math.inf, top)
         log_error, axis = errors.maximum(
-            (top + (width / width.amax()).log1p()).where(unknown, -math.inf)
+            (top + (width / width.amax(1, keepdim=True)).log1p()).where(unknown, -math.inf)
         ).max(1)
         log_mass = (unit[:, 0] + marginals[:, 0].sum(1).log()).where(
             top[:, 0] > -math.inf, -math.inf
@@ -220,7 +232,7 @@ def _spread_out(along: Tensor) -> list[Tensor]:
 
 
 def _along_each_axis(grid: Tensor) -> Iterator[Tensor]:
-    return (grid.movedim(i, 1).reshape(len(grid), NODES, -1) for i in range(1, grid.ndim))
+    return (grid.movedim(i, 1).unsqueeze(-1).flatten(2) for i in range(1, grid.ndim))
 
 
 def _vertex(u: Tensor, log_f: Tensor) -> Tensor:
@@ -250,7 +262,7 @@ def _lobatto() -> tuple[Tensor, Tensor, Tensor]:
     """Nodes and weights on [0, 1], and the map from weighted values to Legendre coefficients."""
     top = legendre.Legendre.basis(NODES - 1)
     inner = top.deriv().roots()
-    inner -= top.deriv()(inner) / top.deriv(2)(inner)
+    inner = inner - top.deriv()(inner) / top.deriv(2)(inner)
     x = np.concatenate([[-1], inner, [1]])
     weight = 1 / (NODES * (NODES - 1) * top(x) ** 2)
     to_coefficients = legendre.legvander(x, NODES - 1) * np.sqrt(2 * np.arange(NODES) + 1)

@@ -5,10 +5,11 @@
 The law of entry i integrates this over the later entries, with the earlier ones fixed.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -18,7 +19,7 @@ from revgen.core.laws import bulk
 from revgen.core.systems import VectorSystem
 from revgen.core.walk import Groups, Law, with_gradient
 from revgen.errors import RevgenError
-from revgen.exact.cubature import Axes, Integral, log_sum_by
+from revgen.exact.cubature import ROUNDING, Axes, Integral, log_sum_by
 from revgen.exact.posterior import Moments, Posterior
 
 MAX_ENTRIES = 3
@@ -100,9 +101,8 @@ class Quadrature(Posterior):
 
     def error(self, x_next: Tensor | None, u: Tensor) -> Tensor:
         """An estimate of the error in each entry of `encode(x_next, u)`, meant to be too large."""
-        return self.by_rows(
-            lambda x, u: self._read(x, u, lambda law, at: law.error(at)), x_next, u=u
-        )  # type: ignore[attr-defined]
+        on_rows = functools.partial(self._read, of=cast(Any, _Entry.error))
+        return self.by_rows(on_rows, x_next, u=u)
 
     def check_floor(self, log_density: Tensor) -> Tensor:
         """The relative error that the state's table adds to such a density, if it is tolerable."""
@@ -178,7 +178,7 @@ class _Entry:
         log_mass, error = self.integral.sides(u)
         log_sides = log_mass.log_softmax(0)
         dz = (log_sides.sum(0) - normal.log_pdf(normal.quantile_of_sides(*log_sides))).exp()
-        return dz * (error + self.of.check_floor(log_mass) + 1e-14 * (1 + log_mass.abs())).sum(0)
+        return dz * (error + self.of.check_floor(log_mass) + ROUNDING * (1 + log_mass.abs())).sum(0)
 
     def decode(self, z: Tensor) -> Tensor:
         u = self._solve(z.detach())
@@ -192,7 +192,7 @@ class _Entry:
             return log_mass
         side, u, log_weight = self.integral.rule()
         terms = log_weight + self.log_f(side % self.integral.rows, u)
-        return log_sum_by(side, terms, 2 * self.integral.rows).view(2, -1)
+        return log_sum_by(side, terms, 2 * self.integral.rows).view_as(log_mass)
 
     def _solve(self, z: Tensor) -> Tensor:
         """Newton steps on z(u) from the heaviest box. A step that leaves the bracket bisects."""

@@ -92,7 +92,9 @@ class Table:
             edges = torch.tensor([[self.values.select(i, e).max() for e in (0, -1)] for i in axes])
             last = self.first + self.spacing * (self.first.new_tensor(self.values.shape) - 1)
             room = torch.stack([self.first, last], 1).abs() < WIDEST
-            more = ((edges > self.values.max() - DEPTH[step.n]) & room).long() * (min(self.values.shape) // 8)
+            more = ((edges > self.values.max() - DEPTH[step.n]) & room).long() * (
+                min(self.values.shape) // 8
+            )
             if not more.any():
                 return max(float(edges.max()), float(self.values.max()) - DEPTH[step.n])
             self.values = F.pad(self.values, more.flip(0).flatten().tolist(), value=math.nan)

@@ -65,7 +65,8 @@ class PathDataModule(LightningDataModule):
 
     def summary(self) -> str:
         """What is trained on."""
-        return f"Training on paths of {len(self.systems)} steps in {self.paths.x[0].shape[1]} dimensions"
+        n = self.paths.x[0].shape[1]
+        return f"Training on paths of {len(self.systems)} steps in {n} dimensions"
 
     def preview(self, model: VectorModel) -> Image.Image | None:
         """v against x_next on simulated paths, which is even once the model is right."""
@@ -77,15 +78,14 @@ class PathDataModule(LightningDataModule):
 
     def train_dataloader(self) -> DataLoader[Any]:
         """New paths in every epoch."""
-        return DataLoader(
-            range(EPOCH_BATCHES), None, collate_fn=functools.partial(self._batch, False)
-        )  # type: ignore[arg-type]
+        return self._loader(range(EPOCH_BATCHES), held_out=False)
 
     def val_dataloader(self) -> DataLoader[Any]:
         """The same held-out paths each time."""
-        return DataLoader(
-            range(VALIDATION_BATCHES), None, collate_fn=functools.partial(self._batch, True)
-        )  # type: ignore[arg-type]
+        return self._loader(range(VALIDATION_BATCHES), held_out=True)
+
+    def _loader(self, indices: Any, held_out: bool) -> DataLoader[Any]:
+        return DataLoader(indices, None, collate_fn=functools.partial(self._batch, held_out))
 
     def _batch(self, held_out: bool, index: Any) -> Tensor:
         epoch = 0 if held_out else 1 + (self.trainer.current_epoch if self.trainer else 0)

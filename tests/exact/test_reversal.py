@@ -91,9 +91,8 @@ def test_section_8_has_the_papers_formula():
     a, mu, sigma, (x, u) = 0.8, 3, 0.6, 2 * torch.randn(2, 50, 1, dtype=torch.float64)
     q = sigma**2 + 1
     gamma, s = (-(2 * mu * x - mu**2) / (2 * q)).sigmoid(), sigma / q**0.5
-    v = gamma * stats.norm.cdf((u - x / q) / s) + (1 - gamma) * stats.norm.cdf(
-        (u - (x - mu) / q) / s
-    )
+    first, second = (tensor(stats.norm.cdf((u - (x - shift) / q) / s)) for shift in (0, mu))
+    v = gamma * first + (1 - gamma) * second
     initial = gaussian_mixture([1, 1], [0, mu / a], [(sigma / a) ** 2] * 2)
     z = exact_reversal([LinearSystem(a, 1)], initial)[0].encode(x, u)
     torch.testing.assert_close(torch.special.log_ndtr(z).exp(), v, atol=0, rtol=1e-10)

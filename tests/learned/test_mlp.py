@@ -50,7 +50,7 @@ def test_a_kept_run_loads_and_its_steps_may_differ_in_their_noise():
 
     terms = [step.log_prob(x, u) for step, x, u in zip(chain, paths.x[1:], paths.u, strict=True)]
     log_prob = sum(terms) + chain.start.log_prob(None, paths.x[-1])
-    assert model.loss(as_table(paths), None) == pytest.approx(-log_prob.mean() / 5, rel=1e-4)
+    assert model.loss(as_table(paths), None) == pytest.approx(-float(log_prob.mean()) / 5, rel=1e-4)
     with pytest.raises(revgen.RevgenError, match="systems that it was trained on"):
         model.chain(systems[::-1])
 
