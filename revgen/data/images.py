@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -31,6 +31,10 @@ class ImageSet:
     train: np.ndarray
     val: np.ndarray
     skipped: tuple[str, ...] = ()
+    classes: tuple[str, ...] = ()
+    train_labels: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    val_labels: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    fingerprint: str = ""
 
 
 def check_format(size: Size, channels: int | None) -> None:
