@@ -8,8 +8,10 @@ model:
 n: 64
 seed: 0
 first: 0 # the number of the first image
+shard: null # I/N draws the I-th of N parts of these images, counting from 0
+label: null # all classes
 steps: 4
-guidance: null # 1.5, or 1 with exact
+guidance: null # 1.4, or 1 with exact
 exact: false
 precision: float32 # or bfloat16
 batch_size: null # follows the device and the size

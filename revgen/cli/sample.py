@@ -5,8 +5,10 @@ Usage: revgen sample model=RUN [key=value ...]
   model=FOLDER        a run's folder, or the model/ inside it
   n=64                how many images
   seed=0  first=0     image i of a seed is always the same image; these are first, first+1, ...
+  shard=0/8           draw only this part of them; parts and ranges may share one out
+  label=NAME          a class; by default images come from all
   steps=4             network passes; training covers 2 to 16
-  guidance=1.5        1 is the calibrated model; more is cleaner and less varied
+  guidance=1.4        1 is the calibrated model; more is cleaner and less varied
   exact=false         true runs the unmodified chain down to the image
   device=cpu          or cuda; by default a GPU, if there is one
   precision=float32   or bfloat16
@@ -19,14 +21,15 @@ Examples:
 """
 
 import dataclasses
-import json
+import re
 from typing import Any
 
 import revgen
-from revgen.errors import RevgenError
-from revgen.output import unused_folder, whole_file
+from revgen.errors import RevgenError, check_integer
+from revgen.evaluation import collection
+from revgen.output import whole_file
 
-TEXT_KEYS = ("model.path", "out")
+TEXT_KEYS = ("model.path", "out", "label", "shard")
 
 
 def run(config: dict[str, Any]) -> None:
@@ -35,37 +38,53 @@ def run(config: dict[str, Any]) -> None:
         raise RevgenError(
             "Which model? Add model=RUN, with the folder that `revgen train` printed."
         )
+    indices, folder = _indices(config), collection.choose(config["out"])
 
     import torch
     from tqdm import tqdm
 
     from revgen.evaluation.pictures import grid, grid_capacity, picture
-    from revgen.learned.model import Sampling
+    from revgen.learned.model import ImageModel, Sampling
 
-    sampling = Sampling(
-        **{field.name: config[field.name] for field in dataclasses.fields(Sampling)}
-    )
-    settings = {key: config[key] for key in ("n", "seed", "first")} | dataclasses.asdict(sampling)
+    keys = [field.name for field in dataclasses.fields(Sampling)]
+    settings = dataclasses.asdict(Sampling(**{key: config[key] for key in keys}))
+    settings["seed"] = config["seed"]
     model = revgen.load(source, config["device"])
-    if not isinstance(model, revgen.ImageModel):
+    if not isinstance(model, ImageModel):
         raise RevgenError(
             f"{source} reverses systems on vectors, and draws no images. In Python, use "
             "revgen.load(RUN).chain(systems)."
         )
-    batches = model.batches(batch_size=config["batch_size"], **settings)
-    folder = unused_folder(config["out"], "samples")
-    (folder / "images").mkdir(parents=True)
+    batches = model.batches(
+        len(indices), first=indices.start, batch_size=config["batch_size"], **settings
+    )
+    origin = {"revgen": revgen.__version__, "model": source, "device": str(model.device)}
 
-    shown: list[torch.Tensor] = []
-    images = (image for batch in batches for image in batch)
-    progress = tqdm(images, total=config["n"], unit="image", delay=1, mininterval=1)
-    for index, image in enumerate(progress, config["first"]):
-        picture(image).save(folder / "images" / f"{index:06d}.png")
-        if len(shown) < grid_capacity(model.shape):
-            shown.append(image)
-    grid(torch.stack(shown)).save(folder / "grid.png")
+    with collection.adding(folder, indices, settings | {"weights": model.digest()}, origin):
+        shown: list[torch.Tensor] = []
+        images = (image for batch in batches for image in batch)
+        progress = tqdm(images, total=len(indices), unit="image", delay=1, mininterval=1)
+        for index, image in enumerate(progress, indices.start):
+            if not (path := folder / "images" / f"{index:06d}.png").exists():
+                with whole_file(path) as scratch:
+                    picture(image).save(scratch, "PNG")
+            if len(shown) < grid_capacity(model.shape):
+                shown.append(image)
+        with collection.locked(folder):
+            if not (folder / "grid.png").exists():
+                with whole_file(folder / "grid.png") as scratch:
+                    grid(torch.stack(shown)).save(scratch, "PNG")
+    print(f"Wrote {len(indices):,} images to {folder / 'images'}\nGrid: {folder / 'grid.png'}")
 
-    record = {"revgen": revgen.__version__, "model": source, "device": str(model.device)}
-    with whole_file(folder / "samples.json") as path:
-        path.write_text(json.dumps(record | settings, indent=2) + "\n", encoding="utf-8")
-    print(f"Wrote {config['n']:,} images to {folder / 'images'}\nGrid: {folder / 'grid.png'}")
+
+def _indices(config: dict[str, Any]) -> range:
+    n, first, shard = config["n"], config["first"], config["shard"]
+    check_integer("n", n, 1, 2**62)
+    check_integer("first", first, 0, 2**62)
+    found = re.fullmatch(r"(\d+)/(\d+)", "0/1" if shard is None else str(shard))
+    part, parts = map(int, found.groups()) if found else (0, 0)
+    if not part < parts <= n:
+        raise RevgenError(
+            f"shard={shard} is not possible. Give I/N, such as 0/8, with I below N and N at most n."
+        )
+    return range(first + n * part // parts, first + n * (part + 1) // parts)

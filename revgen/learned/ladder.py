@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from revgen.core.diffusion import Diffusion, Schedule
@@ -33,12 +34,15 @@ class Ladder(nn.Module):
     Attributes:
         centre: The data's mean in each channel, (C, 1, 1).
         spread: The data's standard deviation about that mean.
+        labels: What each class adds to the embedding, and to the encoder at each level.
     """
 
     centre: Tensor
     spread: Tensor
 
-    def __init__(self, shape: Sequence[int], widths: Sequence[int], components: int) -> None:
+    def __init__(
+        self, shape: Sequence[int], widths: Sequence[int], components: int, classes: int
+    ) -> None:
         super().__init__()
         channels, sizes = shape[0], haar.sizes(*shape[1:])
         each = [widths[min(i, len(widths) - 1)] for i in range(len(sizes))]
@@ -54,6 +58,8 @@ class Ladder(nn.Module):
                 for size, trio in zip(sizes, neighbours, strict=True)
             ),
         )
+        self.label_sizes = [network.EMBEDDING, *each]
+        self.labels = nn.Parameter(torch.zeros(classes, sum(self.label_sizes))) if classes else None
         self.tail = network.Block(each[0], self.levels[0].grid)
         self.tail_head = network.zero_linear(each[0], 4 * channels)
 
@@ -71,15 +77,23 @@ class Ladder(nn.Module):
         widest = max(spread, *(float(level.std.max()) for level in self.levels))
         return Schedule(lowest=spread / 7, knee=0.85 * widest, highest=25 * widest)
 
-    def encode(self, pyramid: list[Tensor], t: Tensor, embedding: Tensor) -> list[Tensor]:
-        """The encoder's features at each level, finest first."""
+    def encode(
+        self, pyramid: list[Tensor], t: Tensor, tau: Tensor, label: Tensor | int
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The embedding, and the encoder's features at each level, finest first."""
+        embedding, biases = self.embedding(t, tau), [level.position for level in self.levels]
+        if self.labels is not None:
+            row = F.pad(self.labels, (0, 0, 0, 1))[label]  # The null class, -1, adds nothing.
+            extra, *each = row.view(-1, 1, 1, row.shape[-1]).split(self.label_sizes, -1)
+            embedding = embedding + extra.to(embedding.dtype)
+            biases = [a + b for a, b in zip(biases, each, strict=True)]
         skips: list[Tensor] = []
-        for level, noisy in zip(self.levels, pyramid, strict=True):
+        for level, noisy, bias in zip(self.levels, pyramid, biases, strict=True):
             h = level.read(network.stack_bands(noisy * (level.std**2 + t**2).rsqrt()))
             if skips:
                 h = h + level.down(network.fold(skips[-1]))
-            skips.append(level.encoder(h + level.position.to(h.dtype), embedding))
-        return skips
+            skips.append(level.encoder(h + bias.to(h.dtype), embedding))
+        return embedding, skips
 
 
 class Prediction(NamedTuple):
@@ -142,10 +156,13 @@ class LadderStep(HaarConditioner):
         ladder: The network.
         diffusion: The step. Its levels are floats or have the shape (N, 1, 1, 1).
         guidance: w. Each mixture moves by (w - 1)(mean - weak mean), and stays a monotone cdf.
+        label: The number of the class, or one for each image. -1 is the null class.
     """
 
-    def __init__(self, ladder: Ladder, diffusion: Diffusion, guidance: float = 1.0) -> None:
-        self.ladder, self.guidance = ladder, guidance
+    def __init__(
+        self, ladder: Ladder, diffusion: Diffusion, guidance: float = 1.0, label: Tensor | int = -1
+    ) -> None:
+        self.ladder, self.guidance, self.label = ladder, guidance, label
         zero = ladder.centre.new_zeros(1, 1, 1, 1)
         self.s, self.t = zero + diffusion.s, zero + diffusion.t
         self.slope = (self.t**2 - self.s**2).sqrt() / self.t**2
@@ -168,8 +185,7 @@ class LadderStep(HaarConditioner):
         """
         ladder, t = self.ladder, self.t
         pyramid = haar.pyramid(x_next * (1 + t**2).sqrt() - ladder.centre)
-        embedding = ladder.embedding(t, self.tau)
-        skips = ladder.encode(pyramid, t, embedding)
+        embedding, skips = ladder.encode(pyramid, t, self.tau, self.label)
         # What the groups so far say of x_0: its estimate, and y less that estimate, over tau.
         known = x_next.new_zeros(2, *x_next.shape)
         h = skips[-1]

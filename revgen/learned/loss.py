@@ -16,6 +16,8 @@ TO_IMAGE_SHARE = 1 / 16
 """The share of a batch that trains the step down to the image."""
 TO_IMAGE_WEIGHT = 0.05
 WEAK_WEIGHT = 0.25
+NULL_SHARE = 0.5
+"""The share of labels that is hidden, to train the null class, which sampling uses by default."""
 
 
 def draw_steps(n: int, schedule: Schedule, generator: torch.Generator) -> Diffusion:
@@ -38,7 +40,11 @@ def draw_steps(n: int, schedule: Schedule, generator: torch.Generator) -> Diffus
 
 
 def ladder_loss(
-    ladder: Ladder, schedule: Schedule, x_0: Tensor, generator: torch.Generator
+    ladder: Ladder,
+    schedule: Schedule,
+    x_0: Tensor,
+    generator: torch.Generator,
+    labels: Tensor | None,
 ) -> Tensor:
     """The mean loss of an entry, on a random step for each of the images x_0 (N, C, H, W).
 
@@ -47,7 +53,11 @@ def ladder_loss(
     the finest step. The step down to the image has plain likelihood, with a small weight.
     """
     diffusion = draw_steps(len(x_0), schedule, generator)
-    step, s, t = LadderStep(ladder, diffusion), diffusion.s, diffusion.t
+    if labels is not None:
+        hidden = torch.rand(len(x_0), generator=generator, device=x_0.device) < NULL_SHARE
+        labels = labels.masked_fill(hidden, -1)
+    step = LadderStep(ladder, diffusion, label=-1 if labels is None else labels)
+    s, t = diffusion.s, diffusion.t
     n, u = torch.randn(2, *x_0.shape, generator=generator, device=x_0.device, dtype=x_0.dtype)
     x_next = diffusion((x_0 + s * n) * (1 + s**2).rsqrt(), u)
     truth = haar.transform(torch.stack([x_0 - ladder.centre, u]))

@@ -110,7 +110,7 @@ class VectorModel(nn.Module):
             )
             white = torch.cat([white, ((u - mean) / unit)[..., None]], -1)
 
-    def loss(self, table: Tensor, generator: torch.Generator) -> Tensor:
+    def loss(self, table: Tensor, *_: Any, **__: Any) -> Tensor:
         """The mean of -log p over all entries of a batch of paths, laid out by `as_table`."""
         x_next, u = table.transpose(0, 1).chunk(2, -1)
         used = torch.arange(self.n) < torch.tensor([*self.sizes, self.n])[:, None]

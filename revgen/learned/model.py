@@ -1,8 +1,13 @@
 """The image model: a ladder and its noise levels, with 8-bit images on the outside."""
 
+import copy
 import dataclasses
+import difflib
 import functools
+import hashlib
 import itertools
+import json
+import unicodedata
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
@@ -24,7 +29,7 @@ from revgen.output import PathLike, unused_folder
 
 WIDTHS = (32, 48, 64)
 COMPONENTS = 3
-GUIDANCE = 1.5
+GUIDANCE = 1.4
 GUIDANCE_FADE = (0.5, 0.8)
 """Guidance fades out between these times of the schedule. In heavy noise it only adds contrast."""
 MAX_STEPS = 256
@@ -39,16 +44,18 @@ class Sampling:
 
     Attributes:
         steps: Network passes. Training covers 2 to 16.
-        guidance: 1 is the calibrated model. The default is 1.5, or 1 with `exact`.
+        guidance: 1 is the calibrated model. The default is 1.4, or 1 with `exact`.
         exact: Run the unmodified chain, with one more pass for the step down to the image.
             Otherwise that step is replaced by its mean, which the pass before yields.
         precision: Of the network, "float32" or "bfloat16". The cdf is always in float32.
+        label: The name of a class. By default images come from all classes.
     """
 
     steps: int = DEFAULT_STEPS
     guidance: float | None = None
     exact: bool = False
     precision: str = "float32"
+    label: str | None = None
 
     def __post_init__(self) -> None:
         check_integer("steps", self.steps, 1, MAX_STEPS)
@@ -68,15 +75,22 @@ class ImageModel(nn.Module):
 
     Attributes:
         shape: (C, H, W) of its images.
+        classes: The names that `label` takes, if it was trained on classes.
     """
 
     def __init__(
-        self, shape: Sequence[int], widths: Sequence[int], components: int, schedule: Schedule
+        self,
+        shape: Sequence[int],
+        widths: Sequence[int],
+        components: int,
+        schedule: Schedule,
+        classes: Sequence[str] = (),
     ) -> None:
         super().__init__()
         check_architecture(widths, components)
         self.shape, self.widths, self.schedule = tuple(shape), tuple(widths), schedule
-        self.ladder = Ladder(shape, widths, components)
+        self.classes = tuple(classes)
+        self.ladder = Ladder(shape, widths, components, len(classes))
 
     @classmethod
     def for_images(
@@ -85,6 +99,7 @@ class ImageModel(nn.Module):
         widths: Sequence[int] = WIDTHS,
         components: int = COMPONENTS,
         seed: int = 0,
+        classes: Sequence[str] = (),
     ) -> "ImageModel":
         """An untrained model that is fitted to the shape and statistics of the images.
 
@@ -93,14 +108,26 @@ class ImageModel(nn.Module):
             widths: The network's width at each level, finest first. The last one repeats.
             components: Gaussians in each mixture.
             seed: For the first weights, and for the sample that gives the statistics.
+            classes: The names of the classes that training will label images with.
         """
         count = min(len(images), max(16, MEASURED_ENTRIES // int(np.prod(images.shape[1:]))))
         chosen = np.random.default_rng(seed).choice(len(images), count, replace=False)
         sample = _as_images(torch.as_tensor(images[np.sort(chosen)]).cpu())
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            model = cls(images.shape[1:], widths, components, Schedule(1, 1, 1))
+            model = cls(images.shape[1:], widths, components, Schedule(1, 1, 1), classes)
         model.schedule = model.ladder.measure(sample / 127.5 - 1)
+        return model
+
+    def with_classes(self, classes: Sequence[str]) -> "ImageModel":
+        """A copy to fine-tune on these classes. A new class starts out as the null class."""
+        model = copy.deepcopy(self)
+        rows = self.ladder.centre.new_zeros(len(classes), sum(self.ladder.label_sizes))
+        if (old := self.ladder.labels) is not None:
+            known = dict(zip(self.classes, old.detach(), strict=True))
+            for name, row in zip(classes, rows, strict=True):
+                row += known.get(name, 0)
+        model.classes, model.ladder.labels = tuple(classes), nn.Parameter(rows) if classes else None
         return model
 
     @property
@@ -108,14 +135,24 @@ class ImageModel(nn.Module):
         """Where the model computes."""
         return self.ladder.centre.device
 
-    def loss(self, images: Tensor, generator: torch.Generator) -> Tensor:
-        """The training loss on a batch of uint8 images, each pixel spread over its bin."""
+    def loss(
+        self, images: Tensor, generator: torch.Generator, labels: Tensor | None = None
+    ) -> Tensor:
+        """The training loss on a batch of uint8 images, each pixel spread over its bin.
+
+        `labels` index `classes`, with -1 for an image of no class.
+        """
         pixels = _as_images(images, self.shape).to(self.ladder.centre)
         jitter = torch.rand(pixels.shape, generator=generator, device=self.device) - 0.5
-        return ladder_loss(self.ladder, self.schedule, (pixels + jitter) / 127.5 - 1, generator)
+        x_0, labels = (pixels + jitter) / 127.5 - 1, labels if self.classes else None
+        return ladder_loss(self.ladder, self.schedule, x_0, generator, labels)
 
     def chain(
-        self, steps: int = DEFAULT_STEPS, guidance: float | None = None, exact: bool = False
+        self,
+        steps: int = DEFAULT_STEPS,
+        guidance: float | None = None,
+        exact: bool = False,
+        label: str | None = None,
     ) -> Chain[LadderStep]:
         """The reverse steps, on states (N, C, H, W) whose pixels run from -1 to 1.
 
@@ -125,10 +162,12 @@ class ImageModel(nn.Module):
         guidance = cast(float, Sampling(steps, guidance, exact).guidance)
         times = torch.arange(steps + 1, dtype=torch.float64, device="cpu") / steps
         levels = ([0.0] if exact else []) + self.schedule(times).tolist()
-        reverse = []
+        reverse, number = [], self._class_number(label)
         for k, (s, t) in enumerate(itertools.pairwise(levels)):
             share = float(np.interp(k / steps, GUIDANCE_FADE, (1, 0)))
-            conditioner = LadderStep(self.ladder, Diffusion(s, t), 1 + (guidance - 1) * share)
+            conditioner = LadderStep(
+                self.ladder, Diffusion(s, t), 1 + (guidance - 1) * share, number
+            )
             reverse.append(ReverseStep(Diffusion(s, t), conditioner))
         return Chain(tuple(reverse), FirstState(self.ladder, levels[-1]))
 
@@ -149,7 +188,7 @@ class ImageModel(nn.Module):
         """Images number `first` to `first + n - 1` of a seed: uint8 (n, C, H, W), on the CPU.
 
         In float32 an image depends on its seed and number alone, to within one level.
-        The options are `steps`, `guidance`, `exact` and `precision`, as in `Sampling`.
+        The options are `steps`, `guidance`, `exact`, `precision` and `label`, as in `Sampling`.
         """
         batches = self.batches(n, seed=seed, first=first, batch_size=batch_size, **options)
         return self._gather(n, batches)
@@ -188,7 +227,8 @@ class ImageModel(nn.Module):
 
     def render(self, z: Tensor, sampling: Sampling) -> Tensor:
         """One batch of images from z = Phi^-1(v), as floats, with no CUDA graph."""
-        chain, blocks = self.chain(sampling.steps, sampling.guidance, sampling.exact), z.unbind(1)
+        chain = self.chain(sampling.steps, sampling.guidance, sampling.exact, sampling.label)
+        blocks = z.unbind(1)
         with arithmetic(self.device, sampling.precision):
             if sampling.exact:
                 return chain.decode(blocks)
@@ -207,7 +247,28 @@ class ImageModel(nn.Module):
             "widths": list(self.widths),
             "components": self.ladder.components,
             "schedule": dataclasses.asdict(self.schedule),
+            "classes": list(self.classes),
         }
+
+    def digest(self) -> str:
+        """A hash of the description and the weights, which is the same on every device."""
+        digest = hashlib.sha256(json.dumps(self.describe()).encode())
+        for weight in self.state_dict().values():
+            digest.update(weight.cpu().numpy().tobytes())
+        return digest.hexdigest()
+
+    def _class_number(self, label: str | None) -> int:
+        if label is None:
+            return -1
+        names = [unicodedata.normalize("NFC", name) for name in (str(label), *self.classes)]
+        if names[0] not in names[1:]:
+            near = difflib.get_close_matches(names[0], self.classes, 10, cutoff=0)
+            more = ", ..." if len(self.classes) > len(near) else "."
+            cure = f"Choose from: {', '.join(map(repr, near))}{more}" if near else "Leave it out."
+            raise RevgenError(
+                f"label={label!r} is not one of the model's {len(self.classes)} classes. {cure}"
+            )
+        return names.index(names[0], 1) - 1
 
     def _run(
         self, n: int, v: Callable[[slice], Tensor], batch_size: int | None, sampling: Sampling
@@ -215,6 +276,7 @@ class ImageModel(nn.Module):
         if batch_size is None:
             batch_size = max(1, BATCH_PIXELS[self.device.type] // (self.shape[1] * self.shape[2]))
         check_integer("batch_size", batch_size, 1)
+        self._class_number(sampling.label)
         size = min(n, batch_size)
         return (self._images(v(slice(i, i + size)), size, sampling) for i in range(0, n, size))
 

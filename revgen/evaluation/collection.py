@@ -1,0 +1,70 @@
+"""A folder of samples, which ranges of images from one model and one seed may fill together.
+
+`samples.json` holds the settings that the ranges share, and lists the ranges that are complete.
+"""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from revgen.errors import RevgenError
+from revgen.output import unused_folder, whole_file
+
+RECORD, LOCK = "samples.json", ".samples.lock"
+
+
+def choose(out: str | None) -> Path:
+    """`out` if it is new, empty or a folder of samples. By default, a new name."""
+    if out is not None and any(Path(out, name).expanduser().exists() for name in (LOCK, RECORD)):
+        return Path(out).expanduser()
+    return unused_folder(out, "samples")
+
+
+def locked(folder: Path) -> FileLock:
+    """Keeps other processes from changing the files that they share."""
+    return FileLock(folder / LOCK)
+
+
+@contextlib.contextmanager
+def adding(
+    folder: Path, indices: range, settings: dict[str, Any], origin: dict[str, Any]
+) -> Iterator[None]:
+    """Refuse a range that does not belong in the folder, and record it once it has been written."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with locked(folder):
+        if not (folder / RECORD).exists():
+            _write(folder, settings | {"ranges": []})
+        _check(folder, indices, settings)
+    yield
+    with locked(folder):
+        record = _read(folder)
+        record["ranges"].append({"first": indices.start, "n": len(indices), **origin})
+        _write(folder, record)
+
+
+def _check(folder: Path, indices: range, settings: dict[str, Any]) -> None:
+    record, cure = _read(folder), "revgen overwrites nothing: name a new or empty folder"
+    if other := [key for key, value in settings.items() if record.get(key) != value]:
+        raise RevgenError(f"{folder} is not empty, and its images differ in {other[0]}. {cure}.")
+    for done in record["ranges"]:
+        if done["first"] < indices.stop and indices.start < done["first"] + done["n"]:
+            raise RevgenError(
+                f"{folder} is not empty: it already has images {done['first']} to "
+                f"{done['first'] + done['n'] - 1}. {cure}, or go on with another first=."
+            )
+
+
+def _read(folder: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((folder / RECORD).read_bytes()))
+    except (ValueError, TypeError):
+        return {}  # Not ours, so no settings match.
+
+
+def _write(folder: Path, record: dict[str, Any]) -> None:
+    with whole_file(folder / RECORD) as path:
+        path.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
