@@ -10,42 +10,24 @@ import argparse
 import functools
 import importlib.util
 import math
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor
 
 import revgen
+from benchmarks.timing import report, seconds
 from revgen.core import noise
 from revgen.core.mixture import Mixture
 from revgen.core.normal import quantile
 from revgen.learned.model import Sampling
 
 Problem = tuple[Mixture, Tensor]
-
-
-def seconds(function: Callable[[], Any], repeats: int = 5) -> float:
-    """The median time of a call, after one to warm up."""
-    times = []
-    for _ in range(repeats + 1):
-        start = time.perf_counter()
-        function()
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[1:])
-
-
-def report(name: str, figure: str, target: str = "") -> None:
-    print(f"{name:<66}{figure:>20}   {target}", flush=True)
 
 
 def eager(model: revgen.ImageModel, n: int) -> Callable[[], Tensor]:

@@ -1,2 +1,2 @@
-widths: [64, 64, 64] # of the hidden layers
+widths: [32, 32, 32] # of the hidden layers
 components: 8 # Gaussians in each mixture

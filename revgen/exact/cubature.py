@@ -247,14 +247,12 @@ def _vertex(u: Tensor, log_f: Tensor) -> Tensor:
 
 
 def _rule_error(terms: Tensor) -> Tensor:
-    """The last Legendre coefficients, carried on for 8 degrees at the rate at which they fall.
+    """The size of the last Legendre coefficients.
 
-    The rule is exact for 15 more degrees, so this is pessimistic for smooth functions. At a kink
-    the coefficients hardly fall, and it is about right.
+    The rule is exact for 15 more degrees, but extrapolating their decay is unsafe: a faint kink
+    or a nearby pole can take over from there.
     """
-    size = (terms @ _lobatto()[2]).abs()
-    last, earlier = size[..., -3:].sum(-1), size[..., -7:-4].sum(-1)
-    return last * (last / earlier).nan_to_num().clamp(max=1) ** 2
+    return (terms @ _lobatto()[2][:, -3:]).abs().sum(-1)
 
 
 @functools.cache

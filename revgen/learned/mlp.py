@@ -24,7 +24,7 @@ from revgen.core.walk import Groups, Index, Law, walk
 from revgen.errors import RevgenError
 from revgen.learned.network import check_architecture, zero_linear
 
-WIDTHS = (64, 64, 64)
+WIDTHS = (32, 32, 32)
 COMPONENTS = 8
 OUTLIER = 10
 """Rows this many spreads from the centre are left out of the Gaussian fit."""
