@@ -18,7 +18,6 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from revgen.errors import RevgenError, check_keys
-from revgen.output import unused_folder
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
@@ -45,8 +44,6 @@ def launch(
         state = HydraConfig.get()
         if state.mode == RunMode.MULTIRUN and plain["out"] is not None:
             plain["out"] = str(Path(plain["out"], str(state.job.num)))
-        if plain["out"] is not None:
-            unused_folder(plain["out"])  # Refuse at once, ahead of the slow imports.
         return run(plain)
 
     argv = [f"revgen {name}", *(_override(argument, text_keys) for argument in arguments)]
