@@ -1,5 +1,6 @@
 """The diffusion (1) in terms of noise levels, and the schedule of those levels."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,6 +47,10 @@ class Schedule:
     lowest: float
     knee: float
     highest: float
+
+    def __post_init__(self) -> None:
+        if not 0 < self.lowest <= self.knee <= self.highest < math.inf:
+            raise ValueError(f"noise levels must rise, unlike {self}")
 
     def __call__(self, time: Tensor) -> Tensor:
         """The level at each time in [0, 1]. A chain of K steps visits the times k / K."""

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, Normal
@@ -210,10 +211,13 @@ def as_samples(initial: Any) -> Tensor:
 
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Seed the CPU's global generator, which torch.distributions use, and then restore it."""
+    """Seed the CPU's global generator, which torch.distributions use, and then restore it.
+
+    The seed is hashed, or a user's own draws after `torch.manual_seed(seed)` would repeat ours.
+    """
     check_integer("seed", seed, 0, 2**64 - 1)
     with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(int(seed))
+        torch.default_generator.manual_seed(int(np.random.SeedSequence(seed).generate_state(1)[0]))
         yield
 
 

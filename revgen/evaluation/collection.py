@@ -42,12 +42,13 @@ def adding(
     yield
     with locked(folder):
         record = _read(folder)
-        record["ranges"].append({"first": indices.start, "n": len(indices), **origin})
-        _write(folder, record)
+        ranges = [*record["ranges"], {"first": indices.start, "n": len(indices), **origin}]
+        first, n = min(part["first"] for part in ranges), sum(part["n"] for part in ranges)
+        _write(folder, settings | {"first": first, "n": n, "ranges": ranges})
 
 
 def _check(folder: Path, indices: range, settings: dict[str, Any]) -> None:
-    record, cure = _read(folder), "revgen overwrites nothing: name a new or empty folder"
+    record, cure = _read(folder), "Name a new or empty folder"
     if other := [key for key, value in settings.items() if record.get(key) != value]:
         raise RevgenError(f"{folder} is not empty, and its images differ in {other[0]}. {cure}.")
     for done in record["ranges"]:

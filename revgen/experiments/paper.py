@@ -45,7 +45,7 @@ def few_steps(**training: Any) -> Part:
     data, more = (simulate(*examples.ring(), SAMPLES, seed).x[0] for seed in (2, 3))
     figure, axes = panels(3, len(counts), 2.8, sharex=True, sharey=True)
     rows = {
-        "Sliced Wasserstein distance of two samples of the ring": sliced_wasserstein(data, more)
+        "Ring to another sample of it (sliced Wasserstein distance)": sliced_wasserstein(data, more)
     }
     for steps, column in zip(counts, axes.T, strict=True):
         systems = examples.diffusion(steps)
@@ -55,7 +55,7 @@ def few_steps(**training: Any) -> Part:
         label = f"{steps} step{'s' * (steps > 1)}"
         for (name, chain), axis in zip(chains.items(), column, strict=True):
             x = draw(chain)
-            rows[f"The same to the {name} reversal in {label}"] = gap = sliced_wasserstein(x, data)
+            rows[f"Ring to its {name} reversal in {label}"] = gap = sliced_wasserstein(x, data)
             axis.plot(*x[:5000].T, ".", markersize=1, alpha=0.5)
             axis.set(xlim=(-3.2, 3.2), ylim=(-3.2, 3.2), aspect=1, xticks=[], yticks=[])
             axis.set_title(f"{name}, {label}: {gap:.3f}", fontsize=10)
@@ -75,7 +75,8 @@ def section8(**training: Any) -> Part:
         for step, style in (exact[0], "-"), (learned[0], "--"), (gaussian[0], ":"):
             options = {
                 "ls": style,
-                "color": f"C{colour}",
+                "color": "k" if style == "--" else f"C{colour}",
+                "linewidth": {"-": 2.5, "--": 0.7, ":": 1.5}[style],
                 "label": f"x' = {value:g}" * (style == "-"),
             }
             axes[0].plot(u, step.log_prob(x, u).exp(), **options)
@@ -116,7 +117,7 @@ def section7(**_: Any) -> Part:
     covs = torch.tensor([[[1.2, 0.3], [0.3, 0.5]], [[0.4, -0.1], [-0.1, 0.9]]], dtype=torch.float64)
     plane, radius = LinearSystem(torch.eye(2), torch.eye(2)), _line(0, 12)
     step = exact_reversal([plane], gaussian_mixture([1, 1], [[-1.5, 0], [1.5, 1]], covs))[0]
-    cov = step.conditioner.moments(radius * torch.tensor([0.6, 0.8])).cov
+    cov = step.conditioner.moments(radius * torch.tensor([0.28, 0.96])).cov
     for i, delta in enumerate(covs @ (covs + torch.eye(2)).inverse(), 1):
         axes[2].semilogy(radius, (cov - delta).norm(dim=(1, 2)), label=f"$\\Delta_{i}$")
     axes[2].set(title="Theorem 9", xlabel="x' along a ray", ylabel="distance from Cov(U | x')")
@@ -140,7 +141,7 @@ def open_questions(**_: Any) -> Part:
     for x, label in zip(samples, ("50 steps", "one step"), strict=True):
         one.hist(x[:, 0], 80, density=True, histtype="step", label=label)
     one.plot(x := _line(-3, 7), initial.log_prob(x).exp(), "k:", label="true density")
-    one.set(title="Many steps in one", xlabel="$x_0$")
+    one.set(title="Many steps in one", xlabel="$x_0$", ylim=(0, 0.36))
 
     twice.plot(u := _line(-3.5, 3.5), open_problems.noise_at_one_state(u), label="two-mode noise")
     twice.set(title="A reversal that cannot be reversed", xlabel="u at x = 0", ylabel="v")

@@ -27,12 +27,13 @@ def load(model: PathLike, device: str | torch.device | None = None) -> Any:
         device: "cpu" or "cuda". By default a GPU, if there is one.
     """
     folder, device = files.find(model), choose_device(device)
+    faults = OSError, ValueError, TypeError, LookupError, RuntimeError, SafetensorError
     try:
         description, weights = files.read(folder)
         with torch.random.fork_rng(devices=[]):
             loaded = KINDS[description.pop("kind")](**description)
         loaded.load_state_dict(weights)
-    except (OSError, ValueError, TypeError, KeyError, RuntimeError, SafetensorError) as error:
+    except faults as error:
         raise RevgenError(
             f"The model at {folder} is damaged ({str(error).splitlines()[0]}). Copy it again."
         ) from error

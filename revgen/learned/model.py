@@ -33,6 +33,7 @@ GUIDANCE = 1.4
 GUIDANCE_FADE = (0.5, 0.8)
 """Guidance fades out between these times of the schedule. In heavy noise it only adds contrast."""
 MAX_STEPS = 256
+MAX_SIDE = 4096
 MEASURED_ENTRIES = 2**22
 """How much of the data its statistics are taken from."""
 BATCH_PIXELS = {"cpu": 2**17, "cuda": 2**21}
@@ -88,6 +89,9 @@ class ImageModel(nn.Module):
     ) -> None:
         super().__init__()
         check_architecture(widths, components)
+        check_choice("channels", shape[0], (1, 3))
+        for side in shape[1:]:
+            check_integer("size", side, 1, MAX_SIDE)
         self.shape, self.widths, self.schedule = tuple(shape), tuple(widths), schedule
         self.classes = tuple(classes)
         self.ladder = Ladder(shape, widths, components, len(classes))

@@ -87,6 +87,12 @@ def test_batches_broadcast_and_may_be_empty_or_plain_lists(system):
     assert step(x.float(), torch.zeros(1)).isfinite().all()  # torch.rand draws this 0.
 
 
+def test_simulated_paths_are_independent_of_a_users_draws_from_the_same_seed():
+    torch.manual_seed(0)
+    x = revgen.simulate([LinearSystem(1, 1)], NORMAL, seed=0).x[0]
+    assert not torch.isin(x, NORMAL.sample((len(x),))).any()
+
+
 def test_section_8_has_the_papers_formula():
     a, mu, sigma, (x, u) = 0.8, 3, 0.6, 2 * torch.randn(2, 50, 1, dtype=torch.float64)
     q = sigma**2 + 1

@@ -3,7 +3,7 @@ import torch
 from scipy import stats
 
 import revgen
-from revgen.core.systems import Schedule
+from revgen.core.diffusion import Schedule
 from revgen.learned import haar
 from revgen.learned.loss import draw_steps
 from tests.models import random_images, random_model

@@ -16,7 +16,7 @@ from tests.vectors import PLANE, F, G, logistic
 @pytest.mark.parametrize("example", [examples.section8, examples.nonlinear])
 def test_the_learned_cdf_nears_the_exact_one_from_samples_alone(example):
     systems, initial = example()
-    learned = revgen.learn_reversal(systems, initial.sample((50_000,)), max_steps=800)
+    learned = revgen.learn_reversal(systems, initial.sample((50_000,)), max_steps=500)
     (_, x, *_), (u, *_) = revgen.simulate(systems, initial, 2000)
     exact = revgen.exact_reversal(systems[:1], initial)
     v = [
@@ -30,7 +30,7 @@ def test_the_learned_cdf_nears_the_exact_one_from_samples_alone(example):
 def test_two_learned_steps_beat_the_best_gaussian_kernel_on_separated_modes():
     ring = examples.ring(2)
     chains = (
-        revgen.learn_reversal(*ring, max_steps=1000),
+        revgen.learn_reversal(*ring, max_steps=300),
         revgen.moment_matched(revgen.exact_reversal(*ring)),
     )
     learned, gaussian = (

@@ -1,0 +1,82 @@
+"""Labels, and ranges of images that share a folder."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import revgen
+from revgen.cli import main, sample
+from tests.models import random_model
+
+yaml = pytest.importorskip("yaml")
+pytest.importorskip("hydra")
+CLASSES = ["../x", "007", "7", "=1+1", "null", "été, 2024"]
+
+
+def pixels(folder):
+    return np.stack([Image.open(path) for path in sorted(Path(folder, "images").iterdir())]).astype(
+        int
+    )
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("label", CLASSES)
+def test_any_class_name_is_chosen_as_typed(label):
+    model = random_model((1, 4, 4), classes=CLASSES)
+    model.save("model")
+    main(["sample", "model=model", "n=4", f"label={label}", "out=drawn"])
+    assert np.array_equal(pixels("drawn"), model.sample(4, label=label)[:, 0])
+    assert json.loads(Path("drawn/samples.json").read_text())["label"] == label
+
+
+def test_shards_fill_one_folder_at_the_same_time(saved_model, pytestconfig):
+    config = yaml.safe_load((pytestconfig.rootpath / "configs/sample.yaml").read_text())
+    config |= {"model": {"path": "saved"}, "n": 50, "first": 5, "out": "drawn"}
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(sample.run, [config | {"shard": f"{i}/3"} for i in range(3)]))
+    main(["sample", "model=saved", "n=5", "out=drawn"])
+    assert np.abs(pixels("drawn") - revgen.load("saved").sample(55)[:, 0].numpy()).max() <= 1
+    ranges = json.loads(Path("drawn/samples.json").read_text())["ranges"]
+    assert sorted((part["first"], part["n"]) for part in ranges) == [
+        (0, 5),
+        (5, 16),
+        (21, 17),
+        (38, 17),
+    ]
+
+
+def test_an_interrupted_range_is_finished_by_the_same_command(saved_model, monkeypatch):
+    command = ["sample", "model=saved", "n=4", "out=drawn"]
+    with monkeypatch.context() as patch:
+        patch.setattr("revgen.evaluation.pictures.grid", lambda _: open("/no/such/file"))  # noqa: PTH123, SIM115
+        with pytest.raises(SystemExit):
+            main(command)
+    Path("drawn/images/000003.png").unlink()
+    main(command)
+    assert np.array_equal(pixels("drawn"), revgen.load("saved").sample(4)[:, 0])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("n=8", "already has images 0 to 3"),
+        ("first=4 seed=1", "differ in seed"),
+        ("first=4 steps=2", "differ in steps"),
+        ("first=4 model=other", "differ in weights"),
+        ("first=4 shard=2/2", "Give I/N"),
+    ],
+)
+def test_what_does_not_belong_in_a_folder_is_refused(change, message, saved_model):
+    random_model((1, 6, 6), widths=[8]).save("other")
+    main(["sample", "model=saved", "n=4", "out=drawn"])
+    before = contents("drawn")
+    with pytest.raises(SystemExit, match=message):
+        main(["sample", "model=saved", "out=drawn", *change.split()])
+    assert contents("drawn") == before
