@@ -12,11 +12,18 @@ defaults:
 minutes: null # 3, unless trainer.max_steps or trainer.max_epochs bounds the run
 seed: 0
 out: null # a new folder under runs/
+resume: null # a run to continue or extend
+init: null # a model to fine-tune
+save_minutes: 1 # the longest time between checkpoints
+previews: 5 # grids of samples in a run, beside one every ten minutes; 0 draws none
 
 data:
   name: null # set by data=
-  path: null # a folder of images, in place of a named set
+  path: null # a folder of images or a .npy file, in place of a named set
   root: null # a copy on disk of the named set
+  cache: null # where decoded images are kept; the user's cache folder
   size: null # a side, or [height, width]; follows the images
   channels: null # 1 or 3; follows the images
-  batch_size: null # follows the device and the size
+  labels: true # learn the classes, if the data have any
+  flip: false # mirror half of the images
+  batch_size: null # of all devices together; follows the devices and the size

@@ -8,7 +8,7 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from revgen.errors import RevgenError
@@ -16,15 +16,17 @@ from revgen.errors import RevgenError
 PathLike = str | os.PathLike[str]
 
 
-def unused_folder(out: PathLike | None, default_parent: str = ".") -> Path:
-    """`out` if it is absent or empty, or by default a new name. Nothing is created yet."""
+def unused_folder(
+    out: PathLike | None, default_parent: str = ".", ignored: Collection[str] = ()
+) -> Path:
+    """`out` if it holds nothing but `ignored` names, or by default a new name. Nothing is made."""
     if out is None:
         return Path(default_parent, time.strftime("%Y-%m-%d_%H-%M-%S_") + secrets.token_hex(2))
     folder = Path(out).expanduser()
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not existing.is_dir():
         raise RevgenError(f"Cannot write to {folder}: {existing} is a file. Name a new folder.")
-    if existing == folder and any(folder.iterdir()):
+    if existing == folder and any(path.name not in ignored for path in folder.iterdir()):
         raise RevgenError(
             f"{folder} is not empty, and revgen overwrites nothing. Name a new or empty folder."
         )
@@ -37,14 +39,23 @@ def unused_folder(out: PathLike | None, default_parent: str = ".") -> Path:
 
 @contextlib.contextmanager
 def whole_file(path: Path) -> Iterator[Path]:
-    """A scratch path to write, which becomes `path` in one move if all goes well."""
+    """A scratch path for a file or a new folder. If all goes well, one move makes it `path`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.partial")
+    _remove(scratch)  # A killed process may have left one.
     try:
         yield scratch
         scratch.replace(path)
     finally:
-        scratch.unlink(missing_ok=True)
+        _remove(scratch)
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """Write or replace a file so that even a loss of power leaves the old one or the new."""
+    with whole_file(path) as scratch, scratch.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def command_line(program: str, *arguments: str) -> str:
@@ -53,3 +64,10 @@ def command_line(program: str, *arguments: str) -> str:
     if beside_python and beside_python != shutil.which(program):
         program = beside_python
     return (subprocess.list2cmdline if os.name == "nt" else shlex.join)([program, *arguments])
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

@@ -3,62 +3,90 @@
 Usage: revgen train [key=value ...]
 
   data=demo           or fashion_mnist, mnist, cifar10 (data.root=FOLDER uses a copy on disk)
-  data.path=FOLDER    your own images
+  data.path=FOLDER    your own images, or a .npy file
   data.size=32        a side, or [height,width]; by default it follows the images
   data.channels=3     1 or 3; by default it follows the images
-  minutes=3           the time limit; or give trainer.max_steps=N
+  data.labels=true    learn the classes, if the data have any
+  data.flip=false     mirror half of the images
+  data.batch_size=64  of all devices together; by default it follows the devices and the size
+  minutes=3           the time limit, over all resumes; or give trainer.max_steps=N
+  resume=RUN          continue a run, or with a higher limit extend it; needs no other key
+  init=MODEL          fine-tune a model
+  trainer.devices=2   several GPUs
   trainer.KEY=VALUE   any argument of Lightning's Trainer
   logger=wandb        add Weights & Biases (logger.project, .entity, .name, .tags, .group)
   experiment=NAME     a preset; section8, nonlinear and moons learn a system's reversal
   seed=0
-  out=FOLDER          new or empty; by default a new folder under runs/
+  out=FOLDER          new, empty, or this command's own unfinished run; by default under runs/
 
 Examples:
   revgen train
   revgen train data.path=~/photos data.size=64 minutes=30
+  revgen train resume=runs/photos minutes=60
   revgen train -m optimizer.lr=0.002,0.004 minutes=1
 
 --cfg job prints every key, and --config-dir FOLDER adds your own configs.
 """
 
-from pathlib import Path
-from typing import Any
+import sys
+from typing import Any, cast
+from unittest import mock
 
 from revgen.errors import RevgenError, check_choice
 
 TEXT_KEYS = (
-    *("out", "data.path", "data.root", "trainer.default_root_dir"),
+    *("out", "resume", "init", "data.path", "data.root", "data.cache", "trainer.default_root_dir"),
     *("logger.project", "logger.entity", "logger.name", "logger.group"),
 )
+COMMAND_LINE = list(sys.argv)
+"""As typed, before it is rewritten for Hydra."""
 
 
 def run(config: dict[str, Any]) -> float:
     """Train, and return the held-out loss for a sweeper to minimise."""
-    source = dict(config["data"])
-    name, path = source.pop("name"), source.pop("path")
-    if path is not None and name not in ("demo", None):
-        raise RevgenError(f"data={name} and data.path name two sets of images. Give only one.")
+    import hydra
+    from hydra.core.hydra_config import HydraConfig
+    from hydra.types import RunMode
+    from omegaconf import OmegaConf
 
-    from hydra.utils import instantiate
+    from revgen.training.folder import plan
+
+    source, state = config["data"], HydraConfig.get()
+    if source["path"] is not None:
+        if source["name"] not in ("demo", None):
+            raise RevgenError(
+                f"data={source['name']} and data.path name two sets of images. Give only one."
+            )
+        source["name"] = None
+    defaults = cast(dict[str, Any], OmegaConf.to_container(hydra.compose("train")))
+    typed = {override.partition("=")[0].lstrip("+") for override in state.overrides.task}
+    run = plan(config, defaults, {"data.name" if key == "data" else key for key in typed})
+    if state.mode == RunMode.MULTIRUN and run.settings.get("trainer.devices") not in (None, 1):
+        raise RevgenError(
+            "Under -m, the process of each device would start the whole sweep. Leave out "
+            "trainer.devices, or start each job with a command of its own."
+        )
 
     from revgen.data.named import NAMES
     from revgen.experiments.examples import EXAMPLES
-    from revgen.training import run as training
-    from revgen.training.datamodule import ImageDataModule
-    from revgen.training.paths import PathDataModule
+    from revgen.training.fit import Data, fit
+    from revgen.training.run import image_data, path_data
 
-    data: ImageDataModule | PathDataModule
-    if path is None:
+    data: Data
+    if (name := run.settings.get("data.name")) is not None:
         check_choice("data.name", name, (*NAMES, *EXAMPLES))
     if name in EXAMPLES:
-        batch_size = source.pop("batch_size")
-        if given := [key for key, value in source.items() if value is not None]:
-            raise RevgenError(
-                f"data.{given[0]} is for images, and {name} is a system. Leave it out."
-            )
-        data = PathDataModule(*EXAMPLES[name](), batch_size=batch_size, seed=config["seed"])
+        keys = [key for key in run.given if key.startswith("data.")]
+        if keys := [key for key in keys if key not in ("data.name", "data.batch_size")]:
+            raise RevgenError(f"{keys[0]} is for images, and {name} is a system. Leave it out.")
+        data = path_data(run, *EXAMPLES[name]())
     else:
-        images = name if path is None else Path(str(path))
-        data = ImageDataModule(images, seed=config["seed"], **source)
-    trainer = instantiate(config["trainer"], _convert_="all")  # builds any callback's `_target_`
-    return training.run(data, {**config, "trainer": trainer}).loss
+        data = image_data(run)
+    # Only what was typed is built or interpolated, and never what a run's folder holds.
+    objects = hydra.utils.instantiate(config["trainer"], _convert_="all")
+    # Lightning starts the other devices' processes from sys.argv, and adds to it if it sees Hydra.
+    with (
+        mock.patch.object(sys, "argv", COMMAND_LINE),
+        mock.patch.object(HydraConfig, "initialized", return_value=False),
+    ):
+        return fit(run, data, objects).loss

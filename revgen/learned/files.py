@@ -8,19 +8,31 @@ import safetensors.torch
 from torch import Tensor
 
 from revgen.errors import RevgenError
-from revgen.output import PathLike, whole_file
+from revgen.output import PathLike, whole_file, write_whole
 
 FORMAT_VERSION = 1
 DESCRIPTION, WEIGHTS = "model.json", "model.safetensors"
 
 
 def write(folder: Path, description: dict[str, Any], weights: dict[str, Tensor]) -> None:
-    """Write or replace the two files."""
-    with whole_file(folder / WEIGHTS) as path:
-        path.write_bytes(safetensors.torch.save({k: w.contiguous() for k, w in weights.items()}))
-    with whole_file(folder / DESCRIPTION) as path:
-        text = json.dumps({"format_version": FORMAT_VERSION, **description}, indent=2)
-        path.write_text(text + "\n", encoding="utf-8")
+    """Write or replace the two files as one: whenever this stops, they belong together.
+
+    A new folder appears in one move. In an old one, the weights are replaced in one move, and a
+    description that does not fit them is taken away first.
+    """
+    if not folder.exists():
+        with whole_file(folder) as scratch:
+            scratch.mkdir()
+            return write(scratch, description, weights)
+    path = folder / DESCRIPTION
+    text = (json.dumps({"format_version": FORMAT_VERSION, **description}, indent=2) + "\n").encode()
+    content = safetensors.torch.save({name: w.contiguous() for name, w in weights.items()})
+    if path.exists() and path.read_bytes() == text:
+        return write_whole(folder / WEIGHTS, content)
+    with whole_file(path) as new_description, whole_file(folder / WEIGHTS) as new_weights:
+        write_whole(new_weights, content)
+        write_whole(new_description, text)
+        path.unlink(missing_ok=True)
 
 
 def find(model: PathLike) -> Path:

@@ -1,21 +1,24 @@
-"""What a run shows and saves while it trains."""
+"""A run's clock, its progress bar, and its best model so far."""
 
+import copy
 import sys
-import time
-from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import Timer
+from torch import Tensor
 from tqdm.auto import tqdm
 
-from revgen.errors import RevgenError
-from revgen.learned import files
-from revgen.output import whole_file
-from revgen.training.loggers import log_picture
 
-SNAPSHOTS = 5
-LONGEST_GAP_SECONDS = 600
+class Clock(Timer):
+    """The time spent training, over all resumes. It leaves stopping to `Snapshots`."""
+
+    def on_fit_start(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+        pass
 
 
 class Progress(Callback):
@@ -24,6 +27,7 @@ class Progress(Callback):
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         self.bar = tqdm(
             total=1.0,
+            initial=module.progress,
             bar_format="{percentage:3.0f}%|{bar}| {elapsed} gone, {remaining} left{postfix}",
             mininterval=0.5 if sys.stderr.isatty() else 10,
             miniters=0,
@@ -48,48 +52,44 @@ class Progress(Callback):
         self.bar.set_postfix_str(f"step {trainer.global_step}{held_out}")
 
 
-class Snapshots(Callback):
-    """Saves the model, a checkpoint and a preview: five times a run, and every ten minutes."""
+class Best(Callback):
+    """Keeps the averaged weights that had the lowest held-out loss.
 
-    def __init__(self, folder: Path, checkpoints: bool) -> None:
-        self.folder, self.checkpoints = folder, checkpoints
-        self.progress, self.time = 0.0, time.monotonic()
+    The first validation after a resume measures them again, because another device or batch size
+    draws other noise, and losses compare only on the same noise.
+    """
 
-    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
-        progress = module.progress
-        if progress >= 1:
-            trainer.should_stop = True  # Lightning then validates the final weights.
-        elif (
-            int(progress * SNAPSHOTS) > int(self.progress * SNAPSHOTS)
-            or time.monotonic() - self.time > LONGEST_GAP_SECONDS
-        ):
-            self.progress, self.time = progress, time.monotonic()
-            self._snapshot(trainer, module)
+    def __init__(self) -> None:
+        self.best: dict[str, Any] = {}
+        self.restored: torch.nn.Module | None = None
+        self.losses: list[Tensor] = []
 
-    def on_train_end(self, trainer: Trainer, module: Any) -> None:
-        self._snapshot(trainer, module)
+    def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
+        checkpoint["best"] = self.best
 
-    def on_exception(self, trainer: Trainer, module: Any, exception: BaseException) -> None:
-        if isinstance(exception, KeyboardInterrupt | SystemExit) and trainer.global_step > 0:
-            self._export(trainer, module)
+    def on_load_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
+        self.best = checkpoint["best"]
+        if self.best:
+            self.restored = copy.deepcopy(module.average)
+            self.restored.load_state_dict(self.best["weights"])
 
-    def _snapshot(self, trainer: Trainer, module: Any) -> None:
-        self._export(trainer, module)
-        if self.checkpoints:
-            with whole_file(self.folder / "checkpoints" / "last.ckpt") as path:
-                trainer.save_checkpoint(path, weights_only=False)
-        preview = trainer.datamodule.preview(module.average)  # type: ignore[attr-defined]
-        if preview is None:
+    def on_validation_batch_start(
+        self, trainer: Trainer, module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self.restored is not None and not trainer.sanity_checking:
+            with trainer.precision_plugin.val_step_context():
+                model = self.restored.to(module.device)
+                self.losses.append(module.held_out_loss(model, batch, batch_idx))
+
+    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
+        if trainer.sanity_checking:
             return
-        with whole_file(self.folder / "previews" / f"{trainer.global_step:07d}.png") as path:
-            preview.save(path, "PNG")
-        log_picture(trainer, "samples", preview)
-
-    def _export(self, trainer: Trainer, module: Any) -> None:
-        weights = module.average.state_dict()
-        if not torch.stack([weight.isfinite().all() for weight in weights.values()]).all():
-            raise RevgenError(
-                f"Training diverged before step {trainer.global_step}. Lower optimizer.lr. "
-                f"Whatever {self.folder} holds was saved before that."
-            )
-        files.write(self.folder / "model", module.average.describe(), weights)
+        if self.restored is not None:
+            self.best["loss"] = float(trainer.strategy.reduce(torch.stack(self.losses).mean()))
+            self.restored = None
+        loss = float(trainer.callback_metrics["val/loss"])
+        if loss <= self.best.get("loss", sys.float_info.max):
+            weights = {k: w.to("cpu", copy=True) for k, w in module.average.state_dict().items()}
+            self.best = {"step": trainer.global_step, "loss": loss, "weights": weights}
+        if self.best:
+            self.best["latest"] = loss

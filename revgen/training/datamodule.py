@@ -2,8 +2,6 @@
 
 import functools
 import math
-import os
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,37 +9,37 @@ import torch
 from lightning.pytorch import LightningDataModule
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import DataLoader
 
-from revgen.data.arrays import read_arrays, resize
-from revgen.data.folder import read_folder
-from revgen.data.images import ImageSet, Size, check_format, with_channels
-from revgen.data.named import NAMES, TORCHVISION, read_named
-from revgen.errors import RevgenError, check_integer
+from revgen.data import sources
+from revgen.data.images import ImageSet, Size
+from revgen.errors import RevgenError, check_choice, check_integer
 from revgen.evaluation.pictures import grid, grid_capacity
 from revgen.learned.model import ImageModel
 from revgen.output import PathLike
+from revgen.training.batches import Batches, own_rows
 
 BATCH = {"cpu": (64, 2**16), "cuda": (256, 2**20)}
-"""The most images and pixels in a default batch."""
+"""The most images and pixels that one device takes of a default batch."""
 SMALLEST_BATCH = 4
 SHORTEST_EPOCH = 16
-VALIDATION_BATCHES = 16
+VALIDATION_BATCHES = (2, 16)
 PREVIEW_PIXELS = 2**17
 
 
 class ImageDataModule(LightningDataModule):
-    """Batches of uint8 images (N, C, H, W).
+    """Batches of uint8 images (N, C, H, W), or of (images, labels) if there are classes.
 
     Args:
         data: "demo", "fashion_mnist", "mnist" or "cifar10"; any other string or a Path, as a
-            folder; or an array, a list or a torch Dataset of images.
+            folder or a .npy file; or an array, a list or a torch Dataset of images.
         root: A copy on disk of a named set, to use in place of a download.
-        size: The side, or (height, width). By default the images' own if they share one of at
-            most 128 pixels, and otherwise 32.
+        cache: Where decoded images are kept. By default, in the user's cache folder.
+        size: The side, or (height, width). By default it follows the images.
         channels: 1 or 3. By default 3 if any image has colour.
-        batch_size: By default it follows the device and the size.
-        seed: For the order of the images.
+        labels: Whether to use the classes, if the data have any.
+        flip: Whether to mirror half of the training images, left to right.
+        batch_size: Of all devices together. By default it follows the devices and the size.
+        seed: For the order of the images, and their mirroring.
     """
 
     def __init__(
@@ -49,53 +47,74 @@ class ImageDataModule(LightningDataModule):
         data: Any = "demo",
         *,
         root: PathLike | None = None,
+        cache: PathLike | None = None,
         size: Size = None,
         channels: int | None = None,
+        labels: bool = True,
+        flip: bool = False,
         batch_size: int | None = None,
         seed: int = 0,
     ) -> None:
         super().__init__()
-        check_format(size, channels)
+        self.source: dict[str, Any] = {
+            "root": root,
+            "cache": cache,
+            "size": size,
+            "channels": channels,
+        }
+        sources.check(data, **self.source)
+        check_choice("data.labels", labels, (True, False))
+        check_choice("data.flip", flip, (True, False))
         if batch_size is not None:
             check_integer("data.batch_size", batch_size, 1)
-        self.name = data if isinstance(data, str) and data in NAMES else None
-        is_folder = self.name is None and isinstance(data, str | os.PathLike)
-        self.path = Path(data).expanduser() if is_folder else None
-        if root is not None and self.name not in TORCHVISION:
-            raise RevgenError(
-                f"data.root is a copy of a named set. Add data={' or '.join(TORCHVISION)}. "
-                "For a folder of images, use data.path=."
-            )
-        self.root = None if root is None else Path(root).expanduser()
-        self.data, self.size, self.channels = data, size, channels
+        self.data, self.labels, self.flip = data, labels, flip
         self.batch_size, self.seed = batch_size, seed
 
     @functools.cached_property
     def images(self) -> ImageSet:
         """The training and the held-out images, read on first use."""
-        if self.path:
-            images = read_folder(self.path, self.size)
-        elif self.name:
-            images = read_named(self.name, self.root)
-            if self.size is not None:
-                images = ImageSet(resize(images.train, self.size), resize(images.val, self.size))
-        else:
-            images = read_arrays(self.data, self.size)
-        return with_channels(images, self.channels)
+        return sources.read(self.data, **self.source)
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """The names that labels stand for."""
+        return self.images.classes if self.labels else ()
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes with the prepared images, and not with their place."""
+        return self.images.fingerprint
 
     def new_model(self, **architecture: Any) -> ImageModel:
         """An untrained model that suits the images."""
-        return ImageModel.for_images(self.images.train, seed=self.seed, **architecture)
+        return ImageModel.for_images(
+            self.images.train, seed=self.seed, classes=self.classes, **architecture
+        )
+
+    def adapt(self, model: ImageModel) -> ImageModel:
+        """A copy of a model to fine-tune. The images take its shape, and it takes their classes."""
+        for key, own in _format(model.shape).items():
+            if self.source[key] not in (None, own, list(model.shape[1:]), model.shape[1:]):
+                raise RevgenError(f"The model of init has data.{key}={own}. Leave that key out.")
+            self.source[key] = own
+        vars(self).pop("images", None)
+        return model.with_classes(self.classes)
+
+    def choices(self) -> dict[str, Any]:
+        """The settings that follow the images and the devices unless they are given."""
+        chosen = _format(self.images.train.shape[1:]) | {"batch_size": self._batch_size()}
+        return {f"data.{key}": value for key, value in chosen.items()}
 
     def summary(self) -> str:
         """What is trained on, and what is not."""
         skipped, (count, channels, height, width) = self.images.skipped, self.images.train.shape
         more = "; ..." if len(skipped) > 5 else ""
+        classes = f" in {len(self.classes):,} classes" if self.classes else ""
         return (
             f"Skipped {len(skipped)} files: {'; '.join(skipped[:5])}{more}\n" if skipped else ""
         ) + (
             f"Training on {count:,} {'grey' if channels == 1 else 'colour'} images of "
-            f"{height}x{width} pixels ({len(self.images.val):,} more held out)"
+            f"{height}x{width} pixels{classes} ({len(self.images.val):,} more held out)"
         )
 
     def preview(self, model: ImageModel) -> Image.Image:
@@ -104,39 +123,50 @@ class ImageDataModule(LightningDataModule):
         return grid(model.sample(min(grid_capacity(model.shape), side**2)))
 
     def prepare_data(self) -> None:
-        """Download, on one process of each machine."""
+        """Download and decode, on one process of each machine."""
         _ = self.images
 
-    def train_dataloader(self) -> DataLoader[Any]:
+    def train_dataloader(self) -> Batches:
         """Shuffled batches. A small set is repeated, so that an epoch is never very short."""
-        images, batch_size = self.images.train, self._batch_size()
-        repeats = math.ceil(SHORTEST_EPOCH * batch_size / len(images))
-        order = torch.Generator().manual_seed(self.seed)
-        indices = np.tile(np.arange(len(images)), repeats)
-        return _loader(
-            images, indices, batch_size=batch_size, shuffle=True, drop_last=True, generator=order
-        )
+        count, size = len(self.images.train), self._batch_size()
+        repeats, rows = math.ceil(SHORTEST_EPOCH * size / count), own_rows(self.trainer, size)
+        length = repeats * count // size
 
-    def val_dataloader(self) -> DataLoader[Any] | list[Any]:
-        """A fixed random choice of the held-out images, few enough to cost little."""
-        images, batch_size = self.images.val, self._batch_size()
-        indices = np.random.default_rng(0).permutation(len(images))[
-            : VALIDATION_BATCHES * batch_size
-        ]
-        if len(indices) == 0:
+        @functools.lru_cache(1)
+        def shuffled(epoch: int) -> tuple[np.ndarray, np.ndarray]:
+            random = np.random.default_rng([self.seed, epoch])
+            order = random.permuted(np.tile(np.arange(count), (repeats, 1)), axis=1)
+            return np.resize(order, (length, size)), random.random((length, size)) < self.flip / 2
+
+        def batch(number: int) -> Any:
+            chosen, mirrored = (part[number % length, rows] for part in shuffled(number // length))
+            pixels = self.images.train[chosen]
+            pixels[mirrored] = pixels[mirrored, ..., ::-1]
+            return self._batch(pixels, self.images.train_labels[chosen])
+
+        return Batches(batch, length, self.trainer)
+
+    def val_dataloader(self) -> Batches | list[Any]:
+        """A fixed choice of the held-out images: few enough to cost little, or a few repeated."""
+        images, labels, size = self.images.val, self.images.val_labels, self._batch_size()
+        if len(images) == 0:
             return []
-        return _loader(images, indices, batch_size=batch_size, generator=torch.Generator())
+        length = int(np.clip(math.ceil(len(images) / size), *VALIDATION_BATCHES))
+        order = np.resize(np.random.default_rng(0).permutation(len(images)), (length, size))
+        chosen = order[:, own_rows(self.trainer, size)]
+        return Batches(lambda i: self._batch(images[chosen[i]], labels[chosen[i]]), length)
+
+    def _batch(self, pixels: np.ndarray, labels: np.ndarray) -> Tensor | tuple[Tensor, Tensor]:
+        images = torch.from_numpy(np.ascontiguousarray(pixels))
+        return (images, torch.from_numpy(labels)) if self.classes else images
 
     def _batch_size(self) -> int:
         on_gpu = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
         most, pixels = BATCH["cuda" if on_gpu else "cpu"]
-        fitting = pixels // math.prod(self.images.train.shape[2:])
-        return self.batch_size or min(most, max(SMALLEST_BATCH, fitting))
+        each = min(most, max(SMALLEST_BATCH, pixels // math.prod(self.images.train.shape[2:])))
+        return self.batch_size or each * (self.trainer.world_size if self.trainer else 1)
 
 
-def _loader(images: np.ndarray, indices: Any, **options: Any) -> DataLoader[Any]:
-    return DataLoader(indices, collate_fn=functools.partial(_take, images), **options)
-
-
-def _take(images: np.ndarray, indices: list[int]) -> Tensor:
-    return torch.from_numpy(np.ascontiguousarray(images[indices]))
+def _format(shape: tuple[int, ...]) -> dict[str, Any]:
+    channels, height, width = shape
+    return {"size": height if height == width else [height, width], "channels": channels}

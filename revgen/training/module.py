@@ -1,6 +1,7 @@
 """The Lightning module, which trains a model's conditioner and keeps an average of its weights."""
 
 import copy
+import logging
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,15 @@ DECAY_SHARE = 0.6
 """The learning rate falls linearly over this last share of the run."""
 AVERAGE_POWER = 8
 """Update i weighs i^AVERAGE_POWER in the average, which so needs no warm-up and no length."""
+MOST_SKIPPED = 10
+"""So many updates in a row that are not finite end a run."""
+
+
+class Diverged(RevgenError):
+    """Training no longer gives finite numbers."""
+
+    def __init__(self, step: int) -> None:
+        super().__init__(f"Training diverged at step {step}: its updates are not finite.")
 
 
 def check_learning_rate(lr: float) -> None:
@@ -45,6 +55,7 @@ class ReversalModule(LightningModule):
 
     Attributes:
         average: The model with averaged weights, which is the one to sample from and to save.
+        skipped: How many of the latest updates, in a row, were left out as not finite.
     """
 
     def __init__(
@@ -54,6 +65,7 @@ class ReversalModule(LightningModule):
         check_learning_rate(lr)
         self.model, self.lr, self.seed = model.requires_grad_(True).train(), lr, seed
         self.average = copy.deepcopy(model).requires_grad_(False)
+        self.skipped = 0
 
     @property
     def progress(self) -> float:
@@ -73,13 +85,18 @@ class ReversalModule(LightningModule):
         return MuonAdam(self.model, self.lr)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        loss = self._loss(self.model, batch, self.current_epoch + 1, batch_idx)
+        part = batch_idx % self.trainer.accumulate_grad_batches
+        loss = self._loss(self.model, batch, self.global_step + 1, part)
         self.log("train/loss", loss)
         return loss
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
-        loss = self._loss(self.average, batch, 0, batch_idx)
+        loss = self.held_out_loss(self.average, batch, batch_idx)
         self.log("val/loss", loss, batch_size=len(_examples(batch)), sync_dist=True)
+
+    def held_out_loss(self, model: ImageModel | VectorModel, batch: Any, batch_idx: int) -> Tensor:
+        """The loss on a validation batch, with the same noise each time."""
+        return self._loss(model, batch, 0, batch_idx)
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         # Every rank must take the same step, and their clocks differ.
@@ -92,16 +109,30 @@ class ReversalModule(LightningModule):
         for group in optimizer.param_groups:
             group["lr"] = rate
         self.log("train/lr", rate)
-        if self.trainer.gradient_clip_val is None:
-            torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0, foreach=True)
+
+        parameters = list(self.model.parameters())
+        gradients = [p.grad for p in parameters if p.grad is not None]
+        norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
+        # Ranks have averaged their gradients by now, so all of them skip the same updates.
+        self.skipped = 0 if norm.isfinite() else self.skipped + 1
+        if self.skipped:
+            optimizer.zero_grad()  # The optimiser passes over parameters without a gradient.
+            logging.getLogger(__name__).warning(
+                "Skipped step %d: not finite.", self.global_step + 1
+            )
+        elif self.trainer.gradient_clip_val is None:
+            torch.nn.utils.clip_grads_with_norm_(parameters, 1.0, norm, foreach=True)
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         share = 1 - (self.global_step / (self.global_step + 1)) ** (AVERAGE_POWER + 1)
         super().optimizer_step(*args, **kwargs)
-        with torch.no_grad():
-            torch._foreach_lerp_(
-                list(self.average.parameters()), list(self.model.parameters()), share
-            )
+        if self.skipped >= MOST_SKIPPED:
+            raise Diverged(self.global_step + 1)
+        if not self.skipped:
+            with torch.no_grad():
+                torch._foreach_lerp_(
+                    list(self.average.parameters()), list(self.model.parameters()), share
+                )
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["model"] = self.model.describe()
@@ -111,7 +142,9 @@ class ReversalModule(LightningModule):
         generator = torch.Generator(self.device).manual_seed(
             int(key.generate_state(1, np.uint64)[0])
         )
-        return model.loss(_examples(batch), generator)
+        labelled = isinstance(batch, list | tuple) and len(batch) > 1
+        labels = batch[1] if labelled and isinstance(model, ImageModel) and model.classes else None
+        return model.loss(_examples(batch), generator, labels)
 
 
 def _examples(batch: Any) -> Tensor:

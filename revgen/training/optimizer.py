@@ -61,7 +61,8 @@ class MuonAdam(torch.optim.Adam):
             if p.grad is not None:
                 by_shape[p.shape].append(p)
                 if p not in self.state:
-                    self.state[p]["momentum"] = torch.zeros_like(p)
+                    # Adam looks for a step in each state that it loads.
+                    self.state[p] = {"momentum": torch.zeros_like(p), "step": torch.zeros(())}
         for weights in by_shape.values():
             gradients, momenta = (
                 [p.grad for p in weights],

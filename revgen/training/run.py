@@ -1,87 +1,90 @@
-"""A training run: from data and settings to a model and a folder of results."""
+"""Training from Python, with the settings of `revgen train` as arguments."""
 
 import contextlib
 import inspect
 import io
-import json
-import logging
+import os
 import tempfile
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import yaml
-from lightning.pytorch.utilities.warnings import PossibleUserWarning
+from typing import Any
 
 from revgen.core.chain import Chain
 from revgen.core.systems import VectorSystem
 from revgen.data.images import Size
-from revgen.errors import RevgenError, check_integer, check_keys
+from revgen.data.named import NAMES
+from revgen.errors import RevgenError, check_keys
 from revgen.learned import mlp
-from revgen.learned.loading import load
 from revgen.learned.model import COMPONENTS, WIDTHS, ImageModel
-from revgen.learned.network import check_architecture
-from revgen.output import PathLike, command_line, unused_folder
+from revgen.output import PathLike
 from revgen.training.datamodule import ImageDataModule
-from revgen.training.loggers import check_logger, wandb_logger
-from revgen.training.module import LEARNING_RATE, ReversalModule, check_learning_rate
+from revgen.training.fit import fit
+from revgen.training.folder import Run, plan
+from revgen.training.module import LEARNING_RATE
 from revgen.training.paths import PathDataModule
-from revgen.training.trainer import TRAINER_KEYS, make_trainer
+from revgen.training.settings import group
+from revgen.training.snapshots import PREVIEWS, SAVE_MINUTES
+from revgen.training.trainer import TRAINER_KEYS
 
-
-class Result(NamedTuple):
-    """A finished run's model, and its held-out loss (the training loss, if nothing is held out)."""
-
-    model: Any
-    loss: float
+DATA_KEYS = ("root", "cache", "size", "channels", "labels", "flip", "batch_size")
+RUN_KEYS = ("minutes", "seed", "out", "resume", "init", "save_minutes", "previews")
 
 
 def train(
-    data: Any = "demo",
+    data: Any = None,
     *,
     minutes: float | None = None,
     seed: int = 0,
     out: PathLike | None = None,
+    resume: PathLike | None = None,
+    init: PathLike | None = None,
     root: PathLike | None = None,
+    cache: PathLike | None = None,
     size: Size = None,
     channels: int | None = None,
+    labels: bool = True,
+    flip: bool = False,
     batch_size: int | None = None,
     widths: Sequence[int] = WIDTHS,
     components: int = COMPONENTS,
     lr: float = LEARNING_RATE,
     logger: str | dict[str, Any] = "tensorboard",
+    save_minutes: float = SAVE_MINUTES,
+    previews: int = PREVIEWS,
     **trainer: Any,
 ) -> ImageModel:
     """Train a model, as `revgen train` does, and return it.
 
     Args:
-        data: A folder, the name of a data set, a uint8 array or a torch Dataset.
-        minutes: The time limit. It is 3 unless `max_steps` or `max_epochs` is given.
+        data: A folder, a .npy file, the name of a data set, a uint8 array or a torch Dataset. By
+            default the demo images, or those of the run to resume.
+        minutes: The time limit, over all resumes. It is 3 unless `max_steps` or `max_epochs` is
+            given.
         seed: For the first weights, the order of the images and the noise.
-        out: A new or empty folder for the run. By default, a new one under `runs/`.
-        root, size, channels, batch_size: As in `ImageDataModule`.
+        out: A new or empty folder, or that of this same call, unfinished. By default, a new one
+            under `runs/`.
+        resume: A run to continue or extend. Arguments left at their defaults take the run's values.
+        init: A model, or its run, to fine-tune.
+        root, cache, size, channels, labels, flip, batch_size: As in `ImageDataModule`.
         widths, components: As in `ImageModel.for_images`.
         lr: The peak learning rate.
         logger: "wandb" adds Weights & Biases, as does {"kind": "wandb", "project": ...}.
+        save_minutes: The longest time between checkpoints.
+        previews: How many grids of samples to draw, beside one every ten minutes. 0 draws none.
         **trainer: Any argument of Lightning's Trainer, such as `max_steps`.
     """
-    check_keys(trainer, (*TRAINER_KEYS, *inspect.signature(train).parameters))
-    source: dict[str, Any] = {
-        "root": root,
-        "size": size,
-        "channels": channels,
-        "batch_size": batch_size,
-    }
-    images = ImageDataModule(data, seed=seed, **source)
-    if images.name and root is None and Path(images.name).is_dir():
+    arguments = dict(locals())
+    name = data if isinstance(data, str) and data in NAMES else None
+    path = data if name is None and isinstance(data, str | os.PathLike) else None
+    if name and root is None and Path(name).is_dir():
         raise RevgenError(
             f"'{data}' names both a data set and a folder here. Write './{data}' for the folder, "
             "and for the data set rename the folder or give it as root=."
         )
-    source = {"name": images.name, "path": images.path, **source}
-    config = _config(source, widths, components, lr, trainer, logger, minutes, seed)
-    return run(images, config | {"out": out}).model
+    if data is None and resume is None:
+        name = "demo"
+    run = _plan(train, arguments, name=name, path=path)
+    return fit(run, image_data(run, None if name or path else data), trainer).model
 
 
 def learn_reversal(
@@ -91,10 +94,14 @@ def learn_reversal(
     minutes: float | None = None,
     seed: int = 0,
     out: PathLike | None = None,
+    resume: PathLike | None = None,
+    batch_size: int | None = None,
     widths: Sequence[int] = mlp.WIDTHS,
     components: int = mlp.COMPONENTS,
     lr: float = LEARNING_RATE,
     logger: str | dict[str, Any] = "tensorboard",
+    save_minutes: float = SAVE_MINUTES,
+    previews: int = PREVIEWS,
     **trainer: Any,
 ) -> Chain[mlp.MlpStep]:
     """Learn the reverse steps of systems from simulated paths. No density is needed.
@@ -102,109 +109,51 @@ def learn_reversal(
     Args:
         systems: The forward steps, first to last.
         initial: Samples of x_0 as rows, or its law.
-        out: A new or empty folder that keeps the run. By default nothing is kept.
+        out: A folder that keeps the run. By default nothing is kept.
+        batch_size: As in `PathDataModule`.
         widths, components: As in `VectorModel`. The other arguments are those of `train`.
     """
-    check_keys(trainer, (*TRAINER_KEYS, *inspect.signature(learn_reversal).parameters))
-    data = PathDataModule(systems, initial, seed=seed, previews=out is not None)
-    config = _config({}, widths, components, lr, trainer, logger, minutes, seed)
+    arguments = dict(locals())
     with contextlib.ExitStack() as stack:
-        if out is None and config["logger"].get("kind") == "tensorboard":
-            out = stack.enter_context(tempfile.TemporaryDirectory())
+        if out is None and resume is None and logger in ("tensorboard", {"kind": "tensorboard"}):
+            arguments |= {"out": stack.enter_context(tempfile.TemporaryDirectory()), "previews": 0}
             stack.enter_context(contextlib.redirect_stdout(io.StringIO()))  # It names the folder.
-        return run(data, config | {"out": out}).model.chain(systems)
+        run = _plan(learn_reversal, arguments, name=None, path=None)
+        return fit(run, path_data(run, systems, initial), trainer).model.chain(systems)
 
 
-def run(data: ImageDataModule | PathDataModule, config: dict[str, Any]) -> Result:
-    """Train on `data`, with settings laid out as in `configs/train.yaml`."""
-    seed = config["seed"]
-    check_integer("seed", seed, 0, 2**63 - 1)
-    check_architecture(**config["model"])
-    check_learning_rate(config["optimizer"]["lr"])
-    check_logger(config["logger"])
-    folder = unused_folder(config["out"], "runs")
-
-    with _quiet_lightning(), contextlib.ExitStack() as stack:
-        trainer = make_trainer(
-            folder, config["minutes"], config["trainer"], small=isinstance(data, PathDataModule)
-        )
-        model = data.new_model(**config["model"])
-        module = ReversalModule(model, config["optimizer"]["lr"], seed)
-        print(
-            f"{data.summary()}, on {trainer.strategy.root_device} in precision {trainer.precision}."
-            f"\nFollow it in {folder / 'previews'}, or with: "
-            f"{command_line('tensorboard', '--logdir', str(folder))}",
-            flush=True,
-        )
-
-        plain = json.loads(json.dumps(config, default=str))
-        folder.mkdir(parents=True, exist_ok=True)
-        with (folder / "config.yaml").open("x", encoding="utf-8") as file:
-            yaml.safe_dump(plain, file, allow_unicode=True, sort_keys=False)
-        if config["logger"]["kind"] == "wandb":
-            trainer.loggers = [*trainer.loggers, stack.enter_context(wandb_logger(folder, plain))]
-        try:
-            trainer.fit(module, data)
-        except SystemExit as stop:  # Ctrl-C or SIGTERM, which Lightning would end with status 0
-            print(f"Stopped at step {trainer.global_step}.")
-            _report(folder, data)
-            raise SystemExit(stop.code or 1) from None
-
-    if trainer.global_step == 0:
+def image_data(run: Run, images: Any = None) -> ImageDataModule:
+    """The data module that a run's settings describe, on `images` if they are in memory."""
+    source = group(run.settings, "data")
+    name, path = source.pop("name"), source.pop("path")
+    if images is None and path is None and name not in NAMES:
         raise RevgenError(
-            "The trainer's limits allowed no update, so there is no model. Raise them."
+            f"{run.folder} was trained on data from Python, or on a system. Resume it as it was "
+            f"started, with the same data and resume={str(run.folder)!r}."
         )
-    _report(folder, data)
-    metrics = trainer.callback_metrics
-    loss = float(metrics.get("val/loss", metrics["train/loss"]))
-    return Result(load(folder, trainer.strategy.root_device), loss)
+    if images is None:
+        images = name if path is None else Path(path)
+    return ImageDataModule(images, seed=run.settings["seed"], **source)
 
 
-def _config(
-    data: Any,
-    widths: Any,
-    components: Any,
-    lr: Any,
-    trainer: Any,
-    logger: Any,
-    minutes: Any,
-    seed: Any,
-) -> dict[str, Any]:
+def path_data(run: Run, systems: Sequence[VectorSystem], initial: Any) -> PathDataModule:
+    """The data module that a run's settings describe, for these systems."""
+    batch_size, seed = run.settings["data.batch_size"], run.settings["seed"]
+    return PathDataModule(systems, initial, batch_size=batch_size, seed=seed)
+
+
+def _plan(function: Callable[..., Any], arguments: dict[str, Any], **source: Any) -> Run:
+    check_keys(arguments["trainer"], (*TRAINER_KEYS, *inspect.signature(function).parameters))
+    return plan(_config(arguments, source), _config(function.__kwdefaults__ or {}, {}))
+
+
+def _config(arguments: dict[str, Any], source: dict[str, Any]) -> dict[str, Any]:
+    logger = arguments["logger"]
     return {
-        "data": data,
-        "model": {"widths": widths, "components": components},
-        "optimizer": {"lr": lr},
-        "trainer": trainer,
+        "data": source | {key: arguments[key] for key in DATA_KEYS if key in arguments},
+        "model": {"widths": arguments["widths"], "components": arguments["components"]},
+        "optimizer": {"lr": arguments["lr"]},
+        "trainer": arguments.get("trainer", {}),
         "logger": logger if isinstance(logger, dict) else {"kind": logger},
-        "minutes": minutes,
-        "seed": seed,
+        **{key: arguments.get(key) for key in RUN_KEYS},
     }
-
-
-def _report(folder: Path, data: ImageDataModule | PathDataModule) -> None:
-    if previews := sorted((folder / "previews").glob("*.png")):
-        print(f"Preview:   {previews[-1]}")
-    if (folder / "model").is_dir():
-        print(f"Results:   {folder}")
-        if isinstance(data, ImageDataModule):
-            print(f"Draw more: {command_line('revgen', 'sample', f'model={folder}')}")
-        else:
-            print(f"In Python: revgen.load({str(folder)!r}).chain(systems)")
-
-
-@contextlib.contextmanager
-def _quiet_lightning() -> Iterator[None]:
-    """Hide Lightning's banners, and its advice on choices that are deliberate here."""
-    loggers = [logging.getLogger(f"lightning.{name}") for name in ("pytorch", "fabric")]
-    levels = [logger.level for logger in loggers]
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", PossibleUserWarning)
-        warnings.filterwarnings("ignore", "Experiment logs directory")
-        warnings.filterwarnings("ignore", category=FutureWarning, module="lightning")
-        try:
-            for logger in loggers:
-                logger.setLevel(logging.WARNING)
-            yield
-        finally:
-            for logger, level in zip(loggers, levels, strict=True):
-                logger.setLevel(level)

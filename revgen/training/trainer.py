@@ -2,7 +2,6 @@
 
 import inspect
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
@@ -11,80 +10,106 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from revgen.core.devices import choose_device, has_fast_bfloat16
 from revgen.errors import RevgenError, check_integer, check_keys, check_number
-from revgen.training.callbacks import LONGEST_GAP_SECONDS, SNAPSHOTS, Progress, Snapshots
-from revgen.training.loggers import local_loggers
+from revgen.training import ranks
+from revgen.training.callbacks import Best, Clock, Progress
+from revgen.training.folder import Run
 from revgen.training.module import check_precision
+from revgen.training.settings import group, limits, names_code
+from revgen.training.snapshots import Snapshots
 
 DEFAULT_MINUTES = 3
 TRAINER_KEYS = tuple(inspect.signature(Trainer).parameters)
 
 
-def make_trainer(
-    folder: Path, minutes: float | None, arguments: dict[str, Any], small: bool
-) -> Trainer:
-    """A Trainer that writes to `folder`. Arguments that are None take revgen's default.
+def make_trainer(run: Run, objects: dict[str, Any], small: bool) -> tuple[Trainer, Snapshots]:
+    """A Trainer without loggers. Its time limit and precision go into the run's settings.
 
-    A `small` network gains nothing from a GPU or from bfloat16.
+    Args:
+        run: Its `trainer.` settings are the arguments. Those that are None take revgen's default.
+        objects: The caller's arguments that are not plain values, such as callbacks.
+        small: Whether the network is too small to gain from a GPU or from bfloat16.
     """
-    check_keys(arguments, TRAINER_KEYS, "trainer.")
-    given = {key: value for key, value in arguments.items() if value is not None}
+    given = _arguments(run, objects)
     accelerator = given.pop("accelerator", "auto")
     device = choose_device(
         {"auto": "cpu" if small else None, "gpu": "cuda"}.get(str(accelerator), accelerator)
     )
-
     extra = given.pop("callbacks", [])
-    callbacks: list[Callback] = list(extra) if isinstance(extra, list | tuple) else [extra]
-    if not all(isinstance(callback, Callback) for callback in callbacks):
+    extra = list(extra) if isinstance(extra, list | tuple) else [extra]
+    if not all(isinstance(callback, Callback) for callback in extra):
         raise RevgenError("trainer.callbacks must be a list of Lightning callbacks.")
-    callbacks.append(Snapshots(folder, checkpoints=given.pop("enable_checkpointing", True)))
-    if given.pop("enable_progress_bar", True):
-        callbacks.append(Progress())
+    interval = given.get("val_check_interval")
 
-    defaults = {
-        "accelerator": device.type,
-        "devices": 1,
-        "precision": "bf16-mixed" if has_fast_bfloat16(device) and not small else "32-true",
-        "default_root_dir": folder,
-        "logger": local_loggers(folder),
-        "log_every_n_steps": 10,
-        "callbacks": callbacks,
-        "enable_checkpointing": any(isinstance(c, Checkpoint) for c in callbacks),
-        "enable_progress_bar": any(isinstance(c, ProgressBar) for c in callbacks),
-        "enable_model_summary": False,
-        "num_sanity_val_steps": 0,
-        **_limits(minutes, given),
-    }
     try:
+        clock = Clock(_duration(run, given.pop("max_time", None)))
+        own_validation = interval is None and "check_val_every_n_epoch" not in given
+        snapshots = Snapshots(run, clock, given.pop("enable_checkpointing", True), own_validation)
+        bar = [Progress()] if given.pop("enable_progress_bar", True) and ranks.is_first() else []
+        defaults = {
+            **ranks.launched(),
+            "accelerator": device.type,
+            "precision": "bf16-mixed" if has_fast_bfloat16(device) and not small else "32-true",
+            "default_root_dir": run.folder,
+            "logger": False,
+            "log_every_n_steps": 10,
+            "callbacks": [clock, Best(), snapshots, *bar, *extra],
+            "enable_checkpointing": any(isinstance(c, Checkpoint) for c in extra),
+            "enable_progress_bar": any(isinstance(c, ProgressBar) for c in extra),
+            "enable_model_summary": False,
+            "num_sanity_val_steps": 0,
+        }
+        if own_validation:
+            defaults |= {"val_check_interval": 1, "check_val_every_n_epoch": None}
+        elif interval is not None and not isinstance(interval, float):
+            defaults["check_val_every_n_epoch"] = None
         trainer = Trainer(**{**defaults, **given})
     except (MisconfigurationException, TypeError, ValueError) as error:
         raise RevgenError(f"Lightning refused the trainer's arguments: {error}") from error
     check_precision(trainer)
-    if trainer.world_size > 1:
-        raise RevgenError(
-            "A run trains on one device. Set trainer.devices=1 and trainer.num_nodes=1."
-        )
-    return trainer
+    _check_processes(trainer, timed_validation=not isinstance(interval, int | float | None))
+    if trainer.precision == "bf16-mixed" and not has_fast_bfloat16(device):
+        print("This machine emulates bfloat16, slowly. trainer.precision=32-true is faster.")
+    run.settings["trainer.precision"] = trainer.precision
+    return trainer, snapshots
 
 
-def _limits(minutes: float | None, given: dict[str, Any]) -> dict[str, Any]:
-    """The time limit, and a validation schedule that suits the run's length."""
+def _arguments(run: Run, objects: dict[str, Any]) -> dict[str, Any]:
+    arguments = group(run.settings, "trainer")
+    check_keys(arguments, TRAINER_KEYS, "trainer.")
+    for key in filter(lambda key: names_code(arguments[key]), list(arguments)):
+        arguments[key] = objects.get(key)
+        if arguments[key] is None:
+            print(f"The run had trainer.{key}, which is code and so is left out. Give it again.")
+    given = {key: value for key, value in arguments.items() if value is not None}
     for key in ("max_steps", "max_epochs", "accumulate_grad_batches"):
         check_integer(f"trainer.{key}", given.get(key, 1), 1)
-    if minutes is None and not given.keys() & {"max_steps", "max_epochs", "max_time"}:
-        minutes = DEFAULT_MINUTES
+    return given
 
-    limits: dict[str, Any] = {}
-    interval: timedelta | int | None = None
-    if minutes is not None:
-        check_number("minutes", minutes, 0.001, 10**6)
-        if "max_time" in given:
-            raise RevgenError("minutes and trainer.max_time are the same limit. Give only one.")
-        limits["max_time"] = timedelta(minutes=minutes)
-        interval = min(limits["max_time"] / SNAPSHOTS, timedelta(seconds=LONGEST_GAP_SECONDS))
-    elif "max_steps" in given:
-        interval = max(1, given["max_steps"] // SNAPSHOTS) * given.get("accumulate_grad_batches", 1)
-    interval = given.get("val_check_interval", interval)
-    if interval and not isinstance(interval, float) and "check_val_every_n_epoch" not in given:
-        limits |= {"val_check_interval": interval, "check_val_every_n_epoch": None}
-    return limits
+
+def _duration(run: Run, max_time: Any) -> Any:
+    if not limits(run.settings):
+        run.settings["minutes"] = DEFAULT_MINUTES
+    if (minutes := run.settings["minutes"]) is None:
+        return max_time
+    check_number("minutes", minutes, 0.001, 10**6)
+    if max_time is not None:
+        raise RevgenError("minutes and trainer.max_time are the same limit. Give only one.")
+    return timedelta(minutes=minutes)
+
+
+def _check_processes(trainer: Trainer, timed_validation: bool) -> None:
+    if getattr(trainer.strategy, "_start_method", "popen") != "popen":
+        raise RevgenError(
+            "Several devices need a process each. Use trainer.strategy=ddp, from the command line "
+            "or a script, and not from a notebook."
+        )
+    if trainer.world_size == 1 and not ranks.is_first():
+        raise RevgenError(
+            "This is one of several processes that a launcher started, but the run has one device. "
+            "Set trainer.devices and trainer.num_nodes to match, or launch one process."
+        )
+    if trainer.world_size > 1 and timed_validation:
+        raise RevgenError(
+            "Each device would time validation by its own clock. Give trainer.val_check_interval "
+            "in batches, or leave it out."
+        )

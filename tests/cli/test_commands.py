@@ -1,6 +1,7 @@
 import json
 import os
 import shlex
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +15,7 @@ from PIL import Image
 import revgen
 from revgen.cli import main
 from tests.models import random_images
+from tests.training.runs import column, config
 
 pytest.importorskip("hydra")
 SMOKE = ["train", "experiment=smoke", "data.size=4", "trainer.max_steps=2"]
@@ -24,8 +26,8 @@ def python(*arguments, **options):
     return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, **options)
 
 
-def config(folder):
-    return yaml.safe_load(Path(folder, "config.yaml").read_text(encoding="utf-8"))
+def interrupt(*_):
+    signal.raise_signal(signal.SIGINT)
 
 
 def test_a_run_prints_a_command_that_samples_from_it(capsys):
@@ -48,6 +50,38 @@ def test_paths_are_taken_literally(name, saved_model):
     saved_model.rename(name)
     main(["sample", f"model={name}", "n=1", "exact=true", f"out=~/{name}"])
     assert (Path.home() / name / "grid.png").is_file()
+
+
+def test_the_printed_command_resumes_and_builds_nothing_from_the_folder(capsys, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(revgen.ReversalModule, "on_train_batch_start", interrupt)
+        with pytest.raises(SystemExit):
+            main([*SMOKE, "optimizer.lr=0.001", "out=my run, (1)"])
+    _, *command = shlex.split(capsys.readouterr().out.split("Resume:")[1])
+    saved = config("my run, (1)")
+    saved["trainer"]["callbacks"] = [{"_target_": "os.mkdir", "path": "ran"}]
+    saved["trainer"]["default_root_dir"] = "${oc.env:NOT_SET}"
+    Path("my run, (1)/config.yaml").write_text(yaml.safe_dump(saved))
+
+    main([*command, "optimizer.lr=0.006"])
+    assert "trainer.callbacks, which is code" in capsys.readouterr().out
+    assert not Path("ran").exists()
+    assert config("my run, (1)") == saved | {"optimizer": {"lr": 0.006}}
+    assert list(column("my run, (1)", "val/loss")) == [0, 1]
+
+
+def test_a_systems_run_is_extended_from_its_folder_alone():
+    main(["train", "experiment=moons", "trainer.max_steps=2", "previews=0", "out=run"])
+    main(["train", "resume=run", "trainer.max_steps=4"])
+    assert list(column("run", "val/loss")) == [1, 3]
+
+
+def test_a_finished_run_is_refused_before_torch_is_imported():
+    main([*SMOKE, "out=run"])
+    done = python("-X", "importtime", "-m", "revgen", *SMOKE, "out=run")
+    assert done.returncode == 1
+    assert "a finished run" in done.stderr
+    assert "torch" not in {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
 
 
 def test_a_folder_of_colour_images_trains():
@@ -103,8 +137,12 @@ def test_a_sweep_gives_a_run_and_a_metric_for_each_job(monkeypatch):
     main([*SMOKE, "seed=1,2", "out=sweep", "-m"])
     assert [config(f"sweep/{i}")["seed"] for i in range(2)] == [1, 2]
     for i, job in enumerate(jobs):
-        last_row = Path(f"sweep/{i}/metrics.csv").read_text().splitlines()[-1]
-        assert job.return_value == pytest.approx(float(last_row.split(",")[-1]))
+        assert job.return_value == pytest.approx(column(f"sweep/{i}", "val/loss")[1])
+
+
+def test_a_sweep_of_runs_on_several_devices_is_refused():
+    with pytest.raises(SystemExit, match="would start the whole sweep"):
+        main([*SMOKE, "trainer.devices=2", "seed=1,2", "-m"])
 
 
 @pytest.mark.parametrize(
@@ -133,8 +171,16 @@ def test_a_sweep_gives_a_run_and_a_metric_for_each_job(monkeypatch):
         ("train trainer.precision=8", "Lightning refused"),
         ("train trainer.precision=bf16-true", "Use bf16-mixed"),
         ("train trainer.accelerator=mps", "Choose cpu or cuda"),
-        ("train trainer=cpu trainer.devices=2", "one device"),
-        ("train data.path=nowhere", "no folder nowhere"),
+        ("train trainer=cpu trainer.devices=2 trainer.strategy=ddp_spawn", "trainer.strategy=ddp"),
+        ("train trainer=cpu trainer.devices=2 data.batch_size=1", "shared by 2 devices"),
+        ("train resume=saved", "use init="),
+        ("train init=nowhere", "no model at"),
+        ("train init=saved data.size=8", "has data.size=6"),
+        ("train init=saved model.widths=[4]", "has model.widths=[8, 12]"),
+        ("train init=saved experiment=moons", "image model on images"),
+        ("train experiment=moons data.flip=true", "data.flip is for images"),
+        ("train save_minutes=0", "save_minutes=0 is not possible"),
+        ("train data.path=nowhere", "nowhere"),
         ("train data.path=", "is empty"),
         ("train data=mnist data.path=saved", "Give only one"),
         ("train data.root=saved", "Add data=fashion_mnist"),
@@ -195,6 +241,7 @@ def test_wandb_without_a_key_records_offline_and_never_prompts():
         at += 7 + length
     run = next(record.run for record in records if record.HasField("run"))
     assert (run.project, run.entity, run.display_name) == ("shoes", "team", "007")
+    assert run.run_id == json.loads(Path("run/run.json").read_text())["id"]
     assert (list(run.tags), run.run_group) == (["a", "1"], "été, 2024")
     keys = {(item.nested_key or [item.key])[0] for r in records for item in r.history.item}
     assert keys >= {"train/loss", "val/loss", "samples"}

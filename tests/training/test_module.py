@@ -3,6 +3,7 @@
 import pytest
 import torch
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import revgen
@@ -24,13 +25,15 @@ def flat(model):
     return torch.cat([p.detach().flatten() for p in model.parameters()])
 
 
-def fit(data=None, **arguments):
+def fit(data=None, callbacks=(), ckpt_path=None, **arguments):
     module, record = (
         revgen.ReversalModule(revgen.ImageModel.for_images(IMAGES, [8]), lr=0.01),
         Record(),
     )
-    trainer = Trainer(accelerator="cpu", callbacks=[record], enable_progress_bar=False, **arguments)
-    trainer.fit(module, data or revgen.ImageDataModule(IMAGES, batch_size=4))
+    trainer = Trainer(
+        accelerator="cpu", callbacks=[record, *callbacks], enable_progress_bar=False, **arguments
+    )
+    trainer.fit(module, data or revgen.ImageDataModule(IMAGES, batch_size=4), ckpt_path=ckpt_path)
     return module, record, trainer
 
 
@@ -72,6 +75,13 @@ def test_other_precisions_train(precision):
     assert record.weights[-1].isfinite().all()
     assert not torch.equal(record.weights[0], record.weights[-1])
     assert module.average.sample(2).shape == (2, 1, 4, 4)
+
+
+def test_a_users_trainer_resumes_its_own_checkpoint():
+    save = ModelCheckpoint("kept", "{step}", every_n_train_steps=3, save_top_k=-1)
+    whole = fit(max_steps=8, callbacks=[save])[0]
+    resumed = fit(max_steps=8, ckpt_path="kept/step=3.ckpt")[0]
+    assert torch.equal(flat(whole.average), flat(resumed.average))
 
 
 def test_a_precision_below_float32_is_refused():

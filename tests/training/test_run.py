@@ -1,33 +1,21 @@
-import csv
-import signal
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
-import yaml
-from lightning.pytorch.callbacks import LambdaCallback, Timer
+from lightning.pytorch.callbacks import LambdaCallback
+from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import revgen
 from revgen import RevgenError
-from revgen.training.trainer import make_trainer
-from tests.models import random_images
-
-IMAGES = random_images(100, (3, 4, 6))
-
-
-def train(data=IMAGES, **options):
-    return revgen.train(data, **{"widths": [8], "out": "run", "accelerator": "cpu", **options})
-
-
-def column(folder, name):
-    with Path(folder, "metrics.csv").open() as file:
-        return {int(row["step"]): float(row[name]) for row in csv.DictReader(file) if row[name]}
+from tests.models import random_images, random_model
+from tests.training.runs import IMAGES, before_step, column, config, minute_a_step, same, train
 
 
 def test_the_held_out_loss_falls_and_is_taken_at_the_end(trained_run):
     losses = column(trained_run, "val/loss")
-    assert list(losses) == [59, 119, 179, 239, 299]
+    assert losses.keys() >= {59, 119, 179, 239, 299}
     assert losses[299] < 0.9 * losses[59]
 
 
@@ -37,7 +25,7 @@ def test_a_run_writes_its_dashboards_previews_and_checkpoint(trained_run, traine
     assert logged == pytest.approx(column(trained_run, "train/loss"))
     assert len(events.Images("samples")) > 1
     assert len(list(trained_run.glob("previews/*.png"))) == 5
-    assert yaml.safe_load((trained_run / "config.yaml").read_text())["data"]["size"] == 12
+    assert config(trained_run)["data"]["size"] == 12
     checkpoint = torch.load(trained_run / "checkpoints/last.ckpt", "cpu", weights_only=True)
     assert checkpoint["global_step"] == 300
     for name, weight in trained.state_dict().items():
@@ -46,7 +34,7 @@ def test_a_run_writes_its_dashboards_previews_and_checkpoint(trained_run, traine
 
 def test_a_seed_fixes_the_weights_whatever_the_validation():
     first = train(max_steps=6, out="a").state_dict()
-    again = train(max_steps=6, out="b", val_check_interval=4).state_dict()
+    again = train(max_steps=6, out="b", val_check_interval=4, previews=2).state_dict()
     other = train(max_steps=6, out="c", seed=1).state_dict()
     assert all(torch.equal(first[name], again[name]) for name in first)
     assert not torch.equal(first["ladder.tail.mix.weight"], other["ladder.tail.mix.weight"])
@@ -61,18 +49,24 @@ def test_max_steps_counts_updates():
 
 
 @pytest.mark.parametrize(
-    ("minutes", "arguments", "seconds"),
-    [(None, {}, [180]), (None, {"max_steps": 9}, []), (2, {"max_steps": 9}, [120])],
+    ("arguments", "steps"),
+    [({}, 3), ({"max_steps": 9}, 9), ({"minutes": 2, "max_steps": 9}, 2)],
+    ids=str,
 )
-def test_max_steps_lifts_only_the_default_time_limit(minutes, arguments, seconds):
-    callbacks = make_trainer(Path("run"), minutes, arguments).callbacks
-    assert [c.time_remaining() for c in callbacks if isinstance(c, Timer)] == seconds
+def test_max_steps_lifts_only_the_default_time_limit(arguments, steps, monkeypatch):
+    train(callbacks=[minute_a_step(monkeypatch)], **arguments)
+    assert max(column("run", "val/loss")) == steps - 1
 
 
 @pytest.mark.parametrize(("fast", "precision"), [(True, "bf16-mixed"), (False, "32-true")])
-def test_bfloat16_is_used_only_where_it_is_fast(fast, precision, monkeypatch):
+def test_automatic_choices_are_made_once(fast, precision, monkeypatch):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: fast)
-    assert make_trainer(Path("run"), 1, {"accelerator": "cpu"}).precision == precision
+    train(max_steps=1, precision=None, batch_size=None)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: not fast)
+    monkeypatch.setattr("revgen.training.datamodule.BATCH", {"cpu": (5, 2**16)})
+    revgen.train(IMAGES, resume="run", max_steps=2)
+    assert config("run")["trainer"]["precision"] == precision
+    assert config("run")["data"].items() >= {"batch_size": 64, "size": [4, 6]}.items()
 
 
 def test_one_image_trains_for_a_time_into_a_new_folder_each_time(capsys):
@@ -82,27 +76,51 @@ def test_one_image_trains_for_a_time_into_a_new_folder_each_time(capsys):
     assert " left" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupted_run_keeps_its_model_and_fails(number):
-    handler = signal.getsignal(signal.SIGINT)
-    stop = LambdaCallback(
-        on_train_batch_start=lambda t, *_: t.global_step == 2 and signal.raise_signal(number)
+def test_fine_tuning_starts_from_the_model_and_takes_its_shape_and_the_new_classes():
+    names = ("007", "=1+1", "été, 2024")
+    for name, images in zip(names, random_images(6, (9, 9, 3)).reshape(3, 2, 9, 9, 3), strict=True):
+        Path("new", name).mkdir(parents=True)
+        for i, pixels in enumerate(images):
+            Image.fromarray(pixels).save(f"new/{name}/{i}.png")
+    (old := random_model((1, 6, 6), classes=("cat", "=1+1"))).save("old")
+    new = revgen.train("new", init="old", max_steps=1, lr=1e-8, accelerator="cpu", out="run")
+    assert (new.shape, new.widths, new.classes) == ((1, 6, 6), (8, 12), names)
+    torch.testing.assert_close(new.state_dict(), old.with_classes(names).state_dict())
+    assert revgen.train("new", labels=False, max_steps=1).classes == ()
+
+
+def test_the_best_model_is_exported_once_the_held_out_loss_has_clearly_worsened(capsys):
+    def spoil(trainer, module):
+        for weight in module.average.parameters():
+            weight.data += 0.3
+
+    model = train(max_steps=10, callbacks=[before_step(9, spoil)], val_check_interval=2)
+    losses = column("run", "val/loss")
+    assert f"best one, of step {min(losses, key=losses.get) + 1}" in capsys.readouterr().out
+    assert same(model, "run")
+    assert same("run", "run/checkpoints/best")
+    assert not same("run", "run/checkpoints/last")
+
+
+def test_a_slight_rise_of_the_held_out_loss_leaves_the_last_model(monkeypatch):
+    def loss(module, *_):
+        return torch.tensor(1 + 0.001 * module.global_step)
+
+    monkeypatch.setattr(revgen.ReversalModule, "held_out_loss", loss)
+    train(max_steps=10)
+    assert same("run", "run/checkpoints/last")
+    assert not same("run", "run/checkpoints/best")
+
+
+def test_an_epoch_shows_each_image_once_and_mirrors_about_half():
+    data = revgen.ImageDataModule(random_images(400, (1, 2, 3)), batch_size=1, flip=True)
+    images = data.images.train
+    shown = [batch.numpy().tobytes() for batch in data.train_dataloader()]
+    plain, mirrored = (
+        {x.tobytes() for x in part} & {*shown} for part in (images, np.flip(images, -1))
     )
-    with pytest.raises(SystemExit) as stopped:
-        train(max_steps=1000, callbacks=[stop])
-    assert stopped.value.code == 1
-    assert signal.getsignal(signal.SIGINT) == handler
-    assert revgen.load("run").sample(1).shape == (1, 3, 4, 6)
-
-
-def test_a_diverged_run_stops_and_keeps_its_last_good_model():
-    def poison(trainer, module, *_):
-        if trainer.global_step == 3:
-            module.model.ladder.tail_head.bias.data.fill_(torch.nan)
-
-    with pytest.raises(RevgenError, match="diverged"):
-        train(max_steps=10, callbacks=[LambdaCallback(on_train_batch_start=poison)])
-    assert all(weight.isfinite().all() for weight in revgen.load("run").parameters())
+    assert len(plain) + len(mirrored) == len(shown) == len(images)
+    assert 0.4 < len(mirrored) / len(shown) < 0.6  # four standard errors
 
 
 def test_a_name_that_is_also_a_folder_is_refused():

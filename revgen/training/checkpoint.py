@@ -1,0 +1,98 @@
+"""A run's checkpoint, which is Lightning's, and the models that are exported from it."""
+
+import io
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+from revgen.errors import RevgenError
+from revgen.learned import files
+from revgen.output import write_whole
+
+FORMAT_VERSION = 1
+LAST = Path("checkpoints", "last.ckpt")
+CLEARLY_WORSE = 0.02
+"""A rise of the held-out loss, as a share of its lowest value, or of 1 if that is larger."""
+
+Checkpoint = dict[str, Any]
+
+
+def take(trainer: Trainer, **extra: Any) -> Checkpoint:
+    """The state of training. `trainer.save_checkpoint` is not atomic, and hides some failures."""
+    state = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+    return state | {"format_version": FORMAT_VERSION, **extra}
+
+
+def write(folder: Path, state: Checkpoint) -> None:
+    """Replace the run's checkpoint."""
+    torch.save(state, buffer := io.BytesIO())  # On a full disk, torch's own errors name no cause.
+    write_whole(folder / LAST, buffer.getvalue())
+
+
+def read(folder: Path) -> Checkpoint | None:
+    """The run's checkpoint, if it has one. Only tensors and plain values are accepted."""
+    if not (path := folder / LAST).is_file():
+        return None
+    cure = f"or start a new run from its model, with init={folder}"
+    try:
+        state = torch.load(path, "cpu", weights_only=True)
+        version = state["format_version"]
+    except Exception as error:  # A damaged pickle can raise nearly anything.
+        raise RevgenError(f"The checkpoint {path} is damaged. Copy it again, {cure}") from error
+    if version != FORMAT_VERSION:
+        raise RevgenError(
+            f"The checkpoint {path} has format {version}, and this revgen reads format "
+            f"{FORMAT_VERSION}. Upgrade revgen, {cure}"
+        )
+    return state
+
+
+def restore_counters(trainer: Trainer, state: Checkpoint) -> None:
+    """Have the trainer begin a fresh epoch at the checkpoint's update.
+
+    Lightning's own return into the middle of an epoch miscounts updates that fall on a validation,
+    and fails if epochs have changed their length. Batches and noise follow the update's number.
+    """
+    del state["loops"]
+    step, loop = state["global_step"], trainer.fit_loop.epoch_loop
+    loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step
+    loop._batches_that_stepped = step
+    loop.batch_progress.total.ready = step * trainer.accumulate_grad_batches
+    epochs = trainer.fit_loop.epoch_progress.current
+    epochs.processed = epochs.completed = state["epoch"]
+
+
+def has_worsened(state: Checkpoint) -> bool:
+    """Whether the held-out loss is clearly above its lowest value."""
+    if not (best := state["best"]):
+        return False
+    return best["latest"] > best["loss"] + CLEARLY_WORSE * max(1, abs(best["loss"]))
+
+
+def chosen_weights(state: Checkpoint) -> dict[str, Tensor]:
+    """The weights to sample from: the last average, unless the best one is clearly better."""
+    return state["best"]["weights"] if has_worsened(state) else _average(state)
+
+
+def export(folder: Path, state: Checkpoint) -> None:
+    """Write `model/`, and beside a checkpoint both of the models that it is chosen from."""
+    if (folder / LAST).exists():
+        files.write(folder / LAST.with_name("last"), state["model"], _average(state))
+        if state["best"]:
+            files.write(folder / LAST.with_name("best"), state["model"], state["best"]["weights"])
+    files.write(folder / "model", state["model"], chosen_weights(state))
+
+
+def keep_model(folder: Path, state: Checkpoint) -> Path:
+    """Write a finished run's model to where further training leaves it alone."""
+    if not (kept := folder / f"model_step{state['global_step']}").exists():
+        files.write(kept, state["model"], chosen_weights(state))
+    return kept
+
+
+def _average(state: Checkpoint) -> dict[str, Tensor]:
+    weights = state["state_dict"].items()
+    return {k.removeprefix("average."): w for k, w in weights if k.startswith("average.")}

@@ -1,0 +1,163 @@
+"""A run's folder: whether a command starts a run there or continues one, and who may write.
+
+Nothing here imports torch, so that a refusal comes at once.
+"""
+
+import contextlib
+import dataclasses
+import json
+import secrets
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import filelock
+import yaml
+
+from revgen.errors import RevgenError
+from revgen.output import command_line, unused_folder, write_whole
+from revgen.training import ranks
+from revgen.training.settings import Settings, amend, flatten, names_code, nest
+
+CONFIG, RECORD, LOCK = "config.yaml", "run.json", ".lock"
+
+
+@dataclasses.dataclass
+class Record:
+    """What `run.json` holds.
+
+    Attributes:
+        command: The settings that the run was started with, before any automatic choice.
+        data: The fingerprint of its data.
+        id: Its name on dashboards.
+    """
+
+    command: Settings
+    data: str | None = None
+    id: str = dataclasses.field(default_factory=lambda: secrets.token_hex(8))
+    finished: bool = False
+
+
+@dataclasses.dataclass
+class Run:
+    """A run that is about to start or to continue.
+
+    Attributes:
+        settings: Those in force. Automatic choices are None until they are made.
+        given: The settings that the caller chose, as against defaults and saved ones.
+    """
+
+    folder: Path
+    record: Record
+    settings: Settings
+    given: Settings
+
+    def resume_command(self, *keys: str) -> str:
+        """What to type to continue the run."""
+        if self.settings.get("data.name") or self.settings.get("data.path"):
+            return command_line("revgen", "train", f"resume={self.folder}", *keys)
+        arguments = "".join(f", {key.partition('.')[2] or key}" for key in keys)
+        return f"the same call in Python, with resume={str(self.folder)!r}{arguments}"
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep every other run out of the folder."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with _lock(self.folder):
+            if (record := _read_record(self.folder)) and record != self.record:
+                raise RevgenError(f"Another run has just used {self.folder}. Name a new folder.")
+            yield
+
+    def save(self) -> None:
+        """Write the record, and then the settings."""
+        record = json.dumps(dataclasses.asdict(self.record), indent=2) + "\n"
+        config = yaml.safe_dump(nest(self.settings), allow_unicode=True, sort_keys=False)
+        write_whole(self.folder / RECORD, record.encode())
+        write_whole(self.folder / CONFIG, config.encode())
+
+
+def plan(
+    config: Mapping[str, Any], defaults: Mapping[str, Any], typed: Collection[str] = ()
+) -> Run:
+    """The run that a config asks for. Nothing is written yet.
+
+    Args:
+        config: Laid out as `configs/train.yaml`.
+        defaults: The config of a caller who chose nothing.
+        typed: Keys and groups that were chosen, though they may hold their defaults.
+    """
+    settings, unchosen = flatten(config), flatten(defaults)
+    out, resume = settings.pop("out"), settings.pop("resume")
+    given = {
+        key: value
+        for key, value in settings.items()
+        if value is not None and (value != unchosen.get(key) or {key, key.split(".")[0]} & {*typed})
+    }
+    named = out if resume is None else resume
+    folder = unused_folder(None, "runs") if named is None else Path(str(named)).expanduser()
+    record = _read_record(folder)
+    if ranks.is_first() and (folder / LOCK).exists():
+        _lock(folder).lock.release()
+
+    if resume is None and record is None:
+        if ranks.is_first():  # The others may find the first one's files.
+            unused_folder(folder, ignored=(LOCK, f".{RECORD}.partial"))
+        return Run(folder, Record(dict(settings)), settings, given)
+    if record is None:
+        raise RevgenError(
+            f"There is no run at {folder}: it has no {RECORD}. Give the folder that `revgen train` "
+            "printed. To train on from a model alone, use init=."
+        )
+    if resume is None:
+        _check_same_command(folder, record, settings)
+        given = {key: value for key, value in given.items() if names_code(value)}
+    elif out is not None and Path(out).expanduser().resolve() != folder.resolve():
+        raise RevgenError("A resumed run stays in its folder. Leave out `out`, or resume a copy.")
+    return Run(folder, record, amend(settings | _read_settings(folder, record), given), given)
+
+
+def _check_same_command(folder: Path, record: Record, settings: Settings) -> None:
+    keys = settings | record.command
+    others = [key for key in keys if settings.get(key) != record.command.get(key)]
+    if others or record.finished:
+        kind = f"a run with another {others[0]}" if others else "a finished run"
+        raise RevgenError(
+            f"{folder} is not empty: it holds {kind}, and revgen overwrites nothing. Name a new "
+            f"folder, or {'extend' if record.finished else 'continue'} that run with resume=."
+        )
+
+
+def _lock(folder: Path) -> filelock.AcquireReturnProxy:
+    """The system's own lock, which ends with its process."""
+    try:
+        return filelock.FileLock(folder / LOCK).acquire(blocking=False)
+    except filelock.Timeout:
+        raise RevgenError(
+            f"Another process is training in {folder}. Stop it first, or name another folder."
+        ) from None
+
+
+def _read_record(folder: Path) -> Record | None:
+    if not (folder / RECORD).is_file():
+        return None
+    with _reading(folder / RECORD):
+        record = Record(**json.loads((folder / RECORD).read_bytes()))
+        return dataclasses.replace(record, command=dict(record.command))
+
+
+def _read_settings(folder: Path, record: Record) -> Settings:
+    if not (folder / CONFIG).is_file():
+        return record.command
+    with _reading(folder / CONFIG):
+        return flatten(yaml.safe_load((folder / CONFIG).read_bytes()))
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, TypeError, ValueError, yaml.YAMLError) as error:
+        raise RevgenError(
+            f"{path} is damaged, or this revgen did not write it. Copy it again, or name another "
+            "folder."
+        ) from error

@@ -1,0 +1,140 @@
+"""When a run validates, previews, saves and stops: between updates, and on all ranks at once."""
+
+import io
+import signal
+import sys
+import threading
+import time
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+
+from revgen.errors import RevgenError
+from revgen.output import write_whole
+from revgen.training import checkpoint
+from revgen.training.callbacks import Clock
+from revgen.training.folder import Run
+from revgen.training.loggers import flush, log_picture
+from revgen.training.module import Diverged
+from revgen.training.settings import limits
+
+PREVIEWS = 5
+SAVE_MINUTES = 1
+LONGEST_PREVIEW_GAP_SECONDS = 600
+UPDATES_PER_VALIDATION_BATCH = 50
+"""This spacing keeps validation near 1% of a run, and makes it frequent on few images."""
+SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
+SAME_KEYPRESS_SECONDS = 1
+"""Launchers pass Ctrl-C on to a process that has had it already."""
+
+
+class Snapshots(Callback):
+    """Decides after each update what is due, and does it before the next, once validation is over.
+
+    Attributes:
+        state: The latest checkpoint that was taken or restored.
+    """
+
+    def __init__(self, run: Run, clock: Clock, checkpoints: bool, validates: bool) -> None:
+        self.run, self.clock, self.checkpoints, self.validates = run, clock, checkpoints, validates
+        self.state: checkpoint.Checkpoint | None = None
+        self.signal, self.signal_time = 0, 0.0
+        self.stop, self.save_due, self.preview_due = 0, False, False
+
+    def on_load_checkpoint(self, trainer: Trainer, module: Any, state: dict[str, Any]) -> None:
+        self.state = state
+        checkpoint.restore_counters(trainer, state)
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        self.step = trainer.global_step
+        if trainer.strategy.reduce_boolean_decision(
+            trainer.strategy.broadcast(self.step) != self.step, all=False
+        ):
+            raise RevgenError(f"The machines see different files in {self.run.folder}. Share it.")
+        self.marks = self._marks(*self._agree(trainer, module)[:2])
+        if threading.current_thread() is threading.main_thread():
+            for number in SIGNALS:  # Lightning puts the earlier handlers back.
+                if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                    signal.signal(number, self._notice)
+        if trainer.received_sigterm:
+            raise SystemExit(128 + signal.SIGTERM)
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
+        validate = False
+        if trainer.global_step > self.step:
+            self.step = trainer.global_step
+            progress, seconds, self.stop = self._agree(trainer, module)
+            before, self.marks = self.marks, self._marks(progress, seconds)
+            self.preview_due = self.marks[1:] != before[1:] and not module.skipped
+            self.save_due = (self.marks != before and not module.skipped) or self.stop > 0
+            trainer.should_stop |= progress >= 1  # Lightning then validates the final weights.
+            gap = UPDATES_PER_VALIDATION_BATCH * max(1, int(sum(trainer.num_val_batches)))
+            validate = self.preview_due or self.step % gap == 0
+        if self.validates:  # Lightning's timed validation would let each rank read its own clock.
+            trainer.val_check_batch = 1 if validate else sys.maxsize
+
+    def on_train_batch_start(self, trainer: Trainer, module: Any, *_: Any) -> None:
+        if self.save_due:
+            self._save(trainer, module, finished=False)
+        if self.stop:
+            raise SystemExit(128 + self.stop)
+        if self.preview_due:
+            self._preview(trainer, module)
+        self.save_due = self.preview_due = False
+
+    def on_train_end(self, trainer: Trainer, module: Any) -> None:
+        if module.skipped >= trainer.global_step > 0:
+            raise Diverged(trainer.global_step)
+        if trainer.global_step > 0:
+            self._save(trainer, module, finished=True)
+            self._preview(trainer, module)
+        trainer.strategy.barrier()
+
+    def _notice(self, number: int, frame: Any) -> None:
+        if not self.signal:
+            self.signal, self.signal_time = number, time.monotonic()
+        elif (
+            number == signal.SIGINT and time.monotonic() - self.signal_time > SAME_KEYPRESS_SECONDS
+        ):
+            raise KeyboardInterrupt
+
+    def _agree(self, trainer: Trainer, module: Any) -> tuple[float, float, int]:
+        """The progress and the time by the first rank's clock, and any rank's signal."""
+        values = [module.progress, self.clock.time_elapsed()] if trainer.is_global_zero else [0, 0]
+        values.append(self.signal)
+        if trainer.world_size > 1:
+            shared = torch.tensor(values, dtype=torch.float64, device=module.device)
+            values = trainer.strategy.reduce(shared, reduce_op="max").tolist()
+        return values[0], values[1], int(values[2])
+
+    def _marks(self, progress: float, seconds: float) -> tuple[float, ...]:
+        """Counts that each tick when something is due: a checkpoint, then two kinds of preview."""
+        settings = self.run.settings
+        return (
+            seconds // (60 * settings["save_minutes"]),
+            int(progress * settings["previews"]),
+            settings["previews"] and seconds // LONGEST_PREVIEW_GAP_SECONDS,
+        )
+
+    def _save(self, trainer: Trainer, module: Any, finished: bool) -> None:
+        if not all(weight.isfinite().all() for weight in module.parameters()):
+            raise Diverged(trainer.global_step)
+        self.state = checkpoint.take(
+            trainer,
+            finished=limits(self.run.settings) if finished else None,
+            seconds=self.clock.time_elapsed(),
+            loss=float(trainer.callback_metrics.get("train/loss", torch.nan)),
+        )
+        if trainer.is_global_zero:
+            if self.checkpoints:
+                checkpoint.write(self.run.folder, self.state)
+            checkpoint.export(self.run.folder, self.state)
+            flush(trainer)
+
+    def _preview(self, trainer: Trainer, module: Any) -> None:
+        if trainer.is_global_zero and self.run.settings["previews"]:
+            picture = trainer.datamodule.preview(module.average)  # type: ignore[attr-defined]
+            picture.save(png := io.BytesIO(), "PNG")
+            write_whole(self.run.folder / "previews" / f"{self.step:07d}.png", png.getvalue())
+            log_picture(trainer, "samples", picture)

@@ -1,0 +1,247 @@
+"""A run that stops goes on as if it had not."""
+
+import json
+import multiprocessing
+import random
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch.callbacks import LambdaCallback
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import revgen
+from revgen import RevgenError
+from revgen.experiments.examples import EXAMPLES
+from revgen.training.checkpoint import FORMAT_VERSION
+from tests.training.runs import (
+    IMAGES,
+    before_step,
+    checkpoint,
+    column,
+    config,
+    contents,
+    minute_a_step,
+    same,
+    stop_after,
+    stopped_run,
+    train,
+)
+
+SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
+KILLED = {"max_steps": 200, "widths": [32], "flip": True, "log_every_n_steps": 1}
+
+
+@pytest.mark.skipif("forkserver" not in multiprocessing.get_all_start_methods(), reason="slow")
+def test_twenty_kills_at_random_moments_change_no_bit(pytestconfig, monkeypatch):
+    """Every update is saved, so that many kills land in the middle of a write."""
+    monkeypatch.setenv("PYTHONPATH", str(pytestconfig.rootpath))
+    context, moments = multiprocessing.get_context("forkserver"), random.Random(0)
+    context.set_forkserver_preload(["tests.training.preload"])
+
+    def start(**options):
+        (process := context.Process(target=train, kwargs=KILLED | options)).start()
+        return process
+
+    def rows():
+        return Path("run/metrics.csv").read_text().count("\n") if Path("run/model").exists() else 0
+
+    whole = start(out="whole", previews=0, val_check_interval=7)
+    for kill in range(20):
+        process, before = start(save_minutes=1e-6, previews=9), rows()
+        while kill % 5 and rows() < before + 3 and process.is_alive():  # Some die while starting.
+            time.sleep(0.005)
+        time.sleep(moments.uniform(0, 0.1 if kill % 5 else 0.3))
+        process.kill()
+        process.join()
+        assert process.exitcode == -signal.SIGKILL
+        if Path("run/model").exists():
+            revgen.load("run")
+    assert checkpoint("run")["global_step"] > 20
+    for process in start(out=None, resume="run", save_minutes=10), whole:
+        process.join()
+        assert process.exitcode == 0
+
+    torch.testing.assert_close(
+        *(checkpoint(f)["state_dict"] for f in ("run", "whole")), atol=0, rtol=0
+    )
+    assert column("run", "train/loss") == column("whole", "train/loss")
+    assert not list(Path("run").rglob("*.partial"))
+
+
+@pytest.mark.parametrize("number", SIGNALS, ids=lambda number: number.name)
+def test_a_signal_saves_and_fails_and_says_how_to_resume(number, capsys, request):
+    before = signal.signal(number, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(number, before))
+    with pytest.raises(SystemExit) as stopped:
+        train(max_steps=1000, callbacks=[stop_after(3, number)])
+    assert stopped.value.code == 128 + number
+    assert "resume='run'" in capsys.readouterr().out
+    assert signal.getsignal(number) == signal.default_int_handler
+    assert checkpoint("run")["global_step"] == 3
+    assert revgen.load("run").sample(1).shape == (1, 3, 4, 6)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"max_steps": 20}, {"max_epochs": 2, "accumulate_grad_batches": 3}],
+    ids=["steps", "epochs"],
+)
+def test_a_moved_run_resumes_with_its_weights_and_dashboards(options):
+    whole = train(out="whole", log_every_n_steps=1, **options)
+    stopped_run(4, log_every_n_steps=1, **options)
+    Path("run").rename("moved")
+    with pytest.raises(SystemExit):
+        revgen.train(IMAGES, resume="moved", callbacks=[stop_after(11)])
+    assert same(revgen.train(IMAGES, resume="moved"), whole)
+    for name in ("train/loss", "train/lr", "val/loss"):
+        assert column("moved", name) == column("whole", name)
+        events = EventAccumulator("moved/tensorboard").Reload().Scalars(name)
+        assert [event.step for event in events] == list(column("whole", name))
+
+
+def test_a_learned_reversal_resumes_and_notices_other_systems():
+    options = {"max_steps": 6, "batch_size": 16, "previews": 0}
+    revgen.learn_reversal(*EXAMPLES["moons"](), out="whole", **options)
+    with pytest.raises(SystemExit):
+        revgen.learn_reversal(*EXAMPLES["moons"](), out="run", callbacks=[stop_after(3)], **options)
+    with pytest.raises(RevgenError, match="data are not those"):
+        revgen.learn_reversal(*EXAMPLES["section8"](), resume="run")
+    revgen.learn_reversal(*EXAMPLES["moons"](), resume="run")
+    assert same("run", "whole")
+
+
+def test_time_counts_over_resumes_and_downtime_does_not(monkeypatch):
+    whole = train(minutes=7, out="whole", callbacks=[tick := minute_a_step(monkeypatch)])
+    stopped_run(3, minutes=7, callbacks=[tick])
+    for _ in range(100):
+        tick.on_before_optimizer_step()
+    assert same(revgen.train(IMAGES, resume="run", callbacks=[tick]), whole)
+    assert checkpoint("run")["seconds"] == 7 * 60
+
+
+def test_checkpoints_follow_the_timer(monkeypatch):
+    found = set()
+
+    def look(*_):
+        found.add(Path("run/checkpoints").exists() and checkpoint("run")["global_step"])
+
+    callbacks = [minute_a_step(monkeypatch), LambdaCallback(on_train_batch_end=look)]
+    train(minutes=10, save_minutes=3, previews=0, callbacks=callbacks)
+    assert found == {False, 3, 6, 9}
+
+
+def test_the_same_call_continues_an_unfinished_run_and_no_other_call_does(capsys):
+    stopped_run(2, max_steps=4)
+    before = contents("run")
+    with pytest.raises(RevgenError, match="another seed"):
+        train(max_steps=4, seed=1, callbacks=[stop_after(9)])
+    assert contents("run") == before
+    train(max_steps=4, callbacks=[stop_after(9)])
+    assert "Resuming at step 2" in capsys.readouterr().out
+    with pytest.raises(RevgenError, match="a finished run"):
+        train(max_steps=4, callbacks=[stop_after(9)])
+
+
+def test_a_finished_run_is_left_alone_or_extended_and_keeps_its_model():
+    first = train(max_steps=4)
+    before = contents("run")
+    assert same(revgen.train(IMAGES, resume="run"), first)
+    for limit in {"max_steps": 3}, {"minutes": 0.001}:
+        with pytest.raises(RevgenError, match="has had 4 steps"):
+            revgen.train(IMAGES, resume="run", **limit)
+    assert contents("run") == before
+    assert not same(revgen.train(IMAGES, resume="run", max_steps=8), first)
+    assert same("run/model_step4", first)
+    assert checkpoint("run")["global_step"] == 8
+
+
+def test_a_kill_after_the_last_checkpoint_still_gives_the_model():
+    model = train(max_steps=2)
+    shutil.rmtree("run/model")
+    record = json.loads(Path("run/run.json").read_text())
+    Path("run/run.json").write_text(json.dumps(record | {"finished": False}))
+    train(max_steps=2)
+    assert same("run", model)
+
+
+def test_data_may_move_but_not_change(monkeypatch):
+    np.save("images.npy", IMAGES)
+    stopped_run(1, data="images.npy", max_steps=3)
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    np.save("moved.npy", IMAGES)
+    np.save("../images.npy", IMAGES[1:])
+    with pytest.raises(RevgenError, match=r"data are not those .* init="):
+        revgen.train(resume="../run")
+    revgen.train("moved.npy", resume="../run")
+    assert config("../run")["data"]["path"] == str(Path("moved.npy").absolute())
+
+
+def test_what_defines_a_run_cannot_change():
+    stopped_run(1, max_steps=3)
+    for change in {"seed": 1}, {"widths": [4]}, {"size": 8}, {"flip": True}:
+        with pytest.raises(RevgenError, match="resume cannot change"):
+            revgen.train(IMAGES, resume="run", **change)
+    with pytest.raises(RevgenError, match="stays in its folder"):
+        revgen.train(IMAGES, resume="run", out="other")
+    with pytest.raises(RevgenError, match="data from Python"):
+        revgen.train(resume="run")
+
+
+def test_the_best_model_is_measured_again_on_the_new_batches():
+    train(max_steps=3, lr=1e-8)
+    before = checkpoint("run")["best"]["loss"]
+    revgen.train(IMAGES, resume="run", max_steps=4, batch_size=3)
+    best = checkpoint("run")["best"]
+    assert best["loss"] == pytest.approx(best["latest"], rel=1e-4)
+    assert best["loss"] != pytest.approx(before, rel=1e-2)
+
+
+def test_a_run_in_progress_keeps_others_out():
+    def intrude(*_):
+        with pytest.raises(RevgenError, match="Another process"):
+            revgen.train(IMAGES, resume="run")
+        refused.append(True)
+
+    refused = []
+    train(max_steps=2, callbacks=[before_step(1, intrude)])
+    assert refused
+
+
+class Trap:
+    def __reduce__(self):
+        return Path.mkdir, (Path("ran"),)
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "message"),
+    [
+        ("checkpoints/last.ckpt", lambda p: p.write_bytes(p.read_bytes()[:999]), "is damaged"),
+        ("checkpoints/last.ckpt", lambda p: torch.save(Trap(), p), "is damaged"),
+        ("checkpoints/last.ckpt", lambda p: torch.save({"format_version": 99}, p), "Upgrade"),
+        ("checkpoints/last.ckpt", Path.unlink, "with init="),
+        ("config.yaml", lambda p: p.write_text("!!python/object/apply:os.mkdir [ran]"), "damaged"),
+        ("run.json", lambda p: p.write_text("[]"), "is damaged"),
+    ],
+)
+def test_a_damaged_run_is_refused_and_runs_no_code(name, damage, message):
+    stopped_run(1, max_steps=3, previews=0)
+    damage(Path("run", name))
+    with pytest.raises(RevgenError, match=message):
+        revgen.train(IMAGES, resume="run")
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_run_of_each_format_resumes(version, pytestconfig):
+    """Each fixture is `stopped_run(2, max_steps=4, previews=0)`, less its models and logs."""
+    shutil.copytree(pytestconfig.rootpath / f"tests/fixtures/checkpoint_v{version}", "old")
+    resumed, whole = revgen.train(IMAGES, resume="old"), train(max_steps=4)
+    # Adam's first updates are near the rate, 3e-4, whatever a machine's rounding.
+    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), atol=1e-3, rtol=1e-4)
+    assert checkpoint("old")["global_step"] == 4
