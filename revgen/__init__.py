@@ -14,6 +14,7 @@ from revgen.errors import RevgenError
 if TYPE_CHECKING:
     from revgen.core.laws import gaussian_mixture
     from revgen.core.systems import LinearSystem, NonlinearSystem, simulate
+    from revgen.data.sources import read_images
     from revgen.evaluation.checks import (
         check_affine,
         check_characteristic,
@@ -29,7 +30,8 @@ if TYPE_CHECKING:
         moments_from_score,
         score_from_moments,
     )
-    from revgen.exact.reversal import Relabelled, exact_reversal, moment_matched
+    from revgen.exact.marginals import Relabelled
+    from revgen.exact.reversal import exact_reversal, moment_matched
     from revgen.learned.loading import load
     from revgen.learned.mlp import VectorModel
     from revgen.learned.model import ImageModel
@@ -43,11 +45,13 @@ __version__ = "0.1.0"
 _HOMES = {
     "core.laws": "gaussian_mixture",
     "core.systems": "LinearSystem NonlinearSystem simulate",
+    "data.sources": "read_images",
     "evaluation.checks": "check_affine check_characteristic check_density_ratio "
     "check_one_curve check_whiteness",
     "exact.linear": "affine_model affine_noise compose "
     "gaussian_reversal moments_from_score score_from_moments",
-    "exact.reversal": "Relabelled exact_reversal moment_matched",
+    "exact.marginals": "Relabelled",
+    "exact.reversal": "exact_reversal moment_matched",
     "learned.loading": "load",
     "learned.mlp": "VectorModel",
     "learned.model": "ImageModel",

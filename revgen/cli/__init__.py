@@ -4,6 +4,7 @@ Usage: revgen COMMAND [key=value ...]
 
   train    Train a model on the demo, a named data set or your own folder
   sample   Draw images from a trained model
+  data     Show images as the model gets them, with classes and skipped files
   paper    Reproduce the paper's examples as figures and a table
 
 Examples:
@@ -20,7 +21,7 @@ import sys
 import revgen
 from revgen.errors import RevgenError, check_choice
 
-COMMANDS = ("train", "sample", "paper")
+COMMANDS = ("train", "sample", "data", "paper")
 
 
 def main(argv: list[str] | None = None) -> None:

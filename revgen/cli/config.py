@@ -1,5 +1,6 @@
 """Hydra, set up so that paths stay as typed and mistakes get short messages."""
 
+import logging
 import os
 import re
 import sys
@@ -44,6 +45,8 @@ def launch(
         state = HydraConfig.get()
         if state.mode == RunMode.MULTIRUN and plain["out"] is not None:
             plain["out"] = str(Path(plain["out"], str(state.job.num)))
+        for handler in logging.root.handlers:
+            handler.setFormatter(None)  # Hydra would sign revgen's warnings with its own name.
         return run(plain)
 
     argv = [f"revgen {name}", *(_override(argument, text_keys) for argument in arguments)]

@@ -1,1 +1,5 @@
-"""Named data sets, folders and arrays, each turned into uint8 arrays of one shape."""
+"""Folders, arrays and named data sets, each turned into uint8 images of one shape.
+
+`sources.read` picks a reader (`folder`, `arrays` or `named`), which prepares the pictures and
+returns a Collection. `arrangement` then decides its classes, split and channels.
+"""

@@ -1,57 +1,164 @@
-"""A folder of image files, at any depth."""
+"""A folder of image files, decoded once into the cache."""
 
-from concurrent.futures import ThreadPoolExecutor
+import array
+import contextlib
+import functools
+import os
+import warnings
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from numpy.typing import ArrayLike
+from PIL import Image
+from tqdm import tqdm
 
-from revgen.data.images import ImageSet, Size, choose_size, hold_out, prepare
+from revgen.data import files
+from revgen.data.arrangement import Collection
+from revgen.data.cache import Entry, cached, check_room
+from revgen.data.files import Decoded
+from revgen.data.images import Size, choose_size
+from revgen.data.listing import Listing, class_names, complaint, is_held_out, list_files
+from revgen.data.pictures import WHITE_16, pixel_art_notes, turn_upright
+from revgen.data.pixels import digest, with_channels
 from revgen.errors import RevgenError
+from revgen.output import PathLike
 
-HELD_OUT_NAMES = {"val", "valid", "validation", "test"}
-UNREADABLE = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
-
-
-def read_folder(folder: Path, size: Size) -> ImageSet:
-    """Decode the images. Those under a folder named as in HELD_OUT_NAMES are the held-out part."""
-    if not folder.is_dir():
-        raise RevgenError(f"There is no folder {folder}. Give a folder that holds image files.")
-    names = sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
-    names = [name for name in names if not any(part.startswith(".") for part in name.parts)]
-    target = choose_size(size, filter(None, (_upright_size(folder / name) for name in names)))
-
-    def decode(name: Path) -> np.ndarray | str:
-        try:
-            with Image.open(folder / name) as picture:
-                picture.draft(None, (2 * max(target),) * 2)  # JPEG decodes faster when reduced.
-                return prepare(ImageOps.exif_transpose(picture), target)
-        except Image.UnidentifiedImageError:
-            return f"{name} (not an image that Pillow reads)"
-        except UNREADABLE as error:
-            return f"{name} ({error})"
-
-    with ThreadPoolExecutor() as pool:
-        results = dict(zip(names, pool.map(decode, names), strict=True))
-    found = {name: image for name, image in results.items() if not isinstance(image, str)}
-    skipped = tuple(reason for reason in results.values() if isinstance(reason, str))
-    if not found:
-        example = f" Skipped {len(skipped)} files, such as {skipped[0]}." if skipped else ""
-        raise RevgenError(
-            f"There are no readable images in {folder}.{example} Use PNG or JPEG files."
-        )
-
-    images = np.stack(list(found.values()))
-    held = np.array([any(p.lower() in HELD_OUT_NAMES for p in name.parent.parts) for name in found])
-    if not held.any():
-        held = hold_out(images)
-    return ImageSet(images[~held], images[held], skipped)
+WORKERS = min(8, os.cpu_count() or 1)
+"""Threads, as Pillow decodes without the GIL, and spawned processes would rerun a user's script."""
+LOWER_WHITES = (2**8 - 1, 2**10 - 1, 2**12 - 1)
 
 
-def _upright_size(path: Path) -> tuple[int, int] | None:
-    try:
-        with Image.open(path) as picture:
-            sideways = picture.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-            return picture.size if sideways else picture.size[::-1]
-    except UNREADABLE:
-        return None  # Decoding reports it.
+def read_folder(folder: Path, size: Size, cache: PathLike | None) -> tuple[list[str], Collection]:
+    """The paths of a folder's images, from the folder, and the images."""
+    listing = list_files(folder)
+    version = digest(listing.stamps.tobytes() + repr(files.formats()).encode())
+    build = functools.partial(_build, folder, listing, size)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module=r"PIL\.")  # These name no file. `skipped` does.
+        entry = cached(folder, size, version, build, cache)
+    names = [listing.names[place] for place in entry.facts["places"]]
+    return names, Collection(
+        entry.pixels,
+        entry.facts["traits"],
+        class_names(names),
+        np.fromiter(map(is_held_out, names), bool),
+        skipped=sorted(listing.skipped + entry.facts["skipped"].tolist()),
+        notes=entry.facts["notes"].tolist(),
+    )
+
+
+def _build(
+    folder: Path, listing: Listing, size: Size, file: BinaryIO, earlier: Entry | None
+) -> dict[str, ArrayLike]:
+    names = listing.names
+    target = choose_size(size, filter(None, (files.upright_size(folder / name) for name in names)))
+    claimed = sum(name.lower().endswith(files.image_suffixes()) for name in names)
+    check_room(file, (claimed, 3, *target))
+    rows = _reusable_rows(earlier, target)
+
+    def fetch(white: int, place: int) -> Decoded | str:
+        if earlier and (row := rows.get(int(listing.stamps[place]))) is not None:
+            return Decoded(with_channels(earlier.pixels.array[row], 3), -1)
+        return files.decode(folder / names[place], target, white)
+
+    places, peaks, skipped = _write(file, names, functools.partial(fetch, WHITE_16))
+    if len(places) == 0:
+        raise _no_images(folder, names, listing.skipped + skipped)
+    white, notes = _choose_white(peaks)
+    if white != WHITE_16:
+        file.truncate(file.seek(0))
+        places, peaks, skipped = _write(file, names, functools.partial(fetch, white))
+    spread = np.unique(np.linspace(0, len(places) - 1, 8, dtype=int))
+    notes += pixel_art_notes(_pictures(folder, [names[i] for i in places[spread]]), target)
+    return {
+        "shape": (len(places), 3, *target),
+        "places": places,
+        "stamps": listing.stamps[places],
+        "peaks": peaks,
+        "skipped": skipped,
+        "notes": notes,
+    }
+
+
+def _reusable_rows(earlier: Entry | None, size: tuple[int, int]) -> dict[int, int]:
+    """By its stamp, the row of each 8-bit file. How others are scaled depends on the whole set."""
+    if earlier is None or earlier.pixels.array.shape[2:] != size:
+        return {}
+    rows = np.flatnonzero(earlier.facts["peaks"] < 0)
+    return dict(zip(earlier.facts["stamps"][rows].tolist(), rows.tolist(), strict=True))
+
+
+def _write(
+    file: BinaryIO, names: Sequence[str], fetch: Callable[[int], Decoded | str]
+) -> tuple[np.ndarray, np.ndarray, list[str]]:
+    """Write the images in order. Returns their places in `names`, their peaks, and the skipped."""
+    places, peaks, skipped = array.array("i"), array.array("i"), []
+    results = tqdm(
+        _in_parallel(fetch, len(names)), "Reading", len(names), unit="file", delay=2, mininterval=1
+    )
+    for place, result in enumerate(results):
+        if isinstance(result, Decoded):
+            file.write(result.pixels.tobytes())
+            places.append(place)
+            peaks.append(result.peak)
+        elif result:
+            skipped.append(complaint(names[place], result))
+    return np.array(places), np.array(peaks), skipped
+
+
+def _in_parallel(fetch: Callable[[int], Decoded | str], count: int) -> Iterator[Decoded | str]:
+    """`Executor.map`, but never far ahead of the reader: that bounds memory and heeds Ctrl-C."""
+    with ThreadPoolExecutor(WORKERS) as pool:
+        pending: deque[Future[Decoded | str]] = deque()
+        for place in range(count):
+            pending.append(pool.submit(fetch, place))
+            if len(pending) > 4 * WORKERS:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+
+
+def _choose_white(peaks: np.ndarray) -> tuple[int, list[str]]:
+    """The value of white in the 16-bit files, which sensors often fill with fewer bits."""
+    peak = peaks.max()
+    if 0 < peak <= LOWER_WHITES[-1]:
+        white = next(white for white in LOWER_WHITES if peak <= white)
+        return white, [
+            f"No 16-bit file has a value above {peak}, so they are read as "
+            f"{white.bit_length()}-bit data, with {white} as white."
+        ]
+    if dark := ((peaks > 0) & (peaks <= LOWER_WHITES[-1])).sum():
+        return WHITE_16, [
+            f"Some 16-bit files ({dark:,}) are nearly black beside the others. If they hold 12-bit "
+            "data, multiply their values by 16."
+        ]
+    return WHITE_16, []
+
+
+def _pictures(folder: Path, names: Sequence[str]) -> Iterator[Image.Image]:
+    """The pictures at their full size, leaving out very large ones."""
+    for name in names:
+        with contextlib.suppress(files.Unreadable), files.opened(folder / name) as picture:
+            if picture.width * picture.height <= files.LARGE_PIXELS:
+                turn_upright(picture)
+                yield picture
+
+
+def _no_images(folder: Path, names: Sequence[str], skipped: Sequence[str]) -> RevgenError:
+    if skipped:
+        return RevgenError(f"There are no readable images in {folder}. {summarise(skipped)}")
+    kinds = Counter(Path(name).suffix.lower() or "unmarked" for name in names)
+    holds = ", ".join(f"{count:,} {kind}" for kind, count in kinds.most_common(3))
+    return RevgenError(
+        f"There are no images in {folder}{f', only other files ({holds})' if holds else ''}. "
+        "Give a folder of image files, such as PNG or JPEG, or the path of one .npy file."
+    )
+
+
+def summarise(skipped: Sequence[str], most: int = 5) -> str:
+    """How many files were skipped, and the first few."""
+    count = f"{len(skipped):,} file{'s' * (len(skipped) > 1)}"
+    return f"Skipped {count}: {'; '.join(skipped[:most])}{'; ...' * (len(skipped) > most)}"

@@ -1,40 +1,65 @@
-"""A set of images, and how pictures of any size and mode are brought to one shape."""
+"""A set of images to train on, and the shapes that it may have."""
 
-import zlib
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
 
-from revgen.errors import RevgenError, check_choice, check_integer
+from revgen.data.pixels import Pixels, with_channels
+from revgen.errors import check_choice, check_integer
 
 MAX_SIDE = 1024
 LARGEST_KEPT_SIDE = 128
 DEFAULT_SIDE = 32
-HELD_OUT_ONE_IN = 20
 
 Size = int | tuple[int, int] | list[int] | None
 """A side, or (height, width), or None to follow the data."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Some of the images of an array, as uint8 (N, C, H, W). Only what is indexed is read."""
+
+    pixels: Pixels
+    indices: np.ndarray
+    channels: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """(N, C, H, W)."""
+        return len(self), self.channels, *self.pixels.array.shape[2:]
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        return with_channels(self.pixels.array[self.indices[index]], self.channels)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self[:], dtype)
+
+
+@dataclass(frozen=True, eq=False)
 class ImageSet:
-    """Images as uint8 (N, C, H, W).
+    """Images of one shape, split in two.
 
     Attributes:
         train: The images to train on.
         val: The held-out images. A very small set may have none.
-        skipped: The files that could not be read, each with its reason.
+        classes: The sorted names of the classes, or none if there are fewer than two.
+        train_labels, val_labels: For each image its place in `classes`, or -1.
+        skipped: The files that could not be read, each with the cause.
+        fingerprint: Changes with the pixels, labels or split, but not with where they are kept.
     """
 
-    train: np.ndarray
-    val: np.ndarray
-    skipped: tuple[str, ...] = ()
-    classes: tuple[str, ...] = ()
-    train_labels: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
-    val_labels: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
-    fingerprint: str = ""
+    train: Rows
+    val: Rows
+    classes: tuple[str, ...]
+    train_labels: np.ndarray
+    val_labels: np.ndarray
+    skipped: tuple[str, ...]
+    fingerprint: str
 
 
 def check_format(size: Size, channels: int | None) -> None:
@@ -47,49 +72,20 @@ def check_format(size: Size, channels: int | None) -> None:
         check_choice("data.channels", channels, (1, 3))
 
 
+def asked_size(size: Size) -> tuple[int, int] | None:
+    """(height, width), if one was asked for."""
+    if size is None:
+        return None
+    height, width = size if isinstance(size, list | tuple) else (size, size)
+    return int(height), int(width)
+
+
 def choose_size(size: Size, found: Iterable[tuple[int, int]]) -> tuple[int, int]:
     """(height, width): as asked, or the images' own if it is small and shared, or the default."""
-    if size is not None:
-        return (size[0], size[1]) if isinstance(size, list | tuple) else (size, size)
+    if asked := asked_size(size):
+        return asked
     sizes = iter(found)
     first = next(sizes, None)
     if first and max(first) <= LARGEST_KEPT_SIDE and all(other == first for other in sizes):
         return first
     return DEFAULT_SIDE, DEFAULT_SIDE
-
-
-def prepare(picture: Image.Image, size: tuple[int, int]) -> np.ndarray:
-    """A picture in 8-bit RGB, on white, scaled to cover `size` and cropped to it: (3, H, W)."""
-    if picture.mode.startswith("I;16"):  # Pillow's own conversion would clip.
-        picture = Image.fromarray((np.asarray(picture) / 257).round().astype(np.uint8))
-    if picture.mode in ("I", "F"):
-        raise ValueError("its 32-bit values have no fixed white; save it with 8 or 16 bits")
-    if picture.has_transparency_data:
-        white = Image.new("RGBA", picture.size, "white")
-        picture = Image.alpha_composite(white, picture.convert("RGBA"))
-    picture = ImageOps.fit(picture.convert("RGB"), size[::-1], Image.Resampling.LANCZOS)
-    return np.asarray(picture).transpose(2, 0, 1)
-
-
-def with_channels(images: ImageSet, channels: int | None) -> ImageSet:
-    """The images in grey or RGB: as asked, or by default in grey if none of them has colour."""
-    if len(images.train) == 0:
-        raise RevgenError(
-            "There are no images to train on. Give at least one that is not held out."
-        )
-    if channels is None:
-        channels = 3 if any((image != image[:1]).any() for image in images.train) else 1
-
-    def convert(x: np.ndarray) -> np.ndarray:
-        if x.shape[1] == 3 and channels == 1 and len(x):
-            strip = Image.fromarray(x.transpose(0, 2, 3, 1).reshape(-1, x.shape[3], 3))
-            return np.array(strip.convert("L")).reshape(len(x), 1, *x.shape[2:])
-        return x if x.shape[1] == channels else x[:, :1].repeat(channels, 1)
-
-    return ImageSet(convert(images.train), convert(images.val), images.skipped)
-
-
-def hold_out(images: np.ndarray) -> np.ndarray:
-    """Which images to hold out: about 5%, by content, so that copies stay on one side."""
-    held = np.array([zlib.crc32(image.tobytes()) % HELD_OUT_ONE_IN == 0 for image in images], bool)
-    return held if 2 * held.sum() < len(held) else np.zeros_like(held)

@@ -1,45 +1,77 @@
 """The named data sets: the demo that ships with revgen, and those of torchvision."""
 
+import dataclasses
 import gzip
 import http.client
-import os
 import socket
 import struct
 import tempfile
 import zlib
 from importlib import resources
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from revgen.data.images import ImageSet
+from revgen.data.arrangement import Collection
+from revgen.data.arrays import read_arrays
+from revgen.data.cache import cache_folder
+from revgen.data.images import Size
 from revgen.errors import RevgenError
+from revgen.output import PathLike
 
 TORCHVISION = {"fashion_mnist": "FashionMNIST", "mnist": "MNIST", "cifar10": "CIFAR10"}
 NAMES = ("demo", *TORCHVISION)
+CLOTHES = (
+    *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
+    *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
+)
+CLASSES = {
+    "demo": CLOTHES,
+    "fashion_mnist": CLOTHES,
+    "mnist": tuple("0123456789"),
+    "cifar10": (
+        *("airplane", "automobile", "bird", "cat", "deer"),
+        *("dog", "frog", "horse", "ship", "truck"),
+    ),
+}
 CIFAR_FOLDER = "cifar-10-batches-py"
 TIMEOUT_SECONDS = 15
 
 
-def read_named(name: str, root: Path | None) -> ImageSet:
+class Part(NamedTuple):
+    """Images as uint8 (N, C, H, W), and each one's place among the set's classes."""
+
+    images: np.ndarray
+    labels: ArrayLike
+
+
+def read_named(name: str, root: Path | None, size: Size, cache: PathLike | None) -> Collection:
     """A data set, with its test part held out.
 
     Args:
         name: One of NAMES.
         root: A copy on disk, which is only read. Without one, the set is downloaded once.
+        size: By default the set's own.
+        cache: Where a download is kept.
     """
     if name == "demo":
         with (resources.files("revgen.data") / "demo/images.npz").open("rb") as file:
-            parts = np.load(file)
-            return ImageSet(parts["train"][:, None], parts["val"][:, None])
-    root = root or _download(name)
-    if name == "cifar10":
-        return _read_cifar(root)
-    return ImageSet(_read_idx(name, root, "train"), _read_idx(name, root, "t10k"))
+            saved = np.load(file)
+            parts = [Part(saved[key][:, None], saved[f"{key}_labels"]) for key in ("train", "val")]
+    else:
+        root = root or _download(name, cache_folder(cache))
+        parts = _read_cifar(root) if name == "cifar10" else _read_mnist(name, root)
+    images, labels = (np.concatenate(both) for both in zip(*parts, strict=True))
+    return dataclasses.replace(
+        read_arrays(images, size),
+        class_names=[CLASSES[name][label] for label in labels],
+        held_out=np.arange(len(images)) >= len(parts[0].images),
+    )
 
 
-def _download(name: str) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "revgen")
+def _download(name: str, cache: Path) -> Path:
     if (cache / name).is_dir():
         return cache / name
     from torchvision import datasets  # slow to import
@@ -47,7 +79,7 @@ def _download(name: str) -> Path:
     before = socket.getdefaulttimeout()
     socket.setdefaulttimeout(TIMEOUT_SECONDS)  # torchvision sets none, and would wait for ever.
     try:
-        cache.mkdir(parents=True, exist_ok=True)
+        cache.mkdir(0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as scratch:
             getattr(datasets, TORCHVISION[name])(Path(scratch, name), download=True)
             Path(scratch, name).rename(cache / name)
@@ -62,9 +94,21 @@ def _download(name: str) -> Path:
     return cache / name
 
 
-def _read_idx(name: str, root: Path, part: str) -> np.ndarray:
+def _read_mnist(name: str, root: Path) -> list[Part]:
+    parts = []
+    for part in ("train", "t10k"):
+        images = _read_idx(name, root, f"{part}-images-idx3-ubyte")
+        labels = _read_idx(name, root, f"{part}-labels-idx1-ubyte")
+        if images.ndim != 3 or labels.shape != images.shape[:1] or (labels > 9).any():
+            raise RevgenError(
+                f"The {part} files in {root} are not those of {name}. Fetch it again."
+            )
+        parts.append(Part(images[:, None], labels))
+    return parts
+
+
+def _read_idx(name: str, root: Path, file: str) -> np.ndarray:
     """torchvision reads these files only unpacked and in its own layout, so they are read here."""
-    file = f"{part}-images-idx3-ubyte"
     folders = (root / TORCHVISION[name] / "raw", root / "raw", root)
     paths = [folder / (file + suffix) for folder in folders for suffix in ("", ".gz")]
     path = next((path for path in paths if path.is_file()), None)
@@ -72,21 +116,21 @@ def _read_idx(name: str, root: Path, part: str) -> np.ndarray:
         raise _no_copy(name, root, f"{file}.gz")
     try:
         content = gzip.decompress(path.read_bytes()) if path.suffix else path.read_bytes()
-        count, height, width = struct.unpack_from(">3I", content, offset=4)
-        return np.frombuffer(content, np.uint8, offset=16).reshape(count, 1, height, width)
-    except (OSError, EOFError, ValueError, struct.error, zlib.error) as error:
+        shape = struct.unpack_from(f">{content[3]}I", content, offset=4)
+        return np.frombuffer(content, np.uint8, offset=4 + 4 * len(shape)).reshape(shape)
+    except (OSError, EOFError, IndexError, ValueError, struct.error, zlib.error) as error:
         raise RevgenError(f"{path} is damaged ({error}). Fetch it again.") from error
 
 
-def _read_cifar(root: Path) -> ImageSet:
+def _read_cifar(root: Path) -> list[Part]:
     from torchvision.datasets import CIFAR10
 
     parent = root.parent if root.name == CIFAR_FOLDER else root
     try:  # torchvision checks each file's digest before it unpickles it.
-        parts = [CIFAR10(parent, train=train).data for train in (True, False)]
+        parts = [CIFAR10(parent, train=train) for train in (True, False)]
     except RuntimeError as error:
         raise _no_copy("cifar10", root, f"an intact, unpacked {CIFAR_FOLDER}") from error
-    return ImageSet(*(part.transpose(0, 3, 1, 2) for part in parts))
+    return [Part(part.data.transpose(0, 3, 1, 2), part.targets) for part in parts]
 
 
 def _no_copy(name: str, root: Path, wanted: str) -> RevgenError:

@@ -1,19 +1,77 @@
-"""Any source of images, as a set to train on."""
+"""Any source of images, as a set to train on or to look at."""
 
-import dataclasses
 import hashlib
+import logging
 import os
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from revgen.data.arrays import read_arrays, resize
-from revgen.data.folder import read_folder
-from revgen.data.images import ImageSet, Size, check_format, with_channels
+from revgen.data.arrangement import Arrangement, Collection, arrange
+from revgen.data.arrays import read_arrays, read_npy
+from revgen.data.files import ARCHIVE, CURES
+from revgen.data.folder import read_folder, summarise
+from revgen.data.images import ImageSet, Rows, Size, check_format
 from revgen.data.named import NAMES, TORCHVISION, read_named
+from revgen.data.pixels import with_channels
 from revgen.errors import RevgenError
 from revgen.output import PathLike
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, eq=False)
+class FoundImages:
+    """The images of a folder, in the order of their paths.
+
+    Attributes:
+        images: uint8 (N, C, H, W). It may be mapped from the cache; changes never reach that.
+        files: Each image's path from the folder, joined by "/".
+        labels: Each image's class, or None.
+        splits: "train" or "val" for each image.
+        skipped: The files that could not be read, each with the cause.
+    """
+
+    images: np.ndarray
+    files: list[str]
+    labels: list[str | None]
+    splits: list[str]
+    skipped: list[str]
+
+
+def read_images(
+    folder: PathLike,
+    size: Size = None,
+    channels: int | None = None,
+    *,
+    cache: PathLike | None = None,
+) -> FoundImages:
+    """Read a folder as training does: each image upright, in sRGB, on white and of one size.
+
+    Args:
+        folder: Image files at any depth. Subfolders give the classes, or the split.
+        size: The side, or (height, width). By default the images' own if they share one of at
+            most 128 pixels, and otherwise 32.
+        channels: 1 or 3. By default 3 if any image has colour.
+        cache: Where the prepared images are kept. By default ~/.cache/revgen.
+    """
+    check(folder, size=size, channels=channels, cache=cache)
+    if not (path := _existing(folder)).is_dir():
+        raise RevgenError(f"{path} is not a folder. To look at an array, use numpy.load.")
+    names, found = read_folder(path, size, cache)
+    if found.skipped:
+        log.warning(summarise(found.skipped))
+    use, stored = _arrange(found, channels), found.pixels
+    images = np.memmap(str(stored.file), np.uint8, "c", shape=stored.array.shape)
+    return FoundImages(
+        images=with_channels(np.asarray(images), use.channels),
+        files=names,
+        labels=[use.classes[label] if label >= 0 else None for label in use.labels],
+        splits=["val" if held else "train" for held in use.held_out],
+        skipped=list(found.skipped),
+    )
 
 
 def check(
@@ -26,6 +84,9 @@ def check(
 ) -> None:
     """Refuse impossible arguments of `read`, without reading."""
     check_format(size, channels)
+    for key, value in ("data.root", root), ("data.cache", cache):
+        if not isinstance(value, str | os.PathLike | None):
+            raise RevgenError(f"{key}={value!r} is not possible. Give the path of a folder.")
     if root is not None and not (isinstance(data, str) and data in TORCHVISION):
         raise RevgenError(
             f"data.root is a copy of a named set. Add data={' or '.join(TORCHVISION)}. "
@@ -41,21 +102,67 @@ def read(
     channels: int | None = None,
     cache: PathLike | None = None,
 ) -> ImageSet:
-    """The images of a named set, a folder, an array or a Dataset."""
+    """The images to train on, and those held out. Remarks on them are logged as warnings.
+
+    Args:
+        data: One of NAMES; any other string or a Path, as a folder or a .npy file; or an array, a
+            list or a torch Dataset of images or of (image, label).
+        root: A copy on disk of a named set, to use in place of a download.
+        size, channels, cache: As in `read_images`.
+    """
     check(data, root=root, size=size, channels=channels, cache=cache)
-    if isinstance(data, str) and data in NAMES:
-        images = read_named(data, None if root is None else Path(root).expanduser())
-        if size is not None:
-            images = ImageSet(resize(images.train, size), resize(images.val, size))
-    elif isinstance(data, str | os.PathLike):
-        images = read_folder(Path(data).expanduser(), size)
-    else:
-        images = read_arrays(data, size)
-    images = with_channels(images, channels)
-    digest = hashlib.sha256(images.train.tobytes() + images.val.tobytes()).hexdigest()
-    return dataclasses.replace(
-        images,
-        train_labels=np.full(len(images.train), -1, np.int64),
-        val_labels=np.full(len(images.val), -1, np.int64),
-        fingerprint=digest,
+    found = _collect(data, root, size, cache)
+    use = _arrange(found, channels)
+    if use.held_out.all():
+        raise RevgenError(
+            f"There are no images to train on in {data}: all are in folders called val, valid, "
+            "validation or test, or are copies of those. Add others, or give that folder itself."
+        )
+    train, val = (np.flatnonzero(use.held_out == held) for held in (False, True))
+    return ImageSet(
+        train=Rows(found.pixels, train, use.channels),
+        val=Rows(found.pixels, val, use.channels),
+        classes=use.classes,
+        train_labels=use.labels[train],
+        val_labels=use.labels[val],
+        skipped=tuple(found.skipped),
+        fingerprint=_fingerprint(found, use),
     )
+
+
+def _collect(data: Any, root: PathLike | None, size: Size, cache: PathLike | None) -> Collection:
+    if isinstance(data, str) and data in NAMES:
+        return read_named(data, None if root is None else Path(root).expanduser(), size, cache)
+    if not isinstance(data, str | os.PathLike):
+        return read_arrays(data, size)
+    if (path := _existing(data)).is_dir():
+        return read_folder(path, size, cache)[1]
+    return read_npy(path, size, cache)
+
+
+def _existing(data: PathLike) -> Path:
+    """The path, if it is that of a folder or a .npy file."""
+    path = Path(data).expanduser()
+    suffix = path.suffix.lower()
+    if not os.fspath(data) or not path.exists():
+        kind = "file" if suffix == ".npy" else "folder"
+        raise RevgenError(f"There is no {kind} {data}. Give a folder that holds image files.")
+    if path.is_dir() or suffix == ".npy":
+        return path
+    if CURES.get(suffix) == ARCHIVE:
+        raise RevgenError(f"{path} is an archive. Extract it, and give the folder that comes out.")
+    raise RevgenError(f"{path} is one file. Give a folder that holds image files, or a .npy file.")
+
+
+def _arrange(found: Collection, channels: int | None) -> Arrangement:
+    use = arrange(found, channels)
+    for note in use.notes:
+        log.warning(note)
+    return use
+
+
+def _fingerprint(found: Collection, use: Arrangement) -> str:
+    digests = found.traits["digest" if use.channels == 3 else "luma_digest"]
+    form = ascii((int(use.channels), found.pixels.array.shape[2:], use.classes)).encode()
+    parts = (digests.tobytes(), use.labels.tobytes(), use.held_out.tobytes())
+    return hashlib.sha256(form + b"".join(parts)).hexdigest()

@@ -13,7 +13,7 @@ import pytest
 from torchvision import datasets
 
 from revgen import RevgenError
-from revgen.data.named import read_named
+from revgen.data.sources import read
 from tests.models import random_images
 
 TRAIN, TEST = random_images(30, (1, 28, 28)), random_images(10, (1, 28, 28), seed=1)
@@ -24,7 +24,7 @@ def write_idx(folder, suffix=".gz"):
     pack = gzip.compress if suffix else bytes
     for part, images in ("train", TRAIN), ("t10k", TEST):
         pixels = struct.pack(">4I", 2051, len(images), 28, 28) + images.tobytes()
-        labels = struct.pack(">2I", 2049, len(images)) + bytes(len(images))
+        labels = struct.pack(">2I", 2049, len(images)) + bytes(range(10)) * (len(images) // 10)
         (folder / f"{part}-images-idx3-ubyte{suffix}").write_bytes(pack(pixels))
         (folder / f"{part}-labels-idx1-ubyte{suffix}").write_bytes(pack(labels))
 
@@ -49,10 +49,13 @@ def mirror(tmp_path, monkeypatch):
 
 
 def test_the_demo_is_small_labelled_credited_and_split():
-    folder, images = resources.files("revgen.data") / "demo", read_named("demo", None)
+    folder, images = resources.files("revgen.data") / "demo", read("demo")
     assert (images.train.shape, images.val.shape) == ((6000, 1, 28, 28), (500, 1, 28, 28))
-    assert not {x.tobytes() for x in images.train} & {x.tobytes() for x in images.val}
-    assert np.bincount(np.load(folder / "images.npz")["train_labels"]).tolist() == [600] * 10
+    assert not {x.tobytes() for x in images.train[:]} & {x.tobytes() for x in images.val[:]}
+    saved = np.load(folder / "images.npz")
+    names = np.array(images.classes)[images.train_labels]
+    assert np.array_equal(names, saved["classes"][saved["train_labels"]])
+    assert np.bincount(images.train_labels).tolist() == [600] * 10
     assert len((folder / "images.npz").read_bytes()) < 3_000_000
     assert "Zalando" in (folder / "LICENSE").read_text()
 
@@ -61,16 +64,17 @@ def test_the_demo_is_small_labelled_credited_and_split():
 def test_a_copy_on_disk_is_read_and_left_alone(inner, suffix):
     write_idx(Path("copy", inner), suffix)
     before = sorted(Path("copy").rglob("*"))
-    images = read_named("fashion_mnist", Path("copy"))
+    images = read("fashion_mnist", root=Path("copy"))
     assert np.array_equal(images.train, TRAIN)
     assert np.array_equal(images.val, TEST)
+    assert [images.classes[label] for label in images.val_labels] == datasets.FashionMNIST.classes
     assert sorted(Path("copy").rglob("*")) == before
 
 
 @pytest.mark.parametrize("name", ["mnist", "cifar10"])
 def test_a_root_without_the_set_is_refused(name, tmp_path):
     with pytest.raises(RevgenError, match=f"no copy of {name}"):
-        read_named(name, tmp_path)
+        read(name, root=tmp_path)
 
 
 def test_a_truncated_file_is_named():
@@ -78,17 +82,17 @@ def test_a_truncated_file_is_named():
     path = Path("copy/train-images-idx3-ubyte.gz")
     path.write_bytes(path.read_bytes()[:500])
     with pytest.raises(RevgenError, match=r"train-images.* is damaged"):
-        read_named("mnist", Path("copy"))
+        read("mnist", root=Path("copy"))
 
 
 def test_a_failed_download_names_the_cure_and_a_later_one_is_kept(mirror):
     mirror.rename("away")
     with pytest.raises(RevgenError, match=r"Could not download mnist: .*404.*data\.root="):
-        read_named("mnist", None)
+        read("mnist")
     Path("away").rename(mirror)
-    assert np.array_equal(read_named("mnist", None).train, TRAIN)
+    assert np.array_equal(read("mnist").train, TRAIN)
     mirror.rename("away")
-    assert np.array_equal(read_named("mnist", None).val, TEST)
+    assert np.array_equal(read("mnist").val, TEST)
 
 
 @pytest.mark.parametrize("root", [".", "cifar-10-batches-py"])
@@ -96,10 +100,15 @@ def test_cifar_comes_through_torchvision(root, monkeypatch):
     images, folder = random_images(6, (3, 32, 32)), Path("cifar-10-batches-py")
     folder.mkdir()
     for name, part in ("train", images[:4]), ("test", images[4:]):
-        batch = {"data": part.reshape(len(part), -1), "labels": [0] * len(part), "names": ["a"]}
+        batch = {
+            "data": part.reshape(len(part), -1),
+            "labels": list(range(len(part))),
+            "names": ["a"],
+        }
         (folder / name).write_bytes(pickle.dumps(batch))
         monkeypatch.setattr(datasets.CIFAR10, f"{name}_list", [[name, md5(folder / name)]])
     meta = {"filename": "test", "key": "names", "md5": md5(folder / "test")}
     monkeypatch.setattr(datasets.CIFAR10, "meta", meta)
-    found = read_named("cifar10", Path(root))
+    found = read("cifar10", root=Path(root))
     assert np.array_equal(np.concatenate([found.train, found.val]), images)
+    assert [found.classes[label] for label in found.val_labels] == ["airplane", "automobile"]

@@ -1,0 +1,104 @@
+"""What every reader returns, and what is then decided alike: classes, split and channels."""
+
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from revgen.data.pixels import Pixels
+
+HELD_OUT_BELOW = np.uint64(2**64 // 20)
+"""An image is held out if its digest is below this, as one in twenty are."""
+FEWEST_TO_SPLIT = 10
+GREY_SLACK = 3
+"""Lossy formats and colour profiles leave a grey pixel's channels this many levels apart."""
+DARK = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Collection:
+    """Prepared images, as a reader found them.
+
+    Attributes:
+        pixels: uint8 (N, 1 or 3, H, W).
+        traits: What `measure` gives for them.
+        class_names: For each image a name, or None.
+        held_out: For each image, whether the source itself holds it out.
+        skipped: The files that could not be read, each with the cause.
+        notes: Anything else that the user should hear of.
+    """
+
+    pixels: Pixels
+    traits: np.ndarray
+    class_names: Sequence[str | None]
+    held_out: np.ndarray
+    skipped: Sequence[str] = ()
+    notes: Sequence[str] = ()
+
+
+class Arrangement(NamedTuple):
+    """How a collection is used. `labels` (places in `classes`, or -1) and `held_out` are (N,)."""
+
+    channels: int
+    classes: tuple[str, ...]
+    labels: np.ndarray
+    held_out: np.ndarray
+    notes: list[str]
+
+
+def arrange(found: Collection, channels: int | None) -> Arrangement:
+    """Number the classes, split the images, and choose the channels unless they are given."""
+    classes, labels = _number(found.class_names, found.held_out)
+    keys, notes = found.traits["luma_digest"], list(found.notes)
+    if found.held_out.any():
+        held_out = np.isin(keys, keys[found.held_out])
+        if copies := (held_out & ~found.held_out).sum():
+            notes.append(
+                f"Training images that are copies of held-out ones are held out: {copies}."
+            )
+    else:
+        held_out = hold_out(keys, labels)
+
+    coloured = (found.traits["colour"] > GREY_SLACK).sum()
+    if channels is None and 0 < 10 * coloured < len(keys):
+        notes.append(
+            f"Only {coloured:,} of {len(keys):,} images have colour. To train in grey, which is "
+            "faster, set data.channels=1."
+        )
+    if (brightest := found.traits["brightest"].max()) < DARK:
+        notes.append(
+            f"The images are very dark: no value is above {brightest} of 255. If they are 12-bit "
+            "or 14-bit data in 16-bit files, or masks, scale them to the whole range."
+        )
+    return Arrangement(channels or (3 if coloured else 1), classes, labels, held_out, notes)
+
+
+def hold_out(keys: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Which images to hold out, by a hash of their content, so that copies stay on one side."""
+    held = keys < HELD_OUT_BELOW
+    is_class_lost = ~np.isin(labels, labels[~held])
+    held &= ~np.isin(keys, keys[is_class_lost])
+    distinct = len(np.unique(keys))
+    if distinct < FEWEST_TO_SPLIT:
+        return held if 2 * len(np.unique(keys[held])) < distinct else np.zeros_like(held)
+    return held if held.any() else (keys < HELD_OUT_BELOW) | (keys == keys.min())
+
+
+def _number(
+    names: Sequence[str | None], held_out: np.ndarray
+) -> tuple[tuple[str, ...], np.ndarray]:
+    """The classes that have training images, and each image's place among them."""
+    texts = {name: name and _as_typed(name) for name in set(names)}
+    trained = (texts[name] for name, held in zip(names, held_out, strict=True) if not held)
+    classes = sorted(set(filter(None, trained)))
+    places: dict[str | None, int] = {text: place for place, text in enumerate(classes)}
+    if len(classes) < 2:
+        return (), np.full(len(names), -1, np.int64)
+    return tuple(classes), np.fromiter((places.get(texts[name], -1) for name in names), np.int64)
+
+
+def _as_typed(name: str) -> str:
+    """With accents composed, which macOS stores apart, and bytes that are not text spelt out."""
+    return unicodedata.normalize("NFC", name.encode(errors="backslashreplace").decode())
