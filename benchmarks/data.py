@@ -72,26 +72,31 @@ def unmapped_memory() -> Iterator[list[float]]:
     done.set()
 
 
-def time_revgen(folder: Path, cache: str) -> tuple[float, float]:
+def clocks() -> np.ndarray:
+    """Seconds on the wall, and on the processors, ended workers included."""
+    return np.array([time.perf_counter(), sum(os.times()[:4])])
+
+
+def time_revgen(folder: Path, cache: str) -> tuple[np.ndarray, float]:
     """The seconds until there is a first batch, and the most memory."""
     with unmapped_memory() as samples:
-        start = time.perf_counter()
+        start = clocks()
         read(folder, size=SIDE, cache=cache).train[:64]
-        return time.perf_counter() - start, max(samples)
+        return clocks() - start, max(samples)
 
 
-def time_torchvision(folder: Path) -> float:
+def time_torchvision(folder: Path) -> np.ndarray:
     """The seconds for one pass, with the transforms that give the same crop as bytes."""
     from torch.utils.data import DataLoader
     from torchvision import datasets, transforms
 
     steps = [transforms.Resize(SIDE), transforms.CenterCrop(SIDE), transforms.PILToTensor()]
-    start = time.perf_counter()
+    start = clocks()
     images = datasets.ImageFolder(folder, transforms.Compose(steps))
     context = multiprocessing.get_all_start_methods()[0]  # the system's default, not our "spawn"
     for _ in DataLoader(images, 64, num_workers=WORKERS, multiprocessing_context=context):
         pass
-    return time.perf_counter() - start
+    return clocks() - start
 
 
 def report(*columns: str) -> None:
@@ -106,12 +111,12 @@ def first_pass(folder: Path) -> None:
         start = time.perf_counter()
         second, _ = in_new_process(time_revgen, folder, cache)
         whole = time.perf_counter() - start
-    report("Second start", f"{second:.2f} s")
+    report("Second start", f"{second[0]:.2f} s")
     report("Second start, with Python's own and the imports", f"{whole:.2f} s", "under 2 s")
-    report(f"First pass, {WORKERS} workers", f"{first:.1f} s")
+    report(f"First pass, {WORKERS} workers (processor time)", "{:.1f} s ({:.1f})".format(*first))
     peer = in_new_process(time_torchvision, folder)
-    report(f"torchvision's ImageFolder, {WORKERS} workers", f"{peer:.1f} s")
-    report("Ratio", f"{peer / first:.2f}", "at least 2")
+    report("torchvision's ImageFolder, as many workers", "{:.1f} s ({:.1f})".format(*peer))
+    report("Ratio", "{:.2f} ({:.2f})".format(*peer / first), "at least 2")
 
 
 def share_of_step(folder: Path) -> None:
@@ -147,7 +152,7 @@ def scaling(folders: list[Path]) -> None:
         with tempfile.TemporaryDirectory(dir=folder.parent) as cache:
             for name in ("first pass", "second start"):
                 seconds, memory = in_new_process(time_revgen, folder, cache)
-                figure = f"{seconds:.2f} s, {memory:.0f} MB"
+                figure = f"{seconds[0]:.2f} s, {memory:.0f} MB"
                 report(f"{folder.name}, {name}", figure, "time linear, memory flat")
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from revgen.data.pixels import digest
 
 HELD_OUT_NAMES = {"val", "valid", "validation", "test"}
-SPLIT_NAMES = {"train", "training", *HELD_OUT_NAMES}
+SPLIT_NAMES = {"train", "training", "testing", *HELD_OUT_NAMES}
 CLUTTER = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
 REPORT = "revgen_data.json"
 OWN_OUTPUT = {

@@ -31,6 +31,7 @@ def causes(skipped):
         {"cat/Train/1.png": "cat", "dog/Train/1.png": "dog", "dog/test/1.png": "dog"},
         {"train/a/1.png": "a", "train/b/1.png": "b", "test/new/1.png": None, "test/1.png": None},
         {"train/images/1.png": None, "val/images/1.png": None},
+        {"training/0/1.png": "0", "training/1/1.png": "1", "testing/1/1.png": "1"},
         {"007/1.png": "007", "=1+1/1.png": "=1+1", "e\u0301te\u0301, 2024/1.png": "été, 2024"},
     ],
 )
