@@ -43,7 +43,11 @@ class ReverseStep(Generic[C]):
 
     def __call__(self, x_next: Tensor, v: Tensor) -> Tensor:
         """The paper's a: x = g(x_next, psi(x_next, v)), for uniform v."""
-        return self.system.undo(x_next, self.decode(x_next, self.conditioner.to_normal(v)))
+        return self.back(x_next, self.conditioner.to_normal(v))
+
+    def back(self, x_next: Tensor, z: Tensor) -> Tensor:
+        """The same x from z = Phi^-1(v), which keeps the tails."""
+        return self.system.undo(x_next, self.decode(x_next, self.conditioner.widen(z)))
 
 
 @dataclass(frozen=True)
@@ -79,7 +83,7 @@ class Chain(Generic[C]):
             )
         x = self.start.decode(None, z[0])
         for step, block in zip(reversed(self.steps), z[1:], strict=True):
-            x = step.system.undo(x, step.decode(x, block))
+            x = step.back(x, block)
         return x
 
     def encode(self, x: Tensor, u: Sequence[Tensor]) -> list[Tensor]:

@@ -1,8 +1,7 @@
 """Laws of states and of noise. Users give torch.distributions, and the method reads them here."""
 
-import functools
+import copy
 import math
-from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
@@ -45,24 +44,19 @@ def gaussian_mixture(weights: Any, means: Any, covs: Any) -> D.MixtureSameFamily
     )
 
 
-@dataclass(frozen=True)
 class Gaussians:
     """A Gaussian mixture on R^n: log weights (K,), means (K, n), Cholesky factors (K, n, n)."""
 
-    log_weight: Tensor
-    mean: Tensor
-    tril: Tensor
-
-    @functools.cached_property
-    def _inverse(self) -> Tensor:
-        identity = torch.eye(self.mean.shape[1]).to(self.tril)
-        return torch.linalg.solve_triangular(self.tril, identity, upper=False)
+    def __init__(self, log_weight: Tensor, mean: Tensor, tril: Tensor) -> None:
+        self.log_weight, self.mean, self.tril = log_weight, mean, tril
+        identity = torch.eye(mean.shape[1]).to(tril)
+        self._inverse = torch.linalg.solve_triangular(tril, identity, upper=False)
 
     def whiten(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Rows x (N, n) in each component's own units (K, n, N), and its share of p(x) as a log."""
-        white = self._inverse.to(x) @ (x.T - self.mean.to(x)[..., None])
+        white = self._inverse @ (x.T - self.mean[..., None])
         peak = self.log_weight - self.tril.diagonal(0, 1, 2).log().sum(1)
-        return white, peak.to(x)[:, None] + normal.log_pdf(white).sum(1)
+        return white, peak[:, None] + normal.log_pdf(white).sum(1)
 
     def log_prob(self, x: Tensor) -> Tensor:
         """log p(x) for rows x."""
@@ -74,6 +68,7 @@ class VectorLaw:
 
     Attributes:
         gaussians: Its components, if it is a Gaussian or a mixture of them.
+        bounds: The lower and the upper end of each entry's support, (2, size).
     """
 
     def __init__(self, name: str, law: D.Distribution) -> None:
@@ -82,6 +77,7 @@ class VectorLaw:
                 f"{name} must be a torch distribution, such as revgen.gaussian_mixture gives, "
                 f"not a {type(law).__name__}."
             )
+        law = _in_float64(law)
         self.name, self.law, self.shape = name, law, law.batch_shape + law.event_shape
         if len(self.shape) > 1:
             raise RevgenError(f"{name} must be a law of vectors, not of shape {tuple(self.shape)}.")
@@ -90,6 +86,7 @@ class VectorLaw:
         if self.support.is_discrete:
             raise RevgenError(f"{name} is discrete, but a reversal needs a law with a density.")
         self.size, self.gaussians = self.shape.numel(), _as_gaussians(law)
+        self.bounds = torch.stack([end.expand(self.size) for end in _bounds(law, self.support)])
 
     def sample(self, count: int) -> Tensor:
         """Rows (count, size), from torch's global generator."""
@@ -103,25 +100,15 @@ class VectorLaw:
         if self.gaussians:
             return self.gaussians.log_prob(x)
         inside = _by_row(self.support.check(x.view(len(x), *self.shape))).all(1)
+        inside &= ((self.bounds[0] <= x) & (x <= self.bounds[1])).all(1)
         try:
             terms = self.law.log_prob(x[inside].view(-1, *self.shape)) if inside.any() else x[:0]
         except (NotImplementedError, ValueError) as error:
             raise RevgenError(
-                f"{self.name} needs a `log_prob` that works on all of its `support`: "
-                f"{str(error).partition(':')[0] or 'it has none'}."
+                f"{self.name} needs a `log_prob` that works on all of its `support`."
             ) from error
         log_prob = _by_row(terms).sum(1).to(x)
         return x.new_full((len(x),), -math.inf).masked_scatter(inside, log_prob)
-
-    def bounds(self) -> Tensor:
-        """The lower and the upper end of each entry's support, (2, size)."""
-        support = self.support
-        while isinstance(support, D.constraints.independent):
-            support = support.base_constraint
-        ends = getattr(support, "lower_bound", -math.inf), getattr(support, "upper_bound", math.inf)
-        return torch.stack(
-            [torch.as_tensor(e, dtype=torch.float64).expand(self.size) for e in ends]
-        )
 
 
 def bulk(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -130,20 +117,43 @@ def bulk(x: Tensor) -> tuple[Tensor, Tensor]:
     return middle, (high - low) / 2
 
 
+def _in_float64(part: Any) -> Any:
+    """One of torch's own laws with its parameters in float64 on the CPU."""
+    if isinstance(part, Tensor) and part.is_floating_point():
+        return part.to("cpu", torch.float64)
+    if isinstance(part, D.Distribution) and type(part).__module__.startswith("torch."):
+        part = copy.copy(part)
+        vars(part).update({name: _in_float64(value) for name, value in vars(part).items()})
+    return part
+
+
+def _bounds(law: Any, support: Any) -> tuple[Tensor, Tensor]:
+    if type(law) is D.Independent:
+        return _bounds(law.base_dist, support.base_constraint)
+    ends = getattr(support, "lower_bound", -math.inf), getattr(support, "upper_bound", math.inf)
+    low, high = (torch.as_tensor(end, dtype=torch.float64).detach() for end in ends)
+    moves = law.transforms if type(law) is D.TransformedDistribution else []
+    if moves and all(isinstance(move, D.AffineTransform) for move in moves):
+        low, high = _bounds(law.base_dist, law.base_dist.support)  # torch would say "all reals".
+        for move in moves:
+            low, high = move(low).detach(), move(high).detach()
+    return low.minimum(high), low.maximum(high)
+
+
 def _by_row(values: Tensor) -> Tensor:
     return values.unsqueeze(-1).flatten(1)
 
 
-def _as_gaussians(law: D.Distribution) -> Gaussians | None:
+def _as_gaussians(law: Any) -> Gaussians | None:
     log_weight = torch.zeros(1, dtype=torch.float64)
-    if isinstance(law, D.MixtureSameFamily) and not law.batch_shape:
-        log_weight = law.mixture_distribution.logits.double().cpu().log_softmax(0)
+    if type(law) is D.MixtureSameFamily and not law.batch_shape:
+        log_weight = law.mixture_distribution.logits.log_softmax(0)
         law = law.component_distribution
-    if isinstance(law, D.Independent):
+    if type(law) is D.Independent:
         law = law.base_dist
-    if not isinstance(law, D.Normal | D.MultivariateNormal | D.LowRankMultivariateNormal):
-        return None
+    if type(law) not in (D.Normal, D.MultivariateNormal, D.LowRankMultivariateNormal):
+        return None  # A subclass may be another law.
     mean, used = law.mean.reshape(len(log_weight), -1), log_weight.isfinite()
     tril = law.scale.reshape_as(mean).diag_embed() if isinstance(law, D.Normal) else law.scale_tril
     tril = tril.reshape(*mean.shape, -1)
-    return Gaussians(log_weight[used], mean.double().cpu()[used], tril.double().cpu()[used])
+    return Gaussians(log_weight[used], mean[used], tril[used])

@@ -39,7 +39,7 @@ class Mixture:
         return normal.quantile_of_sides(lower, upper)
 
     def decode(self, z: Tensor) -> Tensor:
-        """The u with Phi^-1(F(u)) = z. Differentiable once, in z and in the parameters."""
+        """The u with Phi^-1(F(u)) = z. Differentiable twice, in z and in the parameters."""
         *parameters, spread = torch.broadcast_tensors(self.log_weight, self.mean, self.scale, z)
         if len(spread) == 1:
             return parameters[1][0] + parameters[2][0] * z
@@ -48,4 +48,4 @@ class Mixture:
             rows = [p.reshape(len(p), -1) for p in parameters]
             u = solve(spread[0].reshape(-1), *rows).view(spread.shape[1:])
         tracked = torch.is_grad_enabled() and any(p.requires_grad for p in (*parameters, z))
-        return with_gradient(self, u, z) if tracked else u
+        return with_gradient(self, u, z, orders=2) if tracked else u

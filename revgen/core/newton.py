@@ -1,5 +1,6 @@
 """Jacobians and roots of a function y = f(x, given) that treats each row by itself."""
 
+import math
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -23,12 +24,13 @@ def jacobian(f: Function, x: Tensor, given: Tensor, graph: bool = False) -> tupl
     return y if graph else y.detach(), torch.stack(rows, 1)
 
 
-def determinant(matrices: Tensor) -> Tensor:
-    """Of each matrix (N, n, n). LAPACK is slow on very small ones."""
+def log_determinant(matrices: Tensor) -> tuple[Tensor, Tensor]:
+    """The sign and log |det| of each matrix (N, n, n). LAPACK is slow on very small ones."""
     if matrices.shape[1] > 2:
-        return torch.linalg.det(matrices)
+        return torch.linalg.slogdet(matrices)
     a, *rest = matrices.flatten(1).unbind(1)
-    return a * rest[2] - rest[0] * rest[1] if rest else a
+    determinant = a * rest[2] - rest[0] * rest[1] if rest else a
+    return determinant.sign(), determinant.abs().log()
 
 
 def divide(y: Tensor, matrices: Tensor) -> Tensor:
@@ -38,7 +40,7 @@ def divide(y: Tensor, matrices: Tensor) -> Tensor:
     if y.shape[1] > 2:
         return torch.linalg.solve_ex(matrices, y[..., None]).result[..., 0]
     (a, b, c, d), (p, q) = matrices.flatten(1).unbind(1), y.unbind(1)
-    return torch.stack([d * p - b * q, a * q - c * p], 1) / determinant(matrices)[:, None]
+    return torch.stack([d * p - b * q, a * q - c * p], 1) / (a * d - b * c)[:, None]
 
 
 @torch.no_grad()
@@ -59,12 +61,16 @@ def solve(f: Function, target: Tensor, start: Tensor, given: Tensor) -> Tensor:
         distance = _length(residual).where(better, distance)
         share = (2 * share).clamp(max=1).where(better, share / 4)
         # A short step leaves about its square. One that no longer helps is rounding error.
-        short = torch.where(better, eps**0.6 * _length(x), eps**0.5 * (1 + _length(x)))
-        done = _length(step) <= short
-        # From a point without a slope, move aside.
+        short = torch.where(better, 0.03 * eps**0.5 * _length(x), eps**0.5 * (1 + _length(x)))
+        started = distance.isfinite()
+        done = (_length(step) <= short) & started
+        # From a point without a slope, move aside, to a number that is unlikely to be special.
         flat = ~_length(step).isfinite()
-        step, distance = step.where(~flat, 0.37 * (1 + x.abs())), distance.where(~flat, torch.inf)
-        keep = (~done & (share > eps)).squeeze(1).nonzero().squeeze(1)
+        step, distance = (
+            step.where(~flat, (1 + x.abs()) / math.e),
+            distance.where(~flat, 1 / eps**2),
+        )
+        keep = (~done & started & (share > eps)).squeeze(1).nonzero().squeeze(1)
         if len(keep) < len(rows):
             answer[rows] = (x + step).where(done, torch.nan)
             rows, x, step, distance, share, target, given = (

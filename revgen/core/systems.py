@@ -37,12 +37,15 @@ class VectorSystem(ABC):
     def __call__(self, x: Tensor, u: Tensor) -> Tensor:
         """x_next = f(x, u)."""
         (x, u), batch = as_rows(x=(x, self.n), u=(u, self.noise.size))
-        return self.forward(x, u).reshape(*batch, x.shape[1])
+        with torch.autocast(x.device.type, enabled=False):
+            return self.forward(x, u).reshape(*batch, x.shape[1])
 
     def undo(self, x_next: Tensor, u: Tensor) -> Tensor:
-        """x = g(x_next, u)."""
-        (x_next, u), batch = as_rows(x_next=(x_next, self.n), u=(u, self.noise.size))
-        x = self.backward(x_next, u)[0]
+        """x = g(x_next, u), in the type of x_next."""
+        like = as_floats("x_next", x_next)
+        (x_next, u), batch = as_rows(x_next=(like, self.n), u=(u, self.noise.size))
+        with torch.autocast(like.device.type, enabled=False):
+            x = self.backward(x_next.to(like), u)[0].to(like)
         if (lost := x.isnan().any(1)).any():
             raise RevgenError(
                 f"No x solves f(x, u) = x_next at x_next={x_next[lost][0].tolist()}, "
@@ -63,7 +66,9 @@ class LinearSystem(VectorSystem):
     n: int
 
     def __init__(self, F: Any, G: Any, noise: Distribution | None = None) -> None:
-        self.F, self.G = (torch.atleast_2d(as_floats(*x)).double() for x in (("F", F), ("G", G)))
+        self.F, self.G = (
+            torch.atleast_2d(as_floats(*x)).double().cpu() for x in (("F", F), ("G", G))
+        )
         self.n, m = len(self.F), self.G.shape[-1]
         if self.F.shape != (self.n, self.n) or self.G.shape != (self.n, m):
             raise RevgenError(
@@ -99,6 +104,7 @@ class LinearSystem(VectorSystem):
         return x @ self.F.T.to(x) + u @ self.G.T.to(x)
 
     def backward(self, x_next: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
+        x_next, u = x_next.double(), u.double()
         return (x_next - u @ self.G.T.to(u)) @ self.F_inverse.T.to(u), self.log_det.to(u)
 
 
@@ -119,9 +125,10 @@ class NonlinearSystem(VectorSystem):
     def forward(self, x: Tensor, u: Tensor) -> Tensor:
         try:
             x_next = self.f(x, u)
-        except (RuntimeError, IndexError, TypeError) as error:
+        except (RuntimeError, IndexError, TypeError, ValueError) as error:
             raise RevgenError(
-                f"f failed on x {tuple(x.shape)} and u {tuple(u.shape)} in {x.dtype}: {error}"
+                f"f failed on x {tuple(x.shape)} and u {tuple(u.shape)} in {x.dtype}. It must "
+                f"use torch on batches, and cast its own tensors, as in A.to(x). It said: {error}"
             ) from error
         if not isinstance(x_next, Tensor) or x_next.shape != x.shape:
             raise RevgenError(
@@ -131,13 +138,21 @@ class NonlinearSystem(VectorSystem):
         return x_next.to(x)
 
     def backward(self, x_next: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
+        u = u.to(x_next)
         x = newton.solve(self.forward, x_next, x_next, u)
+        for start in (
+            torch.asinh,
+            torch.ones_like,
+        ):  # for an f that is steep, or undefined, at x_next
+            if (lost := x.sum(1).isnan() & x_next.sum(1).isfinite()).any():
+                x[lost] = newton.solve(self.forward, x_next[lost], start(x_next[lost]), u[lost])
         slope = newton.jacobian(self.forward, x, u)[1]
-        if torch.is_grad_enabled() and (x_next.requires_grad or u.requires_grad):
-            gap = x_next - self.forward(x, u)  # A step of length zero carries the gradient.
-            x = x + newton.divide(gap - gap.detach(), slope)
+        if torch.is_grad_enabled() and (x_next - self.forward(x, u)).requires_grad:
+            for _ in range(2):  # Each step of length zero carries one order of derivatives.
+                gap = x_next - self.forward(x, u)
+                x = x + newton.divide(gap - gap.detach(), slope)
             slope = newton.jacobian(self.forward, x, u, graph=True)[1]
-        return x, newton.determinant(slope).abs().log()
+        return x, newton.log_determinant(slope)[1]
 
 
 class Paths(NamedTuple):
@@ -190,6 +205,11 @@ def probe(systems: Sequence[VectorSystem], initial: Any) -> Paths:
     for k, (system, x, u) in enumerate(zip(systems, paths.x, paths.u, strict=False)):
         if isinstance(system, NonlinearSystem):
             _check_assumptions(f"f of step {k}", system, x, u)
+        elif _misses(system, x.double(), u.double(), 1e-5).any():
+            raise RevgenError(
+                f"F of step {k} is nearly singular: so little of x is left in x_next that rounding "
+                "wipes it out. Take a shorter step."
+            )
     return paths
 
 
@@ -222,20 +242,24 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 def _rank(matrix: Tensor, given: Any) -> int:
-    """To the precision that the matrix was given in, whatever the units of its rows."""
-    balanced = matrix / matrix.abs().amax(1, keepdim=True).clamp(min=1e-300)
-    return int(torch.linalg.matrix_rank(balanced.to(as_floats("matrix", given).dtype)))
+    """To the precision that the matrix was given in, whatever the units of x and u."""
+    for axis in 1, 0:
+        matrix = matrix / matrix.abs().amax(axis, keepdim=True).clamp(min=1e-300)
+    return int(torch.linalg.matrix_rank(matrix.to(as_floats("matrix", given).dtype)))
+
+
+def _misses(system: VectorSystem, x: Tensor, u: Tensor, share: float) -> Tensor:
+    """The rows where g(f(x, u), u) is further from x than this share of its size."""
+    found, spread = system.backward(system.forward(x, u).detach(), u)[0], bulk(x)[1]
+    return ~((found - x).abs() <= share * (spread.where(spread > 0, 1) + x.abs() / 10)).all(1)
 
 
 def _check_assumptions(name: str, system: NonlinearSystem, x: Tensor, u: Tensor) -> None:
-    centre, spread = bulk(x)
-    wider = x.lerp(centre, 1 - PROBE_STRETCH)
+    wider = x.lerp(bulk(x)[0], 1 - PROBE_STRETCH)
     wider = wider.where(system.forward(wider, u).isfinite().all(1, keepdim=True), x)
-    slopes = newton.determinant(newton.jacobian(system.forward, wider, u)[1])
-    found = system.backward(system.forward(x, u).detach(), u)[0]
-    wrong = ~((found - x).abs() <= 1e-2 * spread + 1e-3 * x.abs()).all(1)
-    wrong |= slopes * slopes.median().sign() < 0
-    if wrong.any() or not slopes.any():
+    signs = newton.log_determinant(newton.jacobian(system.forward, wider, u)[1])[0]
+    wrong = _misses(system, x, u, 1e-2) | (signs * signs.median() < 0)
+    if wrong.any() or not signs.any():
         raise RevgenError(
             f"{name} is not invertible in x, or not differentiable by torch: df/dx vanishes or "
             f"changes sign, or several x give one x_next, near "

@@ -45,18 +45,22 @@ def as_rows(**named: tuple[Any, int | None]) -> tuple[list[Tensor], torch.Size]:
 
 
 class VectorConditioner(Conditioner):
-    """A conditioner for x_next (..., n) and u (..., m). `groups` sees a chunk of plain rows.
+    """A conditioner for x_next (..., n) and u (..., m).
+
+    `groups` sees a chunk of rows, in float64 on the CPU, whatever the user gave.
 
     Attributes:
         n, m: The sizes. The law of a first state has n = 0.
         chunk: How many rows are worked on at a time.
-        in_float64: Whether it works in float64 on the CPU, whatever it is given.
     """
 
     n: int
     m: int
     chunk: int
-    in_float64 = True
+
+    @staticmethod
+    def widen(z: Tensor) -> Tensor:
+        return as_floats("z", z).double()
 
     def encode(self, x_next: Tensor | None, u: Tensor) -> Tensor:
         return self.by_rows(super().encode, x_next, u=u)
@@ -84,7 +88,7 @@ class VectorConditioner(Conditioner):
             x_next=(x_next if self.n else torch.empty(0), self.n),
             **{name: (value, self.m) for name, value in of_size_m.items()},
         )
-        working = [x.to("cpu", torch.float64) if self.in_float64 else x for x in rows]
+        working = [x.to("cpu", torch.float64) for x in rows]
         chunks = zip(*(x.split(self.chunk) for x in working), strict=True)
         result = torch.cat([function(*chunk) for chunk in chunks])
         return result.to(rows[0]).view((*batch, *result.shape[1:]))

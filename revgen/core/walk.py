@@ -24,12 +24,14 @@ class Law(Protocol):
         """log F'(u)."""
 
 
-def with_gradient(law: Law, u: Tensor, z: Tensor) -> Tensor:
-    """u = law.decode(z), with the implicit function's gradient from a Newton step of length 0."""
-    gap = z - law.encode(u)
+def with_gradient(law: Law, u: Tensor, z: Tensor, orders: int) -> Tensor:
+    """u = law.decode(z), made differentiable by Newton steps of length 0, one for each order."""
     with torch.no_grad():
         du_dz = (normal.log_pdf(z) - law.log_prob(u)).exp().nan_to_num()
-    return u + (gap - gap.detach()) * du_dz
+    for _ in range(orders):
+        gap = z - law.encode(u)
+        u = u + (gap - gap.detach()) * du_dz
+    return u
 
 
 L = TypeVar("L")
@@ -72,6 +74,11 @@ class Conditioner(ABC):
     def from_entries(self, entries: Tensor) -> Tensor:
         """The inverse of `to_entries`."""
         return entries
+
+    @staticmethod
+    def widen(z: Tensor) -> Tensor:
+        """z in the type that u must have for g to undo a long step, where x_next and u cancel."""
+        return z
 
     @staticmethod
     def to_normal(v: Tensor) -> Tensor:

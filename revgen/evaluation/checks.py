@@ -4,9 +4,10 @@ A `step` is a reverse step of revgen's, an object with a method h(x_next, u), or
 itself, on rows. `truth` is the step that `exact_reversal` gives for the same system and state.
 """
 
+import contextlib
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,8 @@ from revgen.core import newton, normal
 from revgen.core.chain import ReverseStep
 from revgen.core.systems import Paths, seeded
 from revgen.core.vectors import as_floats
-from revgen.errors import RevgenError
+from revgen.errors import RevgenError, check_integer
+from revgen.exact.posterior import Posterior
 
 FALSE_ALARM = 1e-4
 """The chance that a right reversal fails `check_whiteness`."""
@@ -41,12 +43,13 @@ class Check:
 
 
 @torch.no_grad()
-def check_whiteness(steps: Sequence[Any], paths: Paths) -> Check:
+def check_whiteness(steps: Any, paths: Paths) -> Check:
     """Lemma 1: each v is independent of its x_next, of all later states and of the other v.
 
     The statistic is the largest correlation, in standard errors, between waves of the ranks of
     two such vectors. A step with `encode` also promises that its z is standard normal.
     """
+    steps, paths = list(steps) if isinstance(steps, Iterable) else [steps], Paths(*paths)
     if len(steps) != len(paths.u) or len(paths.x[0]) < 500:
         raise RevgenError(
             f"Give {len(paths.u)} steps, one for each of the paths', and 500 paths or more."
@@ -108,22 +111,26 @@ def check_density_ratio(
     x, u = x.flatten(0, 1), u.flatten(0, 1)
 
     def by_u(u: Tensor, x: Tensor) -> Tensor:
-        return h(x, u)
+        with contextlib.suppress(RuntimeError):  # as from NumPy, on a tensor with a gradient
+            if (v := _h(step, check=False)(x, u)).requires_grad:
+                return v
+        raise RevgenError("This check needs an h that torch can differentiate in u.")
 
     def log_xi(x: Tensor, u: Tensor) -> Tensor:
-        slope = newton.determinant(newton.jacobian(by_u, u, x)[1])
-        return truth.log_prob(x, u) - slope.abs().log()
+        return truth.log_prob(x, u) - newton.log_determinant(newton.jacobian(by_u, u, x)[1])[1]
 
     v, expected, gap = h(x, u), log_xi(x, u), 0.0
-    for shift, start in (
-        (points, u),
-        (-points, u),
-        (points, centre),
-    ):  # The last finds other branches.
+    signs = newton.log_determinant(newton.jacobian(by_u, u, x)[1])[0].view(-1, points)
+    if (folded := (signs != signs.median(1, keepdim=True).values) | (signs == 0)).any():
+        return Check(
+            "the share of u where h folds back or is flat", float(folded.double().mean()), 0
+        )
+    # From the centre, the search may find another branch of an h that is not one-to-one.
+    for shift, start, must_solve in (points, u, True), (-points, u, True), (points, centre, False):
         other = x.roll(shift, 0)
         found = newton.solve(by_u, v, start.roll(shift, 0), other)
         solved = found.isfinite().all(1)
-        if start is u and not solved.all():
+        if must_solve and not solved.all():
             return Check(
                 "the share of v outside the range at another x_next",
                 float((~solved).double().mean()),
@@ -155,7 +162,7 @@ def characteristic(v: Tensor, w: Tensor) -> Tensor:
     return (1j * (v @ w.T)).exp().mean(-2)
 
 
-def _h(step: Any) -> Callable[[Tensor, Tensor], Tensor]:
+def _h(step: Any, check: bool = True) -> Callable[[Tensor, Tensor], Tensor]:
     h = getattr(step, "encode", None) or getattr(step, "h", step)
 
     def checked(x_next: Tensor, u: Tensor) -> Tensor:
@@ -164,9 +171,11 @@ def _h(step: Any) -> Callable[[Tensor, Tensor], Tensor]:
             raise RevgenError(
                 f"h(x_next, u) must give numbers in the shape of u, {tuple(u.shape)}."
             )
+        if len(u) > 1 and (v == v[0]).all(0).any() and (u != u[0]).any(0).all():
+            raise RevgenError("h(x_next, u) has an entry that does not change with u.")
         return v
 
-    return checked
+    return checked if check else h
 
 
 def _on_grid(h: Callable[[Tensor, Tensor], Tensor], x: Tensor, u: Tensor) -> Tensor:
@@ -177,8 +186,13 @@ def _quantiles(
     truth: ReverseStep[Any], x_next: Tensor, points: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     """x_next (rows, points, n), z (points, m) at Sobol points, and the true u (rows, points, m)."""
+    check_integer("points", points, 16)
     x = as_floats("x_next", x_next).double()
-    if x.ndim != 2 or len(x.unique(dim=0)) < 2 or not isinstance(truth, ReverseStep):
+    if (
+        x.ndim != 2
+        or len(x.unique(dim=0)) < 2
+        or not isinstance(getattr(truth, "conditioner", None), Posterior)
+    ):
         raise RevgenError(
             "Give a step of exact_reversal, and two or more different rows x_next (N, n)."
         )
@@ -192,6 +206,7 @@ def _one_law(what: str, v: Tensor, limit: float) -> Check:
     with seeded(0):
         w = 1.5 * torch.randn(64, v.shape[2], dtype=v.dtype) / v.shape[2] ** 0.5
     spread = (v - v.median(1, keepdim=True).values).abs().flatten(0, 1).median(0).values / 0.6745
+    spread = spread.clamp(min=1e-30)
     values = torch.stack([characteristic(row, w / spread) for row in v])
     return Check(
         f"the change with x_next in {what}", float((values - values[:, None]).abs().max()), limit

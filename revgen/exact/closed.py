@@ -60,8 +60,6 @@ class ClosedForm(Posterior):
         next_state: The law of x_next.
     """
 
-    in_float64 = False
-
     def __init__(self, law: Gaussians, n: int) -> None:
         self.n, self.m = n, law.mean.shape[1] - n
         self.chunk = max(1, CHUNK_ENTRIES // law.mean.numel())
@@ -70,18 +68,18 @@ class ClosedForm(Posterior):
         self.tril = law.tril[:, n:, n:]
 
     def groups(self, x_next: Tensor) -> Groups[Law, None]:
-        return entry_by_entry(*self._components(x_next), self.tril.to(x_next)[..., None])
+        return entry_by_entry(*self._components(x_next), self.tril[..., None])
 
     def _components(self, x_next: Tensor) -> tuple[Tensor, Tensor]:
         white, log_weight = self.next_state.whiten(x_next)
-        return log_weight, self.mean.to(white) + self.gain.to(white) @ white
+        return log_weight, self.mean + self.gain @ white
 
     def _log_marginal(self, x_next: Tensor) -> Tensor:
         return self.next_state.log_prob(x_next)
 
     def _cumulant(self, x_next: Tensor, t: Tensor) -> Tensor:
         log_weight, mean = self._components(x_next)
-        each = (mean * t.T + (self.tril.to(t).mT @ t.T).square() / 2).sum(1)
+        each = (mean * t.T + (self.tril.mT @ t.T).square() / 2).sum(1)
         return (log_weight.log_softmax(0) + each).logsumexp(0)
 
     def _moments(self, x_next: Tensor) -> Moments:
@@ -89,7 +87,7 @@ class ClosedForm(Posterior):
         log_weight, means = self._components(x_next)
         weight = log_weight.softmax(0)
         mean = (weight[:, None] * means).sum(0)
-        within = torch.einsum("kn,kij->nij", weight, (self.tril @ self.tril.mT).to(weight))
+        within = torch.einsum("kn,kij->nij", weight, self.tril @ self.tril.mT)
         between = torch.einsum("kn,kin,kjn->nij", weight, means - mean, means - mean)
         return Moments(mean.T, within + between)
 

@@ -27,8 +27,6 @@ ROUNDING = 1e-14
 """The relative error of log f, which limits the accuracy of very small masses."""
 FIRST_EDGES = (-math.inf, -4.0, 0.0, 4.0, math.inf)
 """The first boxes along each axis, in spreads from the centre."""
-BULK = 32
-"""Within this many spreads of the centre, boxes resolve the narrowest mode known."""
 
 
 class Axes(NamedTuple):
@@ -37,6 +35,7 @@ class Axes(NamedTuple):
     Attributes:
         low, high: The limits of integration, which may be infinite.
         centre, spread: Where the mass usually is.
+        reach: How far from the centre there may be a narrow mode.
         curvature: The most that -log f usually bends, which is 1 / width^2 of its narrowest mode.
     """
 
@@ -44,6 +43,7 @@ class Axes(NamedTuple):
     high: Tensor
     centre: Tensor
     spread: Tensor
+    reach: Tensor
     curvature: Tensor
 
 
@@ -89,7 +89,7 @@ class Integral:
         """Log masses (2, rows) below and above a cut of the first axis, and their relative errors.
 
         Each side meets the tolerance by itself, however small it is. Without a cut, or where it
-        is NaN, all the mass is below.
+        is NaN, all the mass is below. `log_density` and `rule` refer to the latest cut.
         """
         self.cut = torch.full((self.rows,), math.nan, dtype=torch.float64) if cut is None else cut
         at = self.cut[self.boxes.row]
@@ -123,6 +123,18 @@ class Integral:
         """The integral over the other axes, at the last cut."""
         on_cut = self.boxes.low[:, 0] == self.cut[self.boxes.row]
         return log_sum_by(self.boxes.row[on_cut], self.boxes.log_face[on_cut], self.rows)
+
+    def has_jump(self) -> bool:
+        """Whether halving has closed in on a jump in any row, away from the limits."""
+        boxes, axes = self.boxes, self.axes
+        width = self._width(boxes.low, boxes.high) / axes.spread
+        inner = (boxes.low - axes.low).minimum(axes.high - boxes.high) > 1e-3 * axes.spread
+        thinnest = width.where(inner, 1).amin(1)
+        share = boxes.log_mass - log_sum_by(boxes.row, boxes.log_mass, self.rows)[boxes.row]
+        rough = (thinnest < min(1e-3, 1e3 * self.tolerance)) & (
+            boxes.log_error - boxes.log_mass > -7
+        )
+        return bool((rough & (share.exp() > 1e-6 * thinnest)).any())
 
     def rule(self) -> tuple[Tensor, Tensor, Tensor]:
         """The nodes that matter, as (side * rows + row, point, log weight)."""
@@ -203,17 +215,7 @@ class Integral:
         profiles = torch.stack([x.amax(2) for x in _along_each_axis(log_f)], 1)
         top, width = profiles[:, 0].amax(1, keepdim=True), self._width(low, high)
 
-        # Between nodes there may be a peak: one that their values hint at, or a known narrow one.
-        gap = F.pad(u.diff(), (1, 1)).unfold(2, 2, 1).amax(3)
-        near = (u - self.axes.centre[:, None]).abs() < BULK * self.axes.spread[:, None]
-        known = (profiles + near * self.axes.curvature[:, None] * gap**2 / 8).amax(2)
-        ends = (u <= self.axes.low[:, None]) | (u >= self.axes.high[:, None])
-        hinted = _vertex(u, profiles.masked_fill(ends, math.nan))
-        rise = (known.maximum(hinted) - top).nan_to_num(0)
-        total = rise.sum(1, keepdim=True)
-        hidden = top + width.log().sum(1, keepdim=True) + len(self.axes.low) * total
-        hidden = (hidden + (rise / total).log()).where(total > 1, -math.inf)
-
+        hidden = self._hidden_mass(u, profiles) + width.log().sum(1, keepdim=True)
         errors = (unit + _rule_error(marginals).log()).maximum(hidden).where(top > -math.inf, top)
         log_error, axis = errors.maximum(
             (top + (width / width.amax(1, keepdim=True)).log1p()).where(unknown, -math.inf)
@@ -223,6 +225,22 @@ class Integral:
         )
         face = terms[:, 0].unsqueeze(-1).flatten(1).logsumexp(1) - log_weights[:, 0, 0]
         return log_mass, log_error, axis, face
+
+    def _hidden_mass(self, u: Tensor, profiles: Tensor) -> Tensor:
+        """How high log f may rise unseen between the nodes, with each axis's share in that.
+
+        `profiles` holds its maximum over the other axes. Within reach there may be a mode as narrow
+        as any known. Beyond, there may be one that the values hint at, if it is not far narrower.
+        """
+        low, high, centre, spread, reach, curvature = (x[:, None] for x in self.axes)
+        gain = F.pad(u.diff(), (1, 1)).unfold(2, 2, 1).amax(3) ** 2 / 8
+        known = (profiles + ((u - centre).abs() < reach) * curvature * gain).amax(2)
+        hinted = _vertex(u, profiles.masked_fill((u <= low) | (u >= high), math.nan))
+        hinted = hinted.minimum((profiles + 16 * (curvature + spread**-2) * gain).amax(2))
+        top = profiles.amax(2)
+        rise = (known.maximum(hinted) - top).nan_to_num(0)
+        total = rise.sum(1, keepdim=True)
+        return (top + len(low) * total + (rise / total).log()).where(total > 1, -math.inf)
 
 
 def _spread_out(along: Tensor) -> list[Tensor]:

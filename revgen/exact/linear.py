@@ -65,7 +65,7 @@ def gaussian_reversal(systems: Sequence[LinearSystem], initial: Distribution) ->
 
 def affine_model(system: LinearSystem, x_next: Any, C: Any, D: Any) -> tuple[Tensor, Tensor]:
     """Lemma 4: the A and B of x = A + B v, from the C (..., m) and D (..., m, m) of v = C - D u."""
-    n, m = system.G.shape
+    n, m = _linear(system)[0].G.shape
     x_next, C, D = _shaped(x_next=(x_next, n), C=(C, m), D=(D, m, m))
     inverse, singular = torch.linalg.inv_ex(D)
     if singular.any():
@@ -76,7 +76,7 @@ def affine_model(system: LinearSystem, x_next: Any, C: Any, D: Any) -> tuple[Ten
 
 def affine_noise(system: LinearSystem, x_next: Any, A: Any, B: Any) -> tuple[Tensor, Tensor]:
     """Lemma 4: the C and D of v = C - D u, from the A (..., n) and B (..., n, m) of x = A + B v."""
-    n, m = system.G.shape
+    n, m = _linear(system)[0].G.shape
     x_next, A, B = _shaped(x_next=(x_next, n), A=(A, n), B=(B, n, m))
     if (torch.linalg.matrix_rank(B) < m).any():
         raise RevgenError(f"B must have rank {m}, or x and x_next do not fix v.")
@@ -153,6 +153,12 @@ def _shaped(**named: tuple[Any, ...]) -> list[Tensor]:
     for x, (name, (_, *shape)) in zip(tensors, named.items(), strict=True):
         if list(x.shape[-len(shape) :]) != shape:
             raise RevgenError(f"{name} has the shape {tuple(x.shape)}, but must end in {shape}.")
+    batches = (
+        x.flatten(1 - len(given))[..., :1] for x, given in zip(tensors, named.values(), strict=True)
+    )
+    as_rows(
+        **{name: (x, 1) for name, x in zip(named, batches, strict=True)}
+    )  # They must broadcast.
     return tensors
 
 

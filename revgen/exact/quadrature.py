@@ -25,6 +25,8 @@ from revgen.exact.posterior import Moments, Posterior
 MAX_ENTRIES = 3
 CHUNK = {1: 4096, 2: 256, 3: 8}
 MAX_ITERATIONS = 200
+LEAST_REACH = 32
+"""Narrow modes are sought at least this many spreads from the centre."""
 
 
 class Density(Protocol):
@@ -82,8 +84,11 @@ class Quadrature(Posterior):
                 values = torch.stack([log_joint(x_next, u + j * step) for j in range(-2, 3)])
             # The lesser of the bends on each side, which a kink cannot both disturb.
             bend = -values.diff(n=2, dim=0)[::2].amax(0) / step.sum() ** 2
-            bends.append(bend.nan_to_num(0, 0, 0).max())
-        self.axes = Axes(bounds[0], bounds[1], centre, spread, torch.stack(bends))
+            bends.append(bend.nan_to_num(0, 0, 0))
+        curvature, distance = torch.stack(bends, 1), (u - centre).abs()
+        narrow = curvature * distance**2 > 100  # A heavy tail is far out, but wide.
+        reach = (1.5 * distance * narrow).amax(0).maximum(LEAST_REACH * spread)
+        self.axes = Axes(bounds[0], bounds[1], centre, spread, reach, curvature.amax(0))
 
     def groups(self, x_next: Tensor) -> Groups[Law, None]:
         known = x_next.new_zeros(len(x_next), 0)
@@ -128,13 +133,20 @@ class Quadrature(Posterior):
 
         entry, rows = _Entry(self, x_next, x_next[:, :0], tilt), len(x_next)
         self.check_floor(entry.integral.sides()[0][0])
-        row, u, log_weight = entry.integral.rule()
+        row, u, log_weight = entry.rule()
         log_mass = log_weight + self.log_joint(x_next[row], u)
         weight = (log_mass - log_sum_by(row, log_mass, rows)[row]).exp()[:, None]
         mean = u.new_zeros(rows, self.m).index_add(0, row, weight * u)
         gap = u - mean[row]
         squares = (weight * gap)[:, :, None] * gap[:, None]
         return Moments(mean, u.new_zeros(rows, self.m, self.m).index_add(0, row, squares))
+
+
+def _refuse_second_derivatives(_: Tensor) -> None:
+    if torch.is_grad_enabled():
+        raise RevgenError(
+            "Quadrature's h and psi have first derivatives only. Leave out create_graph."
+        )
 
 
 class _Entry:
@@ -156,7 +168,17 @@ class _Entry:
         self.axes = Axes(*(values[known.shape[1] :] for values in of.axes))
         self.integral = Integral(log_f, len(x_next), self.axes, of.accuracy.tolerance)
         first = torch.zeros(min(1, len(x_next)), dtype=torch.long)
-        self.tracked = log_f(first, self.axes.centre.expand(len(first), -1)).requires_grad
+        tried = log_f(first, self.axes.centre.expand(len(first), -1))
+        self.tracked = torch.is_grad_enabled() and (tried.requires_grad or x_next.requires_grad)
+
+    def rule(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Fixed nodes, which give derivatives too unless a jump moves across them."""
+        if self.tracked and self.integral.has_jump():
+            raise RevgenError(
+                "The density jumps, as it does at a bounded state or a kink in f, and quadrature "
+                "cannot differentiate across a jump. Use torch.no_grad() and finite differences."
+            )
+        return self.integral.rule()
 
     def log_total(self) -> Tensor:
         return self._log_masses(None)[0]
@@ -170,6 +192,8 @@ class _Entry:
         if log_mass.isinf().any():
             raise RevgenError("This u is outside the support of its law given x_next.")
         moved = (u - u.detach()) * (self.integral.log_density() - log_mass.detach()).exp()
+        if moved.requires_grad:
+            moved.register_hook(_refuse_second_derivatives)
         return normal.quantile_of_sides(
             *(log_mass + moved * u.new_tensor([[1], [-1]])).log_softmax(0)
         )
@@ -183,30 +207,21 @@ class _Entry:
     def decode(self, z: Tensor) -> Tensor:
         u = self._solve(z.detach())
         tracked = self.tracked or (torch.is_grad_enabled() and z.requires_grad)
-        return with_gradient(self, u, z) if tracked else u
+        return with_gradient(self, u, z, orders=1) if tracked else u
 
     def _log_masses(self, cut: Tensor | None) -> Tensor:
         log_mass = self.integral.sides(cut)[0]
         self.of.check_floor(log_mass if cut is not None else log_mass[0])
         if not self.tracked:
             return log_mass
-        side, u, log_weight = self.integral.rule()
+        side, u, log_weight = self.rule()
         terms = log_weight + self.log_f(side % self.integral.rows, u)
         return log_sum_by(side, terms, 2 * self.integral.rows).view_as(log_mass)
 
     def _solve(self, z: Tensor) -> Tensor:
         """Newton steps on z(u) from the heaviest box. A step that leaves the bracket bisects."""
-        self.integral.sides()
-        boxes, (low, high, centre, spread, _) = self.integral.boxes, (x[0] for x in self.axes)
-        edge = boxes.low[:, 0].where(boxes.low[:, 0].isfinite(), boxes.high[:, 0])
-        middle = (boxes.low[:, 0] + boxes.high[:, 0]) / 2
-        order = boxes.log_mass.argsort()
-        heaviest = (
-            torch.zeros_like(z)
-            .long()
-            .scatter_reduce(0, boxes.row[order], torch.arange(len(order)), "amax")
-        )
-        u, answer = middle.where(middle.isfinite(), edge)[order[heaviest]], torch.empty_like(z)
+        low, high, centre, spread = (values[0] for values in self.axes[:4])
+        u, answer = self._heaviest(), torch.empty_like(z)  # u is NaN once its row is answered.
         for iteration in range(MAX_ITERATIONS):
             log_mass = self.integral.sides(u)[0]
             now = normal.quantile_of_sides(*log_mass.log_softmax(0))
@@ -228,3 +243,13 @@ class _Entry:
             slow = (high - low).isfinite() & (iteration > 8 and iteration % 3 == 0)
             u = ((low + high) / 2).where(((u <= low) | (u >= high) | slow) & ~u.isnan(), u)
         raise RevgenError(f"The inverse cdf was not found for z as large as {z.abs().max():g}.")
+
+    def _heaviest(self) -> Tensor:
+        """The middle of each row's heaviest box, or its finite end."""
+        self.integral.sides()
+        boxes = self.integral.boxes
+        order = boxes.log_mass.argsort()
+        last = torch.zeros(self.integral.rows, dtype=torch.long)
+        chosen = order[last.scatter_reduce(0, boxes.row[order], torch.arange(len(order)), "amax")]
+        ends = torch.stack([boxes.low[chosen, 0], boxes.high[chosen, 0]])
+        return ends.where(ends.isfinite(), math.nan).nanmean(0)

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,16 +10,18 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from revgen.core.chain import Chain, ReverseStep
-from revgen.core.laws import VectorLaw
+from revgen.core.laws import Gaussians, VectorLaw
 from revgen.core.systems import LinearSystem, VectorSystem, as_systems, probe
-from revgen.core.vectors import VectorConditioner, as_floats
+from revgen.core.vectors import VectorConditioner
 from revgen.core.walk import Groups, Law
 from revgen.errors import RevgenError, check_number
 from revgen.exact import closed, table
+from revgen.exact.marginals import as_conditioner
 from revgen.exact.posterior import Posterior
 from revgen.exact.quadrature import MAX_ENTRIES, Accuracy, Density, Quadrature, log_joint
 
 MAX_COMPONENTS = 2**16
+KNOWN_MODES = 512
 
 
 def exact_reversal(
@@ -64,16 +65,22 @@ def exact_reversal(
     if closed_steps == len(systems):
         return Chain(tuple(steps), closed.ClosedForm(mixture, 0))
 
+    for given in {law, *(system.noise for system in systems)}:
+        if given.size <= 2:
+            as_conditioner(given)  # Refuses a density that does not integrate to 1.
     state: Density = mixture or law
-    accuracy = Accuracy(tolerance)
+    accuracy, x = Accuracy(tolerance), paths.x[closed_steps]
     for k, system in enumerate(systems[closed_steps:], closed_steps):
+        x, u = _with_modes(x, state, paths.u[k])
+        u, x = _with_modes(u, system.noise.gaussians, x)
+        x = system.forward(x, u).detach()
         joint = functools.partial(log_joint, system, state)
-        step = Quadrature(joint, paths.x[k + 1], paths.u[k], system.noise.bounds(), accuracy)
+        step = Quadrature(joint, x, u, system.noise.bounds, accuracy)
         steps.append(ReverseStep(system, step))
         if k + 1 < len(systems):
-            state = tabulated = table.Table(step, paths.x[k + 1])
+            state = tabulated = table.Table(step, x)
             accuracy = tabulated.accuracy
-    return Chain(tuple(steps), _LastState(len(systems) - 1, step, paths.x[-1]))
+    return Chain(tuple(steps), _LastState(len(systems) - 1, step, x))
 
 
 def moment_matched(chain: Chain[Posterior]) -> Chain[VectorConditioner]:
@@ -85,31 +92,6 @@ def moment_matched(chain: Chain[Posterior]) -> Chain[VectorConditioner]:
         raise RevgenError("Only a chain from exact_reversal knows its true moments.")
     steps = (ReverseStep(step.system, closed.MomentMatched(step.conditioner)) for step in chain)
     return Chain(tuple(steps), chain.start)
-
-
-@dataclass(frozen=True)
-class Relabelled:
-    """A reverse step whose noise v has independent entries with the law `marginal` (Theorem 5).
-
-    Its tails reach as far as the law's `cdf` and `icdf` do, to about 8 deviations in float64.
-    """
-
-    step: ReverseStep[Any]
-    marginal: Distribution
-
-    def __post_init__(self) -> None:
-        try:
-            self.marginal.cdf(self.marginal.icdf(torch.tensor(0.5)))
-        except (NotImplementedError, AttributeError):
-            raise RevgenError("marginal must be a torch distribution with cdf and icdf.") from None
-
-    def h(self, x_next: Tensor, u: Tensor) -> Tensor:
-        """v = h(x_next, u)."""
-        return self.marginal.icdf(torch.special.log_ndtr(self.step.encode(x_next, u)).exp())
-
-    def __call__(self, x_next: Tensor, v: Tensor) -> Tensor:
-        """x = a(x_next, v)."""
-        return self.step(x_next, self.marginal.cdf(as_floats("v", v)))
 
 
 class _LastState(VectorConditioner):
@@ -134,6 +116,13 @@ class _LastState(VectorConditioner):
 
     def log_prob(self, x_next: Tensor | None, u: Tensor) -> Tensor:
         return self.step.log_marginal(u)
+
+
+def _with_modes(sample: Tensor, law: object, other: Tensor) -> tuple[Tensor, Tensor]:
+    """A sample with a mixture's means added, however rare they are, and another as long."""
+    if isinstance(law, Gaussians):
+        sample = torch.cat([sample, law.mean[:KNOWN_MODES].detach()])
+    return sample, other[torch.arange(len(sample)) % len(other)]
 
 
 def _closed_steps(systems: Sequence[VectorSystem], initial: VectorLaw) -> int:

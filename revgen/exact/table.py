@@ -1,8 +1,8 @@
 """The density of a state that quadrature has propagated, tabulated for the next step to read.
 
 log p is interpolated by local polynomials on a grid that is even in asinh((x - centre) / spread).
-The grid grows until the density at its edges is negligible, and is then refined until its
-differences of high order, which measure the error of interpolation, are within the tolerance.
+The grid covers a sample, and grows until the density at its edges is negligible. It is then refined
+until its differences of high order, which measure the error of interpolation, meet the tolerance.
 """
 
 import copy
@@ -26,7 +26,7 @@ MAX_NODES = {1: 2**17, 2: 2**13}
 """For each size of noise, which sets the cost of a node."""
 EVEN_SPREADS = 12
 """Within this many spreads of the centre the grid is nearly even. Beyond, it is geometric."""
-FIRST_SPACING, FIRST_HALF, WIDEST = 0.05, 8, 15.0
+FIRST_SPACING, WIDEST = 0.05, 9.5
 FALL_BEYOND = 100.0
 """Beyond the grid, log p falls this much for each unit of asinh."""
 
@@ -42,13 +42,16 @@ class Table:
         self.centre, spread = bulk(sample)
         self.spread, n, before = EVEN_SPREADS * spread, step.n, step.accuracy
         self.spacing = torch.full((n,), FIRST_SPACING, dtype=torch.float64)
-        self.first = -FIRST_HALF * self.spacing
-        self.values = torch.full((2 * FIRST_HALF + 1,) * n, math.nan, dtype=torch.float64)
+        place = self._place(sample).clamp(-WIDEST, WIDEST) / self.spacing
+        low, high = place.amin(0).floor().clamp(max=-8), place.amax(0).ceil().clamp(min=8)
+        self.first = low * self.spacing
+        self.values = sample.new_full((high - low + 1).long().tolist(), math.nan)
         # Nodes far out may rest on the last table's edge. The floor accounts for them.
         step = copy.copy(step)
         step.accuracy = Accuracy(before.tolerance)
         log_floor = max(self._grow(step), before.log_floor)
         error = self._refine(step, log_floor)
+        self._check_mass(log_floor, before.inherited + error + before.tolerance)
         self.accuracy = dataclasses.replace(
             before, inherited=before.inherited + error, log_floor=log_floor
         )
@@ -57,7 +60,7 @@ class Table:
 
     def log_prob(self, x: Tensor) -> Tensor:
         """log p(x) for rows x."""
-        place = (((x - self.centre) / self.spread).asinh() - self.first) / self.spacing
+        place = (self._place(x) - self.first) / self.spacing
         last = place.new_tensor(self.values.shape) - 1
         inside = place.clamp(min=0).minimum(last)
         corner = (
@@ -71,6 +74,19 @@ class Table:
             weights = torch.linalg.vander(offset, N=STENCIL) @ self._to_weights
             values = torch.einsum("ni...,ni->n...", values, weights)
         return values - FALL_BEYOND * (place - inside).abs() @ self.spacing
+
+    def _place(self, x: Tensor) -> Tensor:
+        return ((x - self.centre) / self.spread).asinh()
+
+    def _check_mass(self, log_floor: float, error: float) -> None:
+        place = self.first + self.spacing * torch.ones_like(self.values).nonzero()
+        cells = (self.spread * self.spacing * place.cosh()).prod(1)
+        mass = float(self.values.flatten().exp() @ cells)
+        if not abs(mass - 1) <= 1e-6 + 10 * (error + math.exp(log_floor) * cells.sum()):
+            raise RevgenError(
+                f"The table of the next state's density has the mass {mass:.7g}, so it misses a "
+                "narrow or distant mode. Take fewer steps, or use learn_reversal."
+            )
 
     @torch.no_grad()
     def _fill(self, step: Quadrature) -> None:
@@ -92,9 +108,8 @@ class Table:
             edges = torch.tensor([[self.values.select(i, e).max() for e in (0, -1)] for i in axes])
             last = self.first + self.spacing * (self.first.new_tensor(self.values.shape) - 1)
             room = torch.stack([self.first, last], 1).abs() < WIDEST
-            more = ((edges > self.values.max() - DEPTH[step.n]) & room).long() * (
-                min(self.values.shape) // 8
-            )
+            more = ((edges > self.values.max() - DEPTH[step.n]) & room).long()
+            more *= min(self.values.shape) // 8
             if not more.any():
                 return max(float(edges.max()), float(self.values.max()) - DEPTH[step.n])
             self.values = F.pad(self.values, more.flip(0).flatten().tolist(), value=math.nan)
@@ -116,7 +131,7 @@ class Table:
             if self.values.numel() * 2**halvings > MAX_NODES[step.m]:
                 raise RevgenError(
                     f"The next state's density is too intricate to tabulate within the tolerance "
-                    f"{tolerance:g}. Raise the tolerance, take fewer steps, or use learn_reversal."
+                    f"{tolerance:g}. Raise it, say to 1e-4, or use learn_reversal."
                 )
             axis = errors.index(max(errors))
             spaced = torch.stack([self.values, torch.full_like(self.values, math.nan)], axis + 1)

@@ -287,21 +287,19 @@ class ImageModel(nn.Module):
     @torch.inference_mode()
     def _images(self, v: Tensor, full_size: int, sampling: Sampling) -> Tensor:
         z = LadderStep.to_normal(v.to(self.device)).to(self.ladder.centre)
-        render: Callable[[Tensor], Tensor] = functools.partial(self.render, sampling=sampling)
-        if cuda.solver(z):  # The torch inverse waits for the device, so it cannot be recorded.
-            key = (full_size, sampling, [weight.data_ptr() for weight in self.parameters()])
-            if (
-                self not in _graphs
-                or _graphs[self][0] != key
-                or len(z) > len(_graphs[self][1].input)
-            ):
-                _graphs.pop(self, None)  # Free the last graph's memory first.
-                _graphs[self] = key, cuda.Graph(render, z)
-            render = _graphs[self][1]
-        x = render(z)
+        # The torch inverse waits for the device, so only the kernel's chain can be recorded.
+        x = self._graph(z, full_size, sampling)(z) if cuda.solver(z) else self.render(z, sampling)
         if not x.isfinite().all():
             raise RevgenError("The model gave values that are not finite. Train it again.")
         return ((x + 1) * 127.5).round().clamp(0, 255).to(torch.uint8).cpu()
+
+    def _graph(self, z: Tensor, full_size: int, sampling: Sampling) -> cuda.Graph:
+        addresses = [part.data_ptr() for part in (*self.parameters(), *self.buffers())]
+        key = full_size, sampling, self.schedule, addresses
+        if self not in _graphs or _graphs[self][0] != key or len(z) > len(_graphs[self][1].input):
+            _graphs.pop(self, None)  # Free the last graph's memory first.
+            _graphs[self] = key, cuda.Graph(functools.partial(self.render, sampling=sampling), z)
+        return _graphs[self][1]
 
     def _gather(self, n: int, batches: Iterator[Tensor]) -> Tensor:
         images, done = torch.empty(n, *self.shape, dtype=torch.uint8, device="cpu"), 0

@@ -34,9 +34,9 @@ def verdicts(step, truth, x, initial):
         TRUTH,
         cdf,
         lambda x, u: -TRUTH.encode(x, u).sinh(),
-        revgen.Relabelled(TRUTH, torch.distributions.Laplace(0, 1)),
+        revgen.Relabelled(TRUTH, TWO_MODES),
     ],
-    ids=["exact", "its cdf", "decreasing", "Laplace"],
+    ids=["exact", "its cdf", "decreasing", "two modes"],
 )
 def test_right_reversals_pass(step):
     for verdict in verdicts(step, TRUTH, X, TWO_MODES):
@@ -57,6 +57,10 @@ def test_right_reversals_pass(step):
 def test_wrong_reversals_fail(step):
     for verdict in verdicts(step, TRUTH, X, TWO_MODES):
         assert not verdict, str(verdict)
+
+
+def test_an_h_that_folds_is_no_reversal():
+    assert not revgen.check_density_ratio(lambda x, u: TRUTH.encode(x, u).abs(), TRUTH, X)
 
 
 def test_a_moving_range_fails_on_its_range():
@@ -117,6 +121,12 @@ def test_only_a_gaussian_state_has_an_affine_reversal_unless_noise_misses_the_mi
     [
         (lambda: revgen.check_characteristic(TRUTH, TRUTH, column(1, 1)), "two or more different"),
         (lambda: revgen.check_characteristic(lambda x, u: u[:, 0], TRUTH, X), "shape of u"),
+        (
+            lambda: revgen.check_whiteness(lambda x, u: 0 * u, revgen.simulate(SYSTEMS, NORMAL)),
+            "does not change",
+        ),
+        (lambda: revgen.check_density_ratio(lambda x, u: u.detach(), TRUTH, X), "differentiate"),
+        (lambda: revgen.check_affine(revgen.moment_matched(EXACT)[0], X), "step of exact_reversal"),
         (lambda: revgen.check_one_curve(PLANAR[0], PLANAR[0], POINTS), "scalar noise"),
         (lambda: revgen.check_whiteness(EXACT, revgen.simulate(SYSTEMS, NORMAL, 9)), "500 paths"),
     ],

@@ -22,6 +22,11 @@ LAWS = {
     "laplace": (D.Laplace(ZERO + 0.3, ONE), stats.laplace(0.3)),
     "uniform": (D.Uniform(-ONE, 2 * ONE), stats.uniform(-1, 3)),
     "gamma": (D.Gamma(1.5 * ONE, ONE), stats.gamma(1.5)),
+    "centred exponential": (
+        D.TransformedDistribution(D.Exponential(1.0), D.AffineTransform(-1, 1)),
+        stats.expon(-1),
+    ),
+    "float32 chi2": (D.Chi2(4.0), stats.chi2(4)),
     "student": (D.StudentT(3 * ONE), stats.t(3)),
     "cauchy": (D.Cauchy(ZERO, ONE), stats.cauchy()),
 }
@@ -55,6 +60,14 @@ def test_kinks_jumps_and_heavy_tails(state, noise):
             LinearSystem(1, 1, gaussian_mixture([99, 1], [0, 300], [1, 1])),
             gaussian_mixture([1, 1], [0, 300], [1, 1]),
         ),
+        (
+            LinearSystem(1, 1, gaussian_mixture([95, 5], [0, 50], [1, 0.01])),
+            gaussian_mixture([1], [0], [625]),
+        ),
+        (
+            LinearSystem(1, 1, gaussian_mixture([1, 1e-4], [0, 6], [1, 1e-4])),
+            gaussian_mixture([1], [0], [25]),
+        ),
         (LinearSystem.diffusion(1 - 1e-6), TWO_MODES),
         (LinearSystem.diffusion(1e-8), TWO_MODES),
         (
@@ -62,7 +75,16 @@ def test_kinks_jumps_and_heavy_tails(state, noise):
             gaussian_mixture([1], [1e5], [1e4]),
         ),
     ],
-    ids=["spike on a slab", "spikes", "far modes", "long step", "short step", "other units"],
+    ids=[
+        "spike on a slab",
+        "spikes",
+        "far modes",
+        "far spike",
+        "rare spike",
+        "long step",
+        "short step",
+        "other units",
+    ],
 )
 def test_no_mode_is_missed(system, initial):
     closed, step = (exact_reversal([system], initial, quadrature=q)[0] for q in (False, True))
@@ -103,6 +125,39 @@ def test_an_f_that_does_not_reach_every_state_is_reversed():
         system.undo(column(9), column(0))
 
 
+@pytest.mark.parametrize("weight", [0.1, 1e-5])
+def test_a_distant_mode_of_the_state_is_kept(weight):
+    initial, v = (
+        gaussian_mixture([1, weight], [0, 20], [0.09, 0.09]),
+        [[1 - weight / 2], [0.5], [0.5]],
+    )
+    closed, found = (
+        exact_reversal([LinearSystem(1, 0.3)] * 2, initial, quadrature=q)(v) for q in (False, True)
+    )
+    assert closed > 19
+    torch.testing.assert_close(found, closed, atol=1e-4, rtol=0)
+
+
+def test_gumbel_noise_in_the_plane_is_two_scalar_steps():
+    def z(n):
+        zero, (x, u) = torch.zeros(n), tensor([[0.3, -0.5], [0.4, -0.2]]).view(2, -1, n)
+        system = LinearSystem(torch.eye(n), torch.eye(n), D.Gumbel(zero, 1))
+        return exact_reversal([system], D.Normal(zero, 1))[0].encode(x, u)
+
+    torch.testing.assert_close(z(2).flatten(), z(1).flatten())
+
+
+def test_heavy_tails_are_carried_over_steps():
+    systems = [LinearSystem(0.8, 1, D.StudentT(3.0))] * 2
+    x, u = (path[-1] for path in simulate(systems, TWO_MODES, 2000))
+    z = exact_reversal(systems, TWO_MODES)[1].encode(x, u)
+    assert stats.kstest(z[:, 0], "norm").statistic < 0.055
+
+
+def moving(*values):
+    return column(*values).requires_grad_()
+
+
 def step_of(state, noise, steps=1):
     return exact_reversal([LinearSystem(1, 1, noise)] * steps, state, quadrature=True)[-1]
 
@@ -116,6 +171,8 @@ def step_of(state, noise, steps=1):
         ),
         (lambda: step_of(*[LAWS["uniform"][0]] * 2).encode(column(9), column(0)), "No u leads"),
         (lambda: step_of(*[LAWS["uniform"][0]] * 2, steps=2), "positive everywhere"),
+        (lambda: step_of(D.Exponential(1.0), NORMAL).encode(moving(0.6), column(0.3)), "jumps"),
+        (lambda: step_of(D.Uniform(0, 1), NORMAL).decode(moving(0.6), column(0.3)), "jumps"),
         (lambda: step_of(NORMAL, NORMAL, 2).encode(column(60), column(20)), "too far out"),
         (lambda: step_of(NORMAL, NORMAL, 2).decode(column(0), column(30)), "too far out"),
         (

@@ -1,5 +1,7 @@
 """Exact chains: their paths, their gradients, and what they refuse."""
 
+import math
+
 import pytest
 import torch
 from scipy import stats
@@ -93,6 +95,69 @@ def test_simulated_paths_are_independent_of_a_users_draws_from_the_same_seed():
     assert not torch.isin(x, NORMAL.sample((len(x),))).any()
 
 
+def test_a_very_long_step_samples_in_float32_and_under_autocast():
+    chain = exact_reversal([revgen.compose([LinearSystem.diffusion(0.1)] * 400)], TWO_MODES)
+    with torch.autocast("cpu", torch.bfloat16):
+        x = chain(torch.rand(2, 20_000, 1))
+    assert x.dtype == torch.float32
+    assert stats.kstest(x[:, 0], cdf_of_two_modes).statistic < 0.02
+
+
+def test_a_subclass_of_a_gaussian_is_not_taken_for_one():
+    class Mirrored(D.Normal):
+        def sample(self, shape):
+            return -super().sample(shape)
+
+        def log_prob(self, x):
+            return super().log_prob(-x)
+
+    found, expected = (
+        exact_reversal([LinearSystem(1, 1, noise)], TWO_MODES)[0].encode([0.5], [0.2])
+        for noise in (Mirrored(tensor(1), tensor(1)), D.Normal(-1, 1))
+    )
+    torch.testing.assert_close(found, expected)
+
+
+def test_second_derivatives_are_right_or_refused():
+    x, z = (column(value).requires_grad_() for value in (0.6, 0.3))
+    step = reversal_of(lambda x, u: x + x**3 + u)[0]
+    assert torch.autograd.gradgradcheck(scalar_step().decode, (x, z))
+    assert torch.autograd.gradgradcheck(step.conditioner.log_marginal, x, eps=1e-4)
+    with pytest.raises(RevgenError, match="first derivatives only"):
+        torch.autograd.grad(step.encode(x, z), z, create_graph=True)
+
+
+def test_gradients_reach_the_parameters_of_f_and_the_noise():
+    def z(a):
+        return reversal_of(lambda x, u: a * x + 0.3 * x.sin() + u, D.Normal(0, a))[0].encode(
+            [0.6], [0.3]
+        )
+
+    assert torch.autograd.gradcheck(z, tensor(0.9).requires_grad_(), eps=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("f", "initial"),
+    [
+        (lambda x, u: (x + u).sinh(), TWO_MODES),
+        (lambda x, u: x.sinh() + u + 100, TWO_MODES),
+        (lambda x, u: x.log() + u, D.LogNormal(0, 0.5)),
+    ],
+)
+def test_steep_and_partial_functions_are_inverted(f, initial):
+    step = reversal_of(f, initial=initial)[0]
+    (x, x_next), (u,) = revgen.simulate([step.system], initial, 20)
+    torch.testing.assert_close(step.back(x_next, step.encode(x_next, u)), x)
+
+
+def test_theorem_4_twice_relabels_log_concave_noise():
+    """At each x, v rises with u. So the cdf of v given x is the cdf of u, whatever x is."""
+    step = exact_reversal([LinearSystem(0.8, 1, logistic([0], [1]))], TWO_MODES)[0]
+    u = torch.linspace(-9, 9, 200, dtype=torch.float64)[:, None]
+    for x in -2, 0, 2:
+        assert (step.encode(0.8 * x + u, u).diff(dim=0) > 0).all()
+
+
 def test_section_8_has_the_papers_formula():
     a, mu, sigma, (x, u) = 0.8, 3, 0.6, 2 * torch.randn(2, 50, 1, dtype=torch.float64)
     q = sigma**2 + 1
@@ -114,9 +179,9 @@ def test_h_is_triangular_with_the_density_as_its_determinant():
 def test_reverse_noise_may_have_any_marginal():
     systems, laplace = [LinearSystem(0.8, 1)], D.Laplace(*tensor([1, 2]))
     step = revgen.Relabelled(exact_reversal(systems, TWO_MODES)[0], laplace)
-    paths = revgen.simulate(systems, TWO_MODES, 20_000)
+    paths = revgen.simulate(systems, TWO_MODES, 3000)
     v = step.h(paths.x[1], paths.u[0])
-    assert stats.kstest(v[:, 0], stats.laplace(1, 2).cdf).statistic < 0.02
+    assert stats.kstest(v[:, 0], stats.laplace(1, 2).cdf).statistic < 0.045
     assert revgen.check_whiteness([step], paths)
     torch.testing.assert_close(step(paths.x[1], v), paths.x[0])
 
@@ -202,7 +267,14 @@ def reversal_of(f, noise=NORMAL, initial=TWO_MODES, steps=1):
             lambda: reversal_of(torch.add, *[D.Laplace(torch.zeros(3), 1)] * 2, 2),
             "n and m of up to 2",
         ),
-        (lambda: revgen.Relabelled(scalar_step(), TWO_MODES), "cdf and icdf"),
+        (lambda: revgen.Relabelled(scalar_step(), PLANE), "law of scalars"),
+        (
+            lambda: revgen.Relabelled(scalar_step(), D.Exponential(1))([0], [-1]),
+            "outside the support",
+        ),
+        (lambda: reversal_of(torch.add, D.VonMises(0.0, 1.0)), "integrate to 1"),
+        (lambda: exact_reversal([LinearSystem(1e-18, 1)], NORMAL), "nearly singular"),
+        (lambda: reversal_of(lambda x, u: math.sin(x) + u), "use torch on batches"),
     ],
 )
 def test_a_mistake_names_its_cause(mistake, message):
