@@ -2,10 +2,14 @@
 
 Usage: revgen COMMAND [key=value ...]
 
-  train    Train a model on the demo, a named data set or your own folder
-  sample   Draw images from a trained model
-  data     Show images as the model gets them, with classes and skipped files
-  paper    Reproduce the paper's examples as figures and a table
+  train        Train a model on the demo, a named data set or your own folder
+  sample       Draw images from a trained model
+  data         Show images as the model gets them, with classes and skipped files
+  evaluate     Score a model on held-out images
+  encode       Turn images into exact codes, which `decode` turns back
+  vary         Redraw the fine steps of images
+  interpolate  Draw a strip from one image to another
+  paper        Reproduce the paper's examples as figures and a table
 
 Examples:
   revgen train
@@ -21,7 +25,17 @@ import sys
 import revgen
 from revgen.errors import RevgenError, check_choice
 
-COMMANDS = ("train", "sample", "data", "paper")
+COMMANDS = (
+    "train",
+    "sample",
+    "data",
+    "evaluate",
+    "encode",
+    "decode",
+    "vary",
+    "interpolate",
+    "paper",
+)
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -20,12 +20,12 @@ def grid_capacity(shape: tuple[int, ...]) -> int:
     return min(8, max(1, GRID_SIDE // max(shape))) ** 2
 
 
-def grid(images: Tensor) -> Image.Image:
-    """uint8 images (N, C, H, W) in a square, small ones enlarged by a whole factor.
+def grid(images: Tensor, columns: int | None = None) -> Image.Image:
+    """uint8 images (N, C, H, W), by default in a square. Small ones are enlarged.
 
     torchvision's `make_grid` would add a second of imports to every `revgen sample`.
     """
-    columns = math.ceil(math.sqrt(len(images)))
+    columns = columns or math.ceil(math.sqrt(len(images)))
     cells = F.pad(images, (1, 1, 1, 1, 0, 0, 0, -len(images) % columns))
     sheet = picture(
         cells.unflatten(0, (-1, columns)).permute(2, 0, 3, 1, 4).flatten(3).flatten(1, 2)

@@ -16,12 +16,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from revgen.core import cuda, noise
+from revgen.core import cuda, noise, normal
 from revgen.core.chain import Chain, ReverseStep
 from revgen.core.devices import PRECISIONS, arithmetic
 from revgen.core.diffusion import Diffusion, Schedule
+from revgen.core.vectors import as_floats
 from revgen.errors import RevgenError, check_choice, check_integer, check_keys, check_number
-from revgen.learned import files
+from revgen.learned import codes, files
 from revgen.learned.ladder import FirstState, Ladder, LadderStep
 from revgen.learned.loss import DEFAULT_STEPS, ladder_loss
 from revgen.learned.network import check_architecture
@@ -139,6 +140,11 @@ class ImageModel(nn.Module):
         """Where the model computes."""
         return self.ladder.centre.device
 
+    @property
+    def batch_size(self) -> int:
+        """How many images it works on at a time, unless told otherwise."""
+        return max(1, BATCH_PIXELS[self.device.type] // (self.shape[1] * self.shape[2]))
+
     def loss(
         self, images: Tensor, generator: torch.Generator, labels: Tensor | None = None
     ) -> Tensor:
@@ -229,6 +235,92 @@ class ImageModel(nn.Module):
             )
         return self._gather(len(v), self._run(len(v), v.__getitem__, batch_size, sampling))
 
+    @torch.inference_mode()
+    def states(self, n: int, *, seed: int = 0, first: int = 0, **options: Any) -> Tensor:
+        """The way from noise to the images of `sample`, as uint8 (n, steps + 2, C, H, W)."""
+        images, sampling = self.sample(n, seed=seed, first=first, **options), _sampling(options)
+        chain = self.chain(sampling.steps, sampling.guidance, sampling.exact, sampling.label)
+        v = noise.uniform(seed, range(first, first + n), self.noise_shape(sampling.steps))
+        start, *blocks = normal.quantile(v).to(self.ladder.centre).unbind(1)
+        with arithmetic(self.device, sampling.precision):
+            states = [chain.start.decode(None, start)]
+            for step, z in zip(reversed(chain.steps), blocks, strict=False):
+                states.append(step.back(states[-1], z))
+        return torch.stack([*map(_as_bytes, states), images], 1)
+
+    @torch.no_grad()
+    def trace(
+        self,
+        images: Any,
+        *,
+        steps: int = DEFAULT_STEPS,
+        seed: int = 0,
+        first: int = 0,
+        label: str | None = None,
+        dequantise: bool = True,
+    ) -> codes.Trace:
+        """A random forward path from each of a batch of uint8 images, under the exact chain.
+
+        Image i uses stream `first + i` of the seed. It starts anywhere in its pixels' bins, or
+        without `dequantise` at their centres.
+        """
+        check_integer("seed", seed, 0, noise.MAX_KEY)
+        check_integer("first", first, 0, 2**61)
+        pixels = _as_images(images, self.shape).to(self.ladder.centre)
+        rows = range(codes.FORWARD_STREAMS + first, codes.FORWARD_STREAMS + first + len(pixels))
+        v = (
+            noise.uniform(seed, rows, self.noise_shape(steps, exact=True))
+            .to(pixels)
+            .transpose(0, 1)
+        )
+        x_0 = (pixels + dequantise * (v[0] - 0.5)) / 127.5 - 1
+        with arithmetic(self.device, "float32"):
+            return codes.trace(
+                self.chain(steps, exact=True, label=label), x_0, normal.quantile(v[1:])
+            )
+
+    def bits_per_dim(
+        self, images: Any, *, first: int = 0, batch_size: int | None = None, **options: Any
+    ) -> Tensor:
+        """An estimate for each uint8 image, whose expectation bounds -log2 P(image) / (C H W).
+
+        The options are `steps`, `seed` and `label`, as in `trace`.
+        """
+        return self._by_batch(
+            lambda batch, i: self.trace(batch, first=first + i, **options).bits.sum(1),
+            images,
+            batch_size,
+        )
+
+    def encode(
+        self, images: Any, *, first: int = 0, batch_size: int | None = None, **options: Any
+    ) -> Tensor:
+        """Codes (N, steps + 2, C, H, W) of uint8 images. Each seed gives an image another code.
+
+        They are computed and kept in float64, so that `decode` returns every 8-bit value on any
+        device and in any batch. The options are `steps`, `seed` and `label`, as in `trace`.
+        """
+        trace = functools.partial(copy.deepcopy(self).double().trace, dequantise=False, **options)
+        return self._by_batch(lambda batch, i: trace(batch, first=first + i).z, images, batch_size)
+
+    @torch.no_grad()
+    def decode(self, z: Any, *, label: str | None = None, batch_size: int | None = None) -> Tensor:
+        """The uint8 images of codes. Give the label that they were encoded with."""
+        z = as_floats("z", z)
+        if z.ndim != 5 or z.shape[1] < 3 or z.shape[2:] != self.shape:
+            raise RevgenError(
+                f"Codes have the shape (N, steps + 2, {str(self.shape)[1:]}, not {tuple(z.shape)}."
+            )
+        model, sampling = (
+            copy.deepcopy(self).double(),
+            Sampling(z.shape[1] - 2, exact=True, label=label),
+        )
+        return self._by_batch(
+            lambda batch, _: _as_bytes(model.render(batch.to(model.ladder.centre), sampling)),
+            z,
+            batch_size,
+        )
+
     def render(self, z: Tensor, sampling: Sampling) -> Tensor:
         """One batch of images from z = Phi^-1(v), as floats, with no CUDA graph."""
         chain = self.chain(sampling.steps, sampling.guidance, sampling.exact, sampling.label)
@@ -277,21 +369,29 @@ class ImageModel(nn.Module):
     def _run(
         self, n: int, v: Callable[[slice], Tensor], batch_size: int | None, sampling: Sampling
     ) -> Iterator[Tensor]:
-        if batch_size is None:
-            batch_size = max(1, BATCH_PIXELS[self.device.type] // (self.shape[1] * self.shape[2]))
-        check_integer("batch_size", batch_size, 1)
         self._class_number(sampling.label)
-        size = min(n, batch_size)
+        size = self._batch_size(n, batch_size)
         return (self._images(v(slice(i, i + size)), size, sampling) for i in range(0, n, size))
+
+    def _batch_size(self, n: int, batch_size: int | None) -> int:
+        check_integer("batch_size", self.batch_size if batch_size is None else batch_size, 1)
+        return max(1, min(n, batch_size or self.batch_size))
+
+    def _by_batch(
+        self, function: Callable[[Any, int], Tensor], rows: Any, batch_size: int | None
+    ) -> Tensor:
+        """`function` of each batch of rows and of its place, gathered on the CPU."""
+        if len(rows) == 0:
+            raise RevgenError("There are no images or codes to work on.")
+        size = self._batch_size(len(rows), batch_size)
+        return torch.cat([function(rows[i : i + size], i).cpu() for i in range(0, len(rows), size)])
 
     @torch.inference_mode()
     def _images(self, v: Tensor, full_size: int, sampling: Sampling) -> Tensor:
         z = LadderStep.to_normal(v.to(self.device)).to(self.ladder.centre)
         # The torch inverse waits for the device, so only the kernel's chain can be recorded.
         x = self._graph(z, full_size, sampling)(z) if cuda.solver(z) else self.render(z, sampling)
-        if not x.isfinite().all():
-            raise RevgenError("The model gave values that are not finite. Train it again.")
-        return ((x + 1) * 127.5).round().clamp(0, 255).to(torch.uint8).cpu()
+        return _as_bytes(x)
 
     def _graph(self, z: Tensor, full_size: int, sampling: Sampling) -> cuda.Graph:
         addresses = [part.data_ptr() for part in (*self.parameters(), *self.buffers())]
@@ -320,11 +420,18 @@ def _sampling(options: dict[str, Any]) -> Sampling:
     return Sampling(**options)
 
 
-def _as_images(images: Tensor, shape: tuple[int, ...] | None = None) -> Tensor:
+def _as_bytes(x: Tensor) -> Tensor:
+    if not x.isfinite().all():
+        raise RevgenError("The model gave values that are not finite. Train it again.")
+    return ((x + 1) * 127.5).round().clamp(0, 255).to(torch.uint8).cpu()
+
+
+def _as_images(images: Any, shape: tuple[int, ...] | None = None) -> Tensor:
+    images = images if isinstance(images, Tensor) else torch.from_numpy(np.array(images))
     fits = images.shape[1:] == shape if shape else images.ndim == 4 and images.shape[1] in (1, 3)
     if images.dtype != torch.uint8 or not fits:
         raise RevgenError(
             f"Images must be uint8 with the shape {shape or '(1 or 3, H, W)'}, but these are "
-            f"{images.dtype} with the shape {tuple(images.shape[1:])}. Use revgen.ImageDataModule."
+            f"{images.dtype} with the shape {tuple(images.shape[1:])}. Use revgen.read_images."
         )
     return images

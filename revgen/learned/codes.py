@@ -1,0 +1,79 @@
+"""Forward paths of images: their codes z, their likelihood, and edits of their codes.
+
+A code is (blocks, C, H, W): the first state's z, then each step's from the noisiest down.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from revgen.core import noise, normal
+from revgen.core.chain import Chain
+from revgen.core.walk import Index, Law, walk
+
+FORWARD_STREAMS, EDIT_STREAMS = 2**63, 2**63 + 2**62
+"""Where these streams of a seed start. Sampling's lie below, so all are independent."""
+
+
+class Trace(NamedTuple):
+    """A batch of paths under the exact chain.
+
+    Attributes:
+        z: Their codes, (N, blocks, C, H, W), as Haar coefficients.
+        x_next: The state that each block is conditioned on, in pixels. The first is zero.
+        bits: Each block's share of the bound on the bits per dimension, (N, blocks).
+    """
+
+    z: Tensor
+    x_next: Tensor
+    bits: Tensor
+
+
+def trace(chain: Chain[Any], x_0: Tensor, u: Tensor) -> Trace:
+    """Follow x_0 (N, C, H, W) forward with the noise u (steps, N, C, H, W).
+
+    The bound is log q(path | x_0) - log p(path). A step's share is the log ratio of
+    q(x | x_next, x_0) to p(x | x_next), so all but the last are divergences on average.
+    """
+    x, blocks = x_0, []
+    log_q = torch.full_like(x_0, math.log(255 / 2))  # x_0 is uniform over its pixel's bin.
+    for step, forward in zip(chain, u, strict=True):
+        system = step.system
+        x, scale = system(x, forward), system.t / math.hypot(1, system.t)
+        z, log_p = _read(step.conditioner, x, forward)
+        log_q_next = normal.log_pdf((x - x_0 / math.hypot(1, system.t)) / scale) - math.log(scale)
+        nats = log_q + normal.log_pdf(forward) - log_q_next - log_p - math.log(system.decay)
+        blocks.append((z, x, nats))
+        log_q = log_q_next
+    z, log_p = _read(chain.start, None, x)
+    blocks.append((z, torch.zeros_like(x), log_q - log_p))
+    z, x_next, nats = (torch.stack(part, 1) for part in zip(*reversed(blocks), strict=True))
+    return Trace(z, x_next, nats.mean((2, 3, 4)) / math.log(2))
+
+
+def vary(z: Tensor, strength: float, seed: int, first: int = 0) -> Tensor:
+    """Codes with their last blocks redrawn: none at strength 0, and all at 1."""
+    rows, blocks = range(EDIT_STREAMS + first, EDIT_STREAMS + first + len(z)), z.shape[1]
+    fresh = normal.quantile(noise.uniform(seed, rows, z.shape[1:]))
+    # The first state hardly shows in the image, so it goes with the step after it.
+    shares = strength * (blocks - 1) - torch.arange(blocks - 1, -1, -1).clamp(max=blocks - 2)
+    return between(z, fresh.to(z), shares.clamp(0, 1).view(-1, 1, 1, 1).to(z))
+
+
+def between(a: Tensor, b: Tensor, share: Tensor) -> Tensor:
+    """The way from a to b along a quarter circle, on which independent codes stay standard normal."""
+    return a * (share * math.pi / 2).cos() + b * (share * math.pi / 2).sin()
+
+
+def _read(conditioner: Any, x_next: Tensor | None, u: Tensor) -> tuple[Tensor, Tensor]:
+    """z and the log density of each entry, from one network pass."""
+    entries, z, log_p = conditioner.to_entries(u), torch.empty_like(u), torch.empty_like(u)
+
+    def tell(index: Index, law: Law) -> Tensor:
+        z[index], log_p[index] = law.encode(entries[index]), law.log_prob(entries[index])
+        return entries[index]
+
+    walk(conditioner.groups(x_next), tell)
+    return z, log_p
