@@ -13,6 +13,7 @@ label: null # all classes
 steps: 4
 guidance: null # 1.4, or 1 with exact
 exact: false
+strip: false # also draw the chain of the first images
 precision: float32 # or bfloat16
 batch_size: null # follows the device and the size
 device: null # a GPU, if there is one

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     )
     from revgen.exact.marginals import Relabelled
     from revgen.exact.reversal import exact_reversal, moment_matched
+    from revgen.learned.editing import interpolate, vary
     from revgen.learned.loading import load
     from revgen.learned.mlp import VectorModel
     from revgen.learned.model import ImageModel
@@ -52,6 +53,7 @@ _HOMES = {
     "gaussian_reversal moments_from_score score_from_moments",
     "exact.marginals": "Relabelled",
     "exact.reversal": "exact_reversal moment_matched",
+    "learned.editing": "interpolate vary",
     "learned.loading": "load",
     "learned.mlp": "VectorModel",
     "learned.model": "ImageModel",

@@ -20,7 +20,9 @@ def code_of(path):
     return ["".join(c["source"]) for c in json.loads(text)["cells"] if c["cell_type"] == "code"]
 
 
-@pytest.mark.parametrize("name", ["docs/systems.md", "docs/sampling.md", "notebooks/idea.ipynb"])
+@pytest.mark.parametrize(
+    "name", ["docs/systems.md", "docs/sampling.md", "docs/codes.md", "notebooks/idea.ipynb"]
+)
 def test_the_python_runs(name, monkeypatch):
     learn = functools.partial(revgen.learn_reversal, max_steps=3)
     monkeypatch.setattr(

@@ -10,6 +10,7 @@ Usage: revgen sample model=RUN [key=value ...]
   steps=4             network passes; training covers 2 to 16
   guidance=1.4        1 is the calibrated model; more is cleaner and less varied
   exact=false         true runs the unmodified chain down to the image
+  strip=false         true adds chain.png, the way from noise to the first eight images
   device=cpu          or cuda; by default a GPU, if there is one
   precision=float32   or bfloat16
   batch_size=100      by default it follows the device and the size
@@ -25,7 +26,8 @@ import re
 from typing import Any
 
 import revgen
-from revgen.errors import RevgenError, check_integer
+from revgen.cli import shared
+from revgen.errors import RevgenError, check_choice, check_integer
 from revgen.evaluation import collection
 from revgen.output import whole_file
 
@@ -34,27 +36,19 @@ TEXT_KEYS = ("model.path", "out", "label", "shard")
 
 def run(config: dict[str, Any]) -> None:
     """Write `images/`, `grid.png` and `samples.json`, a batch at a time."""
-    if (source := config["model"]["path"]) is None:
-        raise RevgenError(
-            "Which model? Add model=RUN, with the folder that `revgen train` printed."
-        )
     indices, folder = _indices(config), collection.choose(config["out"])
+    check_choice("strip", config["strip"], (True, False))
+    model, source = shared.image_model(config), config["model"]["path"]
 
     import torch
     from tqdm import tqdm
 
     from revgen.evaluation.pictures import grid, grid_capacity, picture
-    from revgen.learned.model import ImageModel, Sampling
+    from revgen.learned.model import Sampling
 
     keys = [field.name for field in dataclasses.fields(Sampling)]
     settings = dataclasses.asdict(Sampling(**{key: config[key] for key in keys}))
     settings["seed"] = config["seed"]
-    model = revgen.load(source, config["device"])
-    if not isinstance(model, ImageModel):
-        raise RevgenError(
-            f"{source} reverses systems on vectors, and draws no images. In Python, use "
-            "revgen.load(RUN).chain(systems)."
-        )
     batches = model.batches(
         len(indices), first=indices.start, batch_size=config["batch_size"], **settings
     )
@@ -74,6 +68,9 @@ def run(config: dict[str, Any]) -> None:
             if not (folder / "grid.png").exists():
                 with whole_file(folder / "grid.png") as scratch:
                     grid(torch.stack(shown)).save(scratch, "PNG")
+            if config["strip"] and not (folder / "chain.png").exists():
+                states = model.states(min(8, len(indices)), first=indices.start, **settings)
+                grid(states.flatten(0, 1), states.shape[1]).save(folder / "chain.png")
     print(f"Wrote {len(indices):,} images to {folder / 'images'}\nGrid: {folder / 'grid.png'}")
 
 

@@ -68,7 +68,7 @@ def _build(
     places, peaks, skipped = _write(file, names, functools.partial(fetch, WHITE_16))
     if len(places) == 0:
         raise _no_images(folder, names, listing.skipped + skipped)
-    white, notes = _choose_white(peaks)
+    white, notes = choose_white(peaks)
     if white != WHITE_16:
         file.truncate(file.seek(0))
         places, peaks, skipped = _write(file, names, functools.partial(fetch, white))
@@ -121,7 +121,7 @@ def _in_parallel(fetch: Callable[[int], Decoded | str], count: int) -> Iterator[
         yield from (future.result() for future in pending)
 
 
-def _choose_white(peaks: np.ndarray) -> tuple[int, list[str]]:
+def choose_white(peaks: np.ndarray) -> tuple[int, list[str]]:
     """The value of white in the 16-bit files, which sensors often fill with fewer bits."""
     peak = peaks.max()
     if 0 < peak <= LOWER_WHITES[-1]:

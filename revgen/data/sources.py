@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from revgen.data import files
 from revgen.data.arrangement import Arrangement, Collection, arrange
 from revgen.data.arrays import read_arrays, read_npy
 from revgen.data.files import ARCHIVE, CURES
-from revgen.data.folder import read_folder, summarise
+from revgen.data.folder import choose_white, read_folder, summarise
 from revgen.data.images import ImageSet, Rows, Size, check_format
 from revgen.data.named import NAMES, TORCHVISION, read_named
+from revgen.data.pictures import WHITE_16
 from revgen.data.pixels import with_channels
 from revgen.errors import RevgenError
 from revgen.output import PathLike
@@ -72,6 +74,19 @@ def read_images(
         splits=["val" if held else "train" for held in use.held_out],
         skipped=list(found.skipped),
     )
+
+
+def read_file(path: Path, size: tuple[int, int], channels: int) -> np.ndarray:
+    """One image (C, H, W), as `read_images` would give it."""
+    found = files.decode(path, size, WHITE_16)
+    if (
+        isinstance(found, files.Decoded)
+        and (white := choose_white(np.array([found.peak]))[0]) != WHITE_16
+    ):
+        found = files.decode(path, size, white)
+    if isinstance(found, str):
+        raise RevgenError(f"Cannot use {path}: {found or 'it is not an image'}.")
+    return with_channels(found.pixels, channels)
 
 
 def check(

@@ -1,4 +1,4 @@
-"""Forward paths of images: their codes z, their likelihood, and edits of their codes.
+"""Forward paths of images: their codes z, and their likelihood.
 
 A code is (blocks, C, H, W): the first state's z, then each step's from the noisiest down.
 """
@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from revgen.core import noise, normal
+from revgen.core import normal
 from revgen.core.chain import Chain
 from revgen.core.walk import Index, Law, walk
 
-FORWARD_STREAMS, EDIT_STREAMS = 2**63, 2**63 + 2**62
-"""Where these streams of a seed start. Sampling's lie below, so all are independent."""
+FORWARD_STREAMS = 2**63
+"""Where a seed's streams of forward noise start, above those that sampling uses."""
 
 
 class Trace(NamedTuple):
@@ -51,20 +51,6 @@ def trace(chain: Chain[Any], x_0: Tensor, u: Tensor) -> Trace:
     blocks.append((z, torch.zeros_like(x), log_q - log_p))
     z, x_next, nats = (torch.stack(part, 1) for part in zip(*reversed(blocks), strict=True))
     return Trace(z, x_next, nats.mean((2, 3, 4)) / math.log(2))
-
-
-def vary(z: Tensor, strength: float, seed: int, first: int = 0) -> Tensor:
-    """Codes with their last blocks redrawn: none at strength 0, and all at 1."""
-    rows, blocks = range(EDIT_STREAMS + first, EDIT_STREAMS + first + len(z)), z.shape[1]
-    fresh = normal.quantile(noise.uniform(seed, rows, z.shape[1:]))
-    # The first state hardly shows in the image, so it goes with the step after it.
-    shares = strength * (blocks - 1) - torch.arange(blocks - 1, -1, -1).clamp(max=blocks - 2)
-    return between(z, fresh.to(z), shares.clamp(0, 1).view(-1, 1, 1, 1).to(z))
-
-
-def between(a: Tensor, b: Tensor, share: Tensor) -> Tensor:
-    """The way from a to b along a quarter circle, on which independent codes stay standard normal."""
-    return a * (share * math.pi / 2).cos() + b * (share * math.pi / 2).sin()
 
 
 def _read(conditioner: Any, x_next: Tensor | None, u: Tensor) -> tuple[Tensor, Tensor]:

@@ -246,7 +246,7 @@ class ImageModel(nn.Module):
             states = [chain.start.decode(None, start)]
             for step, z in zip(reversed(chain.steps), blocks, strict=False):
                 states.append(step.back(states[-1], z))
-        return torch.stack([*map(_as_bytes, states), images], 1)
+        return torch.stack([*map(as_bytes, states), images], 1)
 
     @torch.no_grad()
     def trace(
@@ -286,7 +286,7 @@ class ImageModel(nn.Module):
 
         The options are `steps`, `seed` and `label`, as in `trace`.
         """
-        return self._by_batch(
+        return self.by_batch(
             lambda batch, i: self.trace(batch, first=first + i, **options).bits.sum(1),
             images,
             batch_size,
@@ -301,7 +301,7 @@ class ImageModel(nn.Module):
         device and in any batch. The options are `steps`, `seed` and `label`, as in `trace`.
         """
         trace = functools.partial(copy.deepcopy(self).double().trace, dequantise=False, **options)
-        return self._by_batch(lambda batch, i: trace(batch, first=first + i).z, images, batch_size)
+        return self.by_batch(lambda batch, i: trace(batch, first=first + i).z, images, batch_size)
 
     @torch.no_grad()
     def decode(self, z: Any, *, label: str | None = None, batch_size: int | None = None) -> Tensor:
@@ -315,8 +315,8 @@ class ImageModel(nn.Module):
             copy.deepcopy(self).double(),
             Sampling(z.shape[1] - 2, exact=True, label=label),
         )
-        return self._by_batch(
-            lambda batch, _: _as_bytes(model.render(batch.to(model.ladder.centre), sampling)),
+        return self.by_batch(
+            lambda batch, _: as_bytes(model.render(batch.to(model.ladder.centre), sampling)),
             z,
             batch_size,
         )
@@ -377,8 +377,8 @@ class ImageModel(nn.Module):
         check_integer("batch_size", self.batch_size if batch_size is None else batch_size, 1)
         return max(1, min(n, batch_size or self.batch_size))
 
-    def _by_batch(
-        self, function: Callable[[Any, int], Tensor], rows: Any, batch_size: int | None
+    def by_batch(
+        self, function: Callable[[Any, int], Tensor], rows: Any, batch_size: int | None = None
     ) -> Tensor:
         """`function` of each batch of rows and of its place, gathered on the CPU."""
         if len(rows) == 0:
@@ -391,7 +391,7 @@ class ImageModel(nn.Module):
         z = LadderStep.to_normal(v.to(self.device)).to(self.ladder.centre)
         # The torch inverse waits for the device, so only the kernel's chain can be recorded.
         x = self._graph(z, full_size, sampling)(z) if cuda.solver(z) else self.render(z, sampling)
-        return _as_bytes(x)
+        return as_bytes(x)
 
     def _graph(self, z: Tensor, full_size: int, sampling: Sampling) -> cuda.Graph:
         addresses = [part.data_ptr() for part in (*self.parameters(), *self.buffers())]
@@ -420,7 +420,8 @@ def _sampling(options: dict[str, Any]) -> Sampling:
     return Sampling(**options)
 
 
-def _as_bytes(x: Tensor) -> Tensor:
+def as_bytes(x: Tensor) -> Tensor:
+    """Pixels from -1 to 1 as uint8, on the CPU."""
     if not x.isfinite().all():
         raise RevgenError("The model gave values that are not finite. Train it again.")
     return ((x + 1) * 127.5).round().clamp(0, 255).to(torch.uint8).cpu()

@@ -1,0 +1,11 @@
+defaults:
+  - _self_
+  - quiet_hydra
+  - override hydra/job_logging: none
+
+model:
+  path: null # set by model=
+codes: null # the folder or the file that encode wrote
+batch_size: null
+device: null # a GPU, if there is one
+out: null # a new folder

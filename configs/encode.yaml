@@ -1,0 +1,14 @@
+defaults:
+  - _self_
+  - quiet_hydra
+  - override hydra/job_logging: none
+
+model:
+  path: null # set by model=
+images: null # an image file, or a folder of them
+label: null
+steps: 4
+seed: 0
+batch_size: null
+device: null # a GPU, if there is one
+out: null # a new folder

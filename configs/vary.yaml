@@ -1,0 +1,16 @@
+defaults:
+  - _self_
+  - quiet_hydra
+  - override hydra/job_logging: none
+
+model:
+  path: null # set by model=
+images: null # an image file, or a folder of them
+strength: 0.5
+n: 8 # variations of each image
+guidance: null # as in sampling
+label: null
+steps: 4
+seed: 0
+device: null # a GPU, if there is one
+out: null # a new folder

@@ -1,0 +1,37 @@
+"""Turn images into codes, from which `revgen decode` returns every pixel.
+
+Usage: revgen encode model=RUN images=PATH [key=value ...]
+
+  images=PATH         an image file or a folder, prepared as in training
+  label=NAME          a class; by default none
+  steps=4  seed=0     of the forward path
+  device=cpu          or cuda; by default a GPU, if there is one
+  batch_size=100      by default it follows the device and the size
+  out=FOLDER          new or empty; by default a new folder under codes/
+
+Examples:
+  revgen encode model=runs/photos images=~/holiday out=holiday
+"""
+
+from typing import Any
+
+from revgen.cli import shared
+from revgen.output import unused_folder
+
+TEXT_KEYS = shared.TEXT_KEYS
+
+
+def run(config: dict[str, Any]) -> None:
+    """Write `codes.safetensors`, and a copy of the model."""
+    folder, model = unused_folder(config["out"], "codes"), shared.image_model(config)
+
+    from revgen.learned import codebook
+
+    images, files = shared.read_pictures(config["images"], model)
+    codebook.check_size(model, len(images), config["steps"])
+    z = model.encode(
+        images, **{key: config[key] for key in ("steps", "seed", "label", "batch_size")}
+    )
+    origin = model.digest(), shared.run_id(config["model"]["path"]), codebook.checksum(images)
+    codes = codebook.Codes(z, files, config["steps"], config["label"], *origin)
+    print(f"Wrote the codes of {len(z):,} images to {codebook.write(folder, codes, model)}")

@@ -1,0 +1,38 @@
+"""Draw variations of images, which keep their coarse steps.
+
+Usage: revgen vary model=RUN images=PATH [key=value ...]
+
+  images=PATH         an image file or a folder, prepared as in training
+  strength=0.5        from 0, which returns the image, to 1, which forgets it
+  n=8                 variations of each image
+  guidance=1.4        in the steps that are redrawn
+  label=NAME          a class; by default none
+  steps=4  seed=0     of the forward path
+  device=cpu          or cuda; by default a GPU, if there is one
+  out=FOLDER          new or empty; by default a new folder under samples/
+
+Examples:
+  revgen vary model=runs/photos images=cat.jpg strength=0.6
+"""
+
+from typing import Any
+
+from revgen.cli import shared
+from revgen.errors import check_integer
+from revgen.output import unused_folder
+
+TEXT_KEYS = shared.TEXT_KEYS
+
+
+def run(config: dict[str, Any]) -> None:
+    """Write `images/`, `samples.json` and `grid.png`, which has a row for each given image."""
+    check_integer("n", config["n"], 1, 1024)
+    folder, model = unused_folder(config["out"], "samples"), shared.image_model(config)
+
+    from revgen.learned.editing import vary
+
+    images, files = shared.read_pictures(config["images"], model)
+    settings = {key: config[key] for key in ("strength", "seed", "steps", "guidance", "label")}
+    varied = vary(model, images.repeat(config["n"], 0), **settings)
+    record = settings | {"n": config["n"], "files": files}
+    shared.write_pictures(folder, varied, record, "grid.png", config["n"])

@@ -1,0 +1,104 @@
+"""encode, decode, vary and interpolate."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import revgen
+from revgen.cli import main
+from tests.models import random_images, random_model
+
+pytest.importorskip("hydra")
+
+
+def pixels(folder):
+    return np.stack([Image.open(path) for path in sorted(Path(folder, "images").iterdir())])
+
+
+@pytest.fixture
+def prepared():
+    """A folder of colour images of several sizes, as a grey model of 6 pixels gets them."""
+    Path("mine, (1)").mkdir()
+    for side in 6, 9, 20:
+        Image.fromarray(random_images(1, (side, 9, 3))[0]).save(f"mine, (1)/={side}.png")
+    return revgen.read_images("mine, (1)", 6, 1).images[:, 0]
+
+
+def test_codes_decode_after_their_run_has_trained_further(prepared):
+    revgen.train(random_images(20, (1, 6, 6)), widths=[8], max_steps=2, out="run")
+    main(["encode", "model=run", "images=mine, (1)", "steps=3", "out=codes"])
+    before = revgen.load("run").digest()
+    revgen.train(random_images(20, (1, 6, 6)), max_steps=4, resume="run")
+    assert revgen.load("run").digest() != before
+    main(["decode", "codes=codes/codes.safetensors", "model=run", "batch_size=2", "out=a"])
+    main(["decode", "codes=codes", "out=b"])
+    assert np.array_equal(pixels("a"), prepared)
+    assert np.array_equal(pixels("b"), prepared)
+    assert json.loads(Path("a/samples.json").read_text())["files"] == [
+        "=20.png",
+        "=6.png",
+        "=9.png",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("damage", "model", "message"),
+    [
+        (lambda data: data, "other", "other weights"),
+        (lambda data: data[:-8] + np.float64(3).tobytes(), "saved", "checksum"),
+        (lambda data: data[:-100], "saved", "damaged"),
+        (
+            lambda data: data.replace(b'"format_version":"1"', b'"format_version":"9"'),
+            "saved",
+            "Upgrade",
+        ),
+    ],
+)
+def test_decode_never_writes_a_wrong_image(damage, model, message, prepared, saved_model):
+    random_model((1, 6, 6), widths=[8]).save("other")
+    main(["encode", "model=saved", "images=mine, (1)", "out=codes"])
+    file = Path("codes/codes.safetensors")
+    file.write_bytes(damage(file.read_bytes()))
+    with pytest.raises(SystemExit, match=message):
+        main(["decode", "codes=codes", f"model={model}", "out=decoded"])
+    assert not Path("decoded").exists()
+
+
+def test_single_files_are_varied_and_interpolated(prepared, saved_model):
+    shutil.copy("mine, (1)/=9.png", "last")
+    first = "images=mine, (1)/=20.png"
+    main(["vary", "model=saved", first, "n=2", "strength=0", "out=same"])
+    assert np.array_equal(pixels("same"), prepared[[0, 0]])
+    main(["vary", "model=saved", first, "n=2", "out=varied"])
+    assert not np.array_equal(*pixels("varied"))
+    main(["interpolate", "model=saved", first, "to=last", "n=4", "out=strip"])
+    assert np.array_equal(pixels("strip")[::3], prepared[[0, 2]])
+    strip = Image.open("strip/strip.png")
+    assert strip.width == 4 * strip.height
+
+
+def test_sample_draws_the_chain(saved_model):
+    main(["sample", "model=saved", "n=2", "strip=true", "out=drawn"])
+    chain = Image.open("drawn/chain.png")
+    assert chain.width == 3 * chain.height
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("encode model=saved", "Add images=PATH"),
+        ("encode model=saved images=nowhere", "no folder nowhere"),
+        ("vary model=saved images=saved/model.json", "not an image"),
+        ("decode", "Add codes=PATH"),
+        ("decode codes=saved", "no codes at saved"),
+        ("decode codes=saved/model.safetensors", "holds no codes"),
+        ("interpolate model=saved out=saved", "not empty"),
+    ],
+)
+def test_a_mistake_gets_a_short_message(arguments, message, saved_model):
+    with pytest.raises(SystemExit, match=message):
+        main(arguments.split())
