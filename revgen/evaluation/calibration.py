@@ -8,7 +8,7 @@ from torch import Tensor
 from revgen.learned import haar
 
 if TYPE_CHECKING:
-    from revgen.learned.model import Trace
+    from revgen.learned.codes import Trace
 
 BINS = 1000
 

@@ -1,0 +1,29 @@
+defaults:
+  - _self_
+  - quiet_hydra
+  - data: null
+  - override hydra/job_logging: none
+
+model:
+  path: null # set by model=: a run's folder, or a model's
+split: held_out # or all, for a set that the model has not seen
+n: null # the most images for each score; follows the device and the size
+features: resnet18 # or dinov2; inception, or the path of its weights; none
+steps: 4
+guidance: null # of the samples: 1.4
+seed: 0
+batch_size: null # follows the device and the size
+device: null # a GPU, if there is one
+out: null # a new folder under reports/
+
+data:
+  name: null # set by data=; the run's own
+  path: null # a folder of images or a .npy file, in place of a named set
+  root: null # a copy on disk of the named set
+  cache: null # where decoded images are kept; the user's cache folder
+  # Accepted, so that the data keys of any training command work here:
+  size: null # the model's
+  channels: null # the model's
+  labels: null
+  flip: null
+  batch_size: null

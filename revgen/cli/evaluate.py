@@ -1,0 +1,74 @@
+"""Score a model on images that it has not seen: likelihood, calibration, samples and copying.
+
+Usage: revgen evaluate model=RUN [key=value ...]
+
+  model=FOLDER        a run's folder, or a model's
+  data=NAME           demo, fashion_mnist, mnist or cifar10 (data.root=FOLDER uses a copy on disk)
+  data.path=FOLDER    or your own images; by default, the run's own data
+  split=held_out      all evaluates every image of a set that the model has not seen
+  n=2000              the most images for each score; by default it follows the device and size
+  features=resnet18   or dinov2; inception, or its .pth file, for FID; none downloads nothing
+  steps=4             network passes
+  guidance=1.4        of the samples; likelihood and calibration have none
+  seed=0              for the choice of images, their noise and the samples
+  device=cpu          or cuda; by default a GPU, if there is one
+  batch_size=100      by default it follows the device and the size
+  out=FOLDER          new or empty; by default a new folder under reports/
+
+Examples:
+  revgen evaluate model=runs/photos
+  revgen evaluate model=runs/photos data.path=~/new_photos split=all
+"""
+
+import dataclasses
+import json
+from typing import Any
+
+import revgen
+from revgen.errors import RevgenError
+from revgen.output import unused_folder, whole_file, write_whole
+
+TEXT_KEYS = ("model.path", "out", "features", "data.path", "data.root", "data.cache")
+
+
+def run(config: dict[str, Any]) -> None:
+    """Write `scores.json` and the plots, and print a table."""
+    if (source := config["model"]["path"]) is None:
+        raise RevgenError(
+            "Which model? Add model=RUN, with the folder that `revgen train` printed."
+        )
+    folder = unused_folder(config["out"], "reports")
+
+    from revgen.evaluation import figures, origin, report
+    from revgen.evaluation.table import table
+    from revgen.learned import files
+    from revgen.learned.model import ImageModel
+
+    keys = [field.name for field in dataclasses.fields(report.Settings)]
+    settings = report.Settings(**{key: config[key] for key in keys})
+    model = revgen.load(source, config["device"])
+    if not isinstance(model, ImageModel):
+        raise RevgenError(
+            f"{source} reverses systems on vectors. In Python, test it with revgen.check_whiteness."
+        )
+    data = origin.read(files.find(source), model.shape, config["data"], config["split"])
+    measured, pairs = report.evaluate(model, data, settings)
+    scores = {
+        "revgen": revgen.__version__,
+        "model": source,
+        "weights": model.digest(),
+        "device": str(model.device),
+        "settings": dataclasses.asdict(settings),
+        "data": {"source": data.source, "split": config["split"], "is_the_runs_own": data.own},
+    } | measured
+
+    print(table(scores))
+    plots = {"bits.png": figures.bits(scores), "calibration.png": figures.calibration(scores)}
+    if pairs is not None:
+        plots["nearest.png"] = figures.nearest(scores, pairs)
+    unused_folder(folder)  # Another command may have taken it meanwhile.
+    write_whole(folder / "scores.json", (json.dumps(scores, indent=2) + "\n").encode())
+    for name, figure in plots.items():
+        with whole_file(folder / name) as scratch:
+            figure.savefig(scratch, format="png")
+    print(f"\nWrote scores.json, {', '.join(plots)} to {folder}")

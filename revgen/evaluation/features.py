@@ -1,0 +1,136 @@
+"""Pretrained networks that turn images into features. Loading their weights runs no code."""
+
+import contextlib
+import hashlib
+import io
+import logging
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from revgen.core.devices import arithmetic
+from revgen.errors import RevgenError
+
+HUB = {"resnet18": ("resnet18.a1_in1k", 64), "dinov2": ("vit_small_patch14_dinov2.lvd142m", 112)}
+"""timm's name for each network, and the side at which it sees images that are no larger."""
+FULL_SIDE = 224
+PATIENCE = 10
+"""Seconds for the hub to answer."""
+INCEPTION = "weights-inception-2015-12-05-6726825d.pth"
+INCEPTION_URL = f"https://github.com/toshas/torch-fidelity/releases/download/v0.2.0/{INCEPTION}"
+INCEPTION_SHA256 = "6726825d0af5f729cebd5821db510b11b1cfad8faad88a03f1befd49fb9129b2"
+BATCH_PIXELS = 2**19
+
+log = logging.getLogger(__name__)
+
+
+class UnavailableError(RevgenError):
+    """A network's weights are neither in the cache nor within reach."""
+
+
+@dataclass(frozen=True)
+class Network:
+    """A feature network.
+
+    Attributes:
+        forward: From uint8 (N, 3, H, W) on the device to features (N, D).
+        side: The side that it resizes images to.
+        gives_fid: Whether it is the one network whose Frechet distance is FID.
+    """
+
+    name: str
+    forward: Callable[[Tensor], Tensor]
+    side: int
+    device: torch.device
+    gives_fid: bool = False
+
+    @torch.inference_mode()
+    def features(self, batches: Iterable[Tensor], n: int) -> Tensor:
+        """The features (n, D) of n uint8 images, on the CPU."""
+        rows, done = torch.empty(0), 0
+        for batch in batches:
+            for images in batch.split(BATCH_PIXELS // self.side**2):
+                with arithmetic(self.device, "float32"):
+                    found = self.forward(images.to(self.device).expand(-1, 3, -1, -1))
+                # One allocation: many small ones, kept between large ones, fragment the heap.
+                rows = rows if done else torch.empty(n, found.shape[1])
+                rows[done : done + len(found)] = found
+                done += len(found)
+        return rows
+
+
+def load(features: str, shape: tuple[int, ...], device: torch.device) -> Network:
+    """The network that `features` names: a key of HUB, "inception", or Inception's file."""
+    if features in HUB:
+        name, side = HUB[features]
+        return _timm(name, side if max(shape[1:]) <= side else FULL_SIDE, device)
+    if features == "inception":
+        return _inception(Path(torch.hub.get_dir(), "checkpoints", INCEPTION), device)
+    if Path(features).suffix == ".pth":
+        return _inception(Path(features).expanduser(), device)
+    raise RevgenError(
+        f"features={features!r} is not possible. Choose from: {', '.join(HUB)}, inception, none, "
+        f"or the path of {INCEPTION}."
+    )
+
+
+def _timm(name: str, side: int, device: torch.device) -> Network:
+    weights = _fetch(f"timm/{name}")
+
+    import timm
+
+    options: dict[str, Any] = {"img_size": side} if name.startswith("vit") else {}
+    network: Any = timm.create_model(
+        name, pretrained=True, pretrained_cfg_overlay={"file": weights}, num_classes=0, **options
+    )
+    network = network.eval().to(device, memory_format=torch.channels_last)
+    mean, std = (
+        torch.tensor(network.pretrained_cfg[key], device=device).view(3, 1, 1)
+        for key in ("mean", "std")
+    )
+
+    def forward(images: Tensor) -> Tensor:
+        resized = F.interpolate(images / 255, side, mode="bilinear", antialias=True)
+        return network((resized - mean) / std)
+
+    return Network(f"timm/{name}", forward, side, device)
+
+
+def _fetch(repository: str, file: str = "model.safetensors") -> str:
+    """The file's path in the hub's cache. The hub is asked only if it is not there."""
+    import huggingface_hub as hub
+
+    with contextlib.suppress(FileNotFoundError):
+        return hub.hf_hub_download(repository, file, local_files_only=True)
+    try:
+        # A download retries for a long time, so one short request goes first.
+        url = hub.hf_hub_url(repository, file)
+        size = hub.get_hf_file_metadata(url, token=False, timeout=PATIENCE).size or 0
+        log.warning(f"Downloading {repository} ({size / 1e6:.0f} MB) from the Hugging Face hub.")
+        return hub.hf_hub_download(repository, file, token=False)
+    except Exception as error:  # The hub's HTTP library, and so its errors, vary by version.
+        raise UnavailableError(
+            f"{repository} is not in the cache, and could not be fetched from the Hugging Face "
+            f"hub ({type(error).__name__}). Run this once with a connection."
+        ) from error
+
+
+def _inception(path: Path, device: torch.device) -> Network:
+    if not path.is_file():
+        raise RevgenError(
+            f"FID needs the Inception weights, and there is no file {path}. Download "
+            f"{INCEPTION_URL} and give its path as features=."
+        )
+    # torch-fidelity unpickles whatever it is given, so it gets the published bytes or nothing.
+    if hashlib.sha256(content := path.read_bytes()).hexdigest() != INCEPTION_SHA256:
+        raise RevgenError(f"{path} is not the file that defines FID. Download {INCEPTION_URL}.")
+
+    from torch_fidelity import FeatureExtractorInceptionV3
+
+    network = FeatureExtractorInceptionV3("inception", ["2048"], io.BytesIO(content)).to(device)
+    return Network("inception-2015-12-05", lambda x: network(x)[0], 299, device, gives_fid=True)

@@ -1,0 +1,104 @@
+"""The scores as plots. None of them holds a user's text, which matplotlib would read as maths."""
+
+import math
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from revgen.evaluation.memorisation import COPY
+from revgen.evaluation.pictures import picture
+from revgen.evaluation.plots import panels
+
+ALARM = "firebrick"
+MOST_LABELS = 10
+
+
+def bits(scores: dict[str, Any]) -> Figure:
+    """Each block's share of the bound."""
+    figure, ((axis,),) = panels(1, 1, side=5)
+    found = scores["bits_per_dim"]
+    bars = axis.barh(_blocks(axis, scores["blocks"]), found["by_block"])
+    if len(bars) <= MOST_LABELS:
+        axis.bar_label(bars, fmt="%.3f", padding=3)
+    axis.margins(x=0.15)
+    axis.set(title=f"The bound of {found['bound']:.3f}, by step", xlabel="bits per dimension")
+    return figure
+
+
+def calibration(scores: dict[str, Any]) -> Figure:
+    """v's histograms, its distance from uniform by step and scale, and what it depends on."""
+    figure, ((histograms, scales), (state, within)) = panels(2, 2, side=4.8)
+    found, names = scores["calibration"], scores["blocks"]
+
+    for i in _labelled(names):
+        density, colour = found["histogram"][i], colormaps["viridis"](0.9 * i / (len(names) - 1))
+        edges = np.linspace(0, 1, len(density) + 1)
+        histograms.stairs(density, edges, baseline=None, color=colour, lw=1.5, label=names[i])
+    histograms.set(xlabel="v", ylabel="density", xlim=(0, 1))
+    histograms.set_ylim(0, max(2, 1.1 * np.max(found["histogram"])))
+    histograms.legend(fontsize="small", ncols=2)
+    _title(histograms, "v should be flat", scores, "kolmogorov")
+
+    distances = np.column_stack([found["kolmogorov"], found["kolmogorov_by_scale"]])
+    scales.imshow(distances, cmap="Reds", vmin=0, vmax=0.15, aspect="auto")
+    scales.axvline(0.5, color="black")
+    scales.set_xticks(range(distances.shape[1]), ["all", *found["scales"]], fontsize="small")
+    scales.set_xlabel("scale, finest first")
+    _blocks(scales, names)
+    for (row, column), value in np.ndenumerate(distances) if len(names) <= MOST_LABELS else ():
+        ink = "white" if value > 0.09 else "black"
+        scales.text(column, row, f"{value:.3f}", ha="center", va="center", size=8, color=ink)
+    _title(scales, "Distance from uniform", scores, "kolmogorov")
+
+    state.barh(_blocks(state, names), found["dependence_on_state"])
+    _title(state, "Dependence of v on x'", scores, "dependence_on_state")
+    rows = _blocks(within, names)
+    for shift, (name, values) in enumerate(found["dependence_within_groups"].items()):
+        within.barh(rows + 0.4 * shift - 0.2, values, 0.4, label=name)
+    within.legend(fontsize="small")
+    within.set_title("Dependence left within a group")
+    for axis in (state, within):
+        axis.set(xlabel="correlation", xlim=(0, max(0.2, axis.get_xlim()[1])))
+    return figure
+
+
+def nearest(scores: dict[str, Any], pairs: Tensor) -> Figure:
+    """Each of pairs (N, 2, C, H, W): a sample, and on its right the nearest training image."""
+    figure = Figure((9, 0.6 + 1.4 * (rows := math.ceil(len(pairs) / 4))), 110, layout="constrained")
+    found = scores["memorisation"]
+    for i, (pair, ratio) in enumerate(zip(pairs, found["shown_ratios"], strict=True)):
+        axis, width = figure.add_subplot(rows, 4, i + 1), pair.shape[-1]
+        for left, image in zip((0, 1.05 * width), pair, strict=True):
+            extent = (left, left + width, 0, pair.shape[-2])
+            axis.imshow(picture(image).convert("RGB"), extent=extent, interpolation="nearest")
+        axis.set_xlim(0, 2.05 * width)
+        axis.set_axis_off()
+        axis.set_title(f"ratio {ratio:.2f}", size="medium", color=ALARM if ratio < COPY else "k")
+    figure.suptitle(
+        f"The closest of {found['samples']} samples (left), each beside its nearest training "
+        f"image (right)\n{found['copies']:.0%} of samples have a ratio below {COPY}",
+        color=ALARM if "memorisation" in scores["warnings"] else "black",
+    )
+    return figure
+
+
+def _labelled(names: list[str]) -> np.ndarray:
+    return np.linspace(0, len(names) - 1, min(len(names), MOST_LABELS)).round().astype(int)
+
+
+def _blocks(axis: Axes, names: list[str]) -> np.ndarray:
+    """Put the blocks down the side of a plot, and return their places."""
+    axis.set_yticks(_labelled(names), [names[i] for i in _labelled(names)])
+    axis.set_ylim(len(names) - 0.5, -0.5)
+    return np.arange(len(names))
+
+
+def _title(axis: Axes, text: str, scores: dict[str, Any], key: str) -> None:
+    if key in scores["warnings"]:
+        axis.set_title(f"{text}: FAILED", color=ALARM, weight="bold")
+    else:
+        axis.set_title(f"{text}: passed")

@@ -1,0 +1,59 @@
+"""The likelihood and the calibration of a model, from one pass over images it has not seen."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from revgen.errors import RevgenError
+from revgen.evaluation.calibration import Calibration, block_names
+from revgen.evaluation.dependence import Dependence
+from revgen.learned import haar
+from revgen.learned.model import ImageModel
+
+TOLERANCE = 0.02
+"""The Kolmogorov distance that a model may have, beside what chance adds."""
+FALSE_ALARM = 1e-4
+
+
+@torch.inference_mode()
+def measure(model: ImageModel, batches: Iterable[Tensor], steps: int, seed: int) -> dict[str, Any]:
+    """The `blocks`, `bits_per_dim` and `calibration` of `scores.json`."""
+    calibration, dependence, n = Calibration(), Dependence(), 0
+    shares, squares = torch.zeros(steps + 2, dtype=torch.float64), 0.0
+    for images in batches:
+        trace = model.trace(images, steps=steps, seed=seed, first=n)
+        if not (bits := trace.bits.cpu().double()).isfinite().all():
+            raise RevgenError("The model gave values that are not finite. Train it again.")
+        calibration.add(trace)
+        dependence.add(trace)
+        shares += bits.sum(0)
+        squares += float(bits.sum(1).square().sum())
+        n += len(images)
+
+    bound = float(shares.sum()) / n
+    error = math.sqrt(max(0, squares / n - bound**2) / (n - 1)) if n > 1 else None
+    # The Dvoretzky-Kiefer-Wolfowitz inequality, since a right model's v are independent.
+    chance = math.sqrt(math.log(2 / FALSE_ALARM) / (2 * n * math.prod(model.shape)))
+    sides, sizes = dependence.within_groups().T.tolist()
+    return {
+        "blocks": block_names(steps + 2),
+        "bits_per_dim": {
+            "images": n,
+            "bound": bound,
+            "standard_error": error,
+            "by_block": (shares / n).tolist(),
+        },
+        "calibration": {
+            "images": n,
+            "kolmogorov": calibration.kolmogorov().tolist(),
+            "limit": TOLERANCE + chance,
+            "scales": [f"{height}x{width}" for height, width in haar.sizes(*model.shape[1:])],
+            "kolmogorov_by_scale": calibration.kolmogorov_by_scale().tolist(),
+            "histogram": calibration.histogram().tolist(),
+            "dependence_on_state": dependence.on_state().tolist(),
+            "dependence_within_groups": {"side": sides, "size": sizes},
+        },
+    }

@@ -1,0 +1,94 @@
+"""The images to evaluate on: a run's own, or others, and what is known of their being unseen."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import yaml
+
+from revgen.data import sources
+from revgen.data.images import Rows, asked_size, check_format
+from revgen.data.named import NAMES
+from revgen.errors import RevgenError, check_choice
+
+SPLITS = ("held_out", "all")
+SOURCE = ("name", "path", "root", "cache")
+ASK = "Add data.path=FOLDER, or data=NAME for a named set."
+
+
+class Data(NamedTuple):
+    """Images in the model's shape.
+
+    Attributes:
+        source: The set's name or path.
+        held_out: Those to evaluate on.
+        train: The rest of the set, if there is a rest.
+        own: Whether they are known to be the run's, with the split that it was trained with.
+    """
+
+    source: str
+    held_out: Rows
+    train: Rows | None
+    own: bool
+
+
+def read(model: Path, shape: tuple[int, ...], keys: dict[str, Any], split: str) -> Data:
+    """The data that the `data` keys name, or else those of the run that holds the model folder."""
+    check_choice("split", split, SPLITS)
+    _check_shape(shape, keys.get("size"), keys.get("channels"))
+    given = {key: keys[key] for key in SOURCE if keys.get(key) is not None}
+    saved, fingerprint = _run(model)
+    by_default = not given.keys() & {"name", "path"}
+    name, path, root, cache = map((saved | given if by_default else given).get, SOURCE)
+    if name is None and path is None:
+        cause = "was trained on data from Python" if fingerprint else "is not in a run's folder"
+        raise RevgenError(f"Which images? The model at {model} {cause}. {ASK}")
+    if name is not None and path is not None and not by_default:
+        raise RevgenError(f"data={name} and data.path name two sets of images. Give only one.")
+    if path is None:
+        check_choice("data.name", name, NAMES)
+    elif by_default and not Path(str(path)).exists():
+        raise RevgenError(f"The run's images are no longer at {path}. Add data.path=FOLDER.")
+
+    source, size = name if path is None else Path(str(path)), (shape[1], shape[2])
+    images = sources.read(source, root=root, cache=cache, size=size, channels=shape[0])
+    own = images.fingerprint == fingerprint
+    if by_default and not own:
+        raise RevgenError(
+            f"{source} has changed since training, so held-out images may have been trained on. "
+            f"To use it as it is now, add {'data' if path is None else 'data.path'}={source}"
+        )
+    if split == "all":
+        if own:
+            raise RevgenError(f"The model was trained on {source}. Leave out split=all.")
+        rows = np.union1d(images.train.indices, images.val.indices)
+        return Data(str(source), Rows(images.val.pixels, rows, shape[0]), None, own)
+    if len(images.val) == 0:
+        raise RevgenError(
+            f"{source} is too small to have held-out images. Give images that the model has not "
+            "seen, with data.path=FOLDER split=all."
+        )
+    return Data(str(source), images.val, images.train, own)
+
+
+def _check_shape(shape: tuple[int, ...], size: Any, channels: Any) -> None:
+    check_format(size, channels)
+    if asked_size(size) not in (None, shape[1:]) or channels not in (None, shape[0]):
+        raise RevgenError(
+            f"Images are prepared in the model's shape, {shape}. Leave out data.size and "
+            "data.channels."
+        )
+
+
+def _run(model: Path) -> tuple[dict[str, Any], str | None]:
+    """The data keys and the fingerprint of the run whose own model this is, if there is one."""
+    model = model.resolve()
+    config, record = model.with_name("config.yaml"), model.with_name("run.json")
+    if model.name != "model" or not (config.is_file() and record.is_file()):
+        return {}, None
+    try:
+        keys = dict(yaml.safe_load(config.read_bytes())["data"])
+        return keys, json.loads(record.read_bytes())["data"]
+    except (LookupError, TypeError, ValueError, yaml.YAMLError) as error:
+        raise RevgenError(f"{config} or {record.name} is damaged. Copy the run again.") from error

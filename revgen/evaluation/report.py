@@ -1,0 +1,138 @@
+"""Every score of an image model, and what they give cause to warn of."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from revgen.core import noise
+from revgen.data.images import Rows
+from revgen.errors import check_integer
+from revgen.evaluation import features, held_out, memorisation, quality
+from revgen.evaluation.origin import Data
+from revgen.evaluation.streams import chosen, progress
+from revgen.learned.model import ImageModel, Sampling
+
+CPU_PIXELS, CPU_IMAGES, GPU_IMAGES = 2**21, (200, 2000), 10_000
+"""The default n: a few minutes' work, at most."""
+SEARCHED_ENTRIES, SEARCHED_IMAGES = 2**23, (16, 200)
+"""How many samples have their nearest training images looked for."""
+STATE_LIMIT = 0.1
+COPIES_LIMIT = 0.1
+SHOWN = 16
+
+
+@dataclass
+class Settings:
+    """What to measure. `n` and `batch_size` follow the device and the size unless they are set."""
+
+    steps: int
+    guidance: float | None
+    seed: int
+    n: int | None
+    batch_size: int | None
+    features: str
+
+    def __post_init__(self) -> None:
+        self.guidance = Sampling(self.steps, self.guidance).guidance
+        self.features = "none" if self.features is None else str(self.features)
+        check_integer("seed", self.seed, 0, noise.MAX_KEY)
+        for key in ("n", "batch_size"):
+            if getattr(self, key) is not None:
+                check_integer(key, getattr(self, key), 1)
+
+
+def evaluate(
+    model: ImageModel, data: Data, settings: Settings
+) -> tuple[dict[str, Any], Tensor | None]:
+    """The scores, and some samples (pairs, 2, C, H, W) beside their nearest training images."""
+    n, size = settings.n or default_count(model), settings.batch_size or model.batch_size
+    options: dict[str, Any] = {key: getattr(settings, key) for key in ("steps", "guidance", "seed")}
+    options["batch_size"] = size
+    left_out, network, pairs = {}, None, None
+    reference, real = (data.held_out, data.train) if data.train else _halves(data.held_out)
+    if settings.features == "none":
+        left_out["quality"] = "features=none."
+    elif (fewest := min(n, len(reference), len(real))) < quality.FEWEST:
+        left_out["quality"] = f"it needs {quality.FEWEST} images a side, and has {fewest}."
+    else:
+        try:
+            network = features.load(settings.features, model.shape, model.device)
+        except features.UnavailableError as error:
+            left_out["quality"] = str(error)
+
+    count = min(n, len(data.held_out))
+    batches = progress(chosen(data.held_out, count, size, settings.seed), count, "Likelihood")
+    scores = held_out.measure(model, batches, settings.steps, settings.seed)
+    scores |= {"quality": None, "memorisation": None}
+    if network:
+        drawn, count = min(n, len(real)), min(n, len(reference))
+        scores["quality"] = quality.measure(
+            network,
+            (model.batches(drawn, **options), drawn),
+            (chosen(real, drawn, size, settings.seed), drawn),
+            (chosen(reference, count, size, settings.seed), count),
+        )
+    if data.train:
+        count = min(n, int(np.clip(SEARCHED_ENTRIES // math.prod(model.shape), *SEARCHED_IMAGES)))
+        unseen = next(chosen(data.held_out, min(count, len(data.held_out)), count, settings.seed))
+        samples = model.sample(count, **options)
+        scores["memorisation"], pairs = _memorisation(samples, unseen, data.train, model.device)
+    else:
+        left_out["memorisation"] = "split=all has no training images."
+    return scores | {"left_out": left_out, "warnings": warnings(scores)}, pairs
+
+
+def default_count(model: ImageModel) -> int:
+    """How many images to evaluate."""
+    if model.device.type == "cuda":
+        return GPU_IMAGES
+    return int(np.clip(CPU_PIXELS // math.prod(model.shape[1:]), *CPU_IMAGES))
+
+
+def warnings(scores: dict[str, Any]) -> dict[str, str]:
+    """A sentence for each score that is beyond its limit."""
+    found, calibration, copies = {}, scores["calibration"], scores["memorisation"]
+    cause = "The model needs more training, or these images are unlike those it learned."
+    if (worst := max(calibration["kolmogorov"])) > calibration["limit"]:
+        found["kolmogorov"] = (
+            f"v is not uniform: it is {worst:.3f} away (limit {calibration['limit']:.3f}). {cause}"
+        )
+    if (worst := max(calibration["dependence_on_state"])) > STATE_LIMIT:
+        found["dependence_on_state"] = (
+            f"v depends on x': their correlation is {worst:.3f} (limit {STATE_LIMIT}). {cause}"
+        )
+    if copies and copies["copies"] > copies["held_out_copies"] + COPIES_LIMIT:
+        found["memorisation"] = (
+            f"The model copies its training images, in {copies['copies']:.0%} of samples. "
+            "Train on more images, or for less time."
+        )
+    return found
+
+
+def _halves(images: Rows) -> tuple[Rows, Rows]:
+    rows = np.array_split(np.random.default_rng(0).permutation(images.indices), 2)
+    first, second = (Rows(images.pixels, np.sort(part), images.channels) for part in rows)
+    return first, second
+
+
+def _memorisation(
+    samples: Tensor, unseen: Tensor, train: Rows, device: torch.device
+) -> tuple[dict[str, Any], Tensor]:
+    """Held-out images are searched for too: they match as often as a model that copies nothing."""
+    nearest, ratios = memorisation.neighbours(torch.cat([samples, unseen]), train, device)
+    of_samples, of_unseen = ratios.split([len(samples), len(unseen)])
+    shown = of_samples.argsort()[:SHOWN]
+    return {
+        "samples": len(samples),
+        "held_out": len(unseen),
+        "train": len(train),
+        "copies": float((of_samples < memorisation.COPY).double().mean()),
+        "held_out_copies": float((of_unseen < memorisation.COPY).double().mean()),
+        "median_ratio": float(of_samples.quantile(0.5)),
+        "held_out_median_ratio": float(of_unseen.quantile(0.5)),
+        "shown_ratios": of_samples[shown].tolist(),
+    }, torch.stack([samples[shown], nearest[shown]], 1)

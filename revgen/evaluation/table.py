@@ -1,0 +1,78 @@
+"""The scores as a short table for the terminal."""
+
+import textwrap
+from typing import Any
+
+from revgen.data.listing import printable
+
+WIDTH = 96
+MOST_BLOCKS = 10
+QUALITY = {
+    "fid": "FID",
+    "frechet": "Frechet distance",
+    "kid": "KID",
+    "precision": "Precision",
+    "recall": "Recall",
+}
+
+
+def table(scores: dict[str, Any]) -> str:
+    """Paragraphs of figures, then what was left out, then the warnings."""
+    parts = [_held_out(scores)]
+    if scores["quality"]:
+        parts.append(_quality(scores["quality"]))
+    if copies := scores["memorisation"]:
+        parts.append(
+            f"Copies of the {copies['train']:,} training images: {copies['copies']:.0%} of "
+            f"{copies['samples']} samples, and {copies['held_out_copies']:.0%} of "
+            f"{copies['held_out']} held-out images"
+        )
+    remarks = [f"Left out {key}: {cause}" for key, cause in scores["left_out"].items()]
+    if not scores["data"]["is_the_runs_own"]:
+        remarks.append(
+            "Note: no run records these data as the model's own, so revgen cannot tell whether "
+            "it was trained on the images that are evaluated."
+        )
+    remarks += [f"WARNING: {text}" for text in scores["warnings"].values()] or ["No warnings."]
+    parts.append("\n".join(textwrap.fill(r, WIDTH, subsequent_indent="  ") for r in remarks))
+    return "\n\n".join(parts)
+
+
+def _held_out(scores: dict[str, Any]) -> str:
+    bits, calibration, data = scores["bits_per_dim"], scores["calibration"], scores["data"]
+    error = "" if bits["standard_error"] is None else f" +- {bits['standard_error']:.3f}"
+    kind = "held-out images" if data["split"] == "held_out" else "images"
+    columns = {
+        "bits/dim": bits["by_block"],
+        "v from uniform": calibration["kolmogorov"],
+        "v with x'": calibration["dependence_on_state"],
+        "group: side": calibration["dependence_within_groups"]["side"],
+        "group: size": calibration["dependence_within_groups"]["size"],
+    }
+    rows = [
+        _row(name, [f"{column[i]:.4f}" for column in columns.values()])
+        for i, name in enumerate(scores["blocks"])
+    ]
+    if len(rows) > MOST_BLOCKS:
+        rows[MOST_BLOCKS // 2 : -MOST_BLOCKS // 2] = ["  ..."]
+    title = (
+        f"Bits per dimension: at most {bits['bound']:.3f}{error}, on {bits['images']:,} {kind} "
+        f"of {printable(data['source'])}"
+    )
+    return "\n".join([title, _row("", list(columns)), *rows])
+
+
+def _quality(quality: dict[str, Any]) -> str:
+    title = (
+        f"{quality['samples']:,} samples against {quality['reference']:,} real images, in "
+        f"{quality['network']} at {quality['side']} pixels"
+    )
+    rows = [
+        _row(QUALITY[key], [f"{value:.4f}", f"{quality['floor'][key]:.4f}"])
+        for key, value in quality["model"].items()
+    ]
+    return "\n".join([title, _row("", ["samples", "real (floor)"]), *rows])
+
+
+def _row(name: str, cells: list[str]) -> str:
+    return f"  {name:<16}" + "".join(f"{cell:>15}" for cell in cells)
