@@ -62,7 +62,7 @@ def check_size(model: ImageModel, count: int, steps: int) -> None:
     most = MAX_BYTES // (8 * torch.Size(model.noise_shape(steps, exact=True)).numel())
     if count > most:
         raise RevgenError(
-            f"One file holds the codes of {most:,} such images, not {count:,}. Encode them in parts."
+            f"One file holds the codes of {most:,} images, not {count:,}. Encode them in parts."
         )
 
 

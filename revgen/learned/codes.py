@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 
 from revgen.core import normal
-from revgen.core.chain import Chain
+from revgen.core.chain import Chain, ReverseStep
+from revgen.core.mixture import Mixture
 from revgen.core.walk import Index, Law, walk
 
 FORWARD_STREAMS = 2**63
 """Where a seed's streams of forward noise start, above those that sampling uses."""
+TEMPERATURES = [1.04**power for power in range(-10, 6)]
 
 
 class Trace(NamedTuple):
@@ -63,3 +65,17 @@ def _read(conditioner: Any, x_next: Tensor | None, u: Tensor) -> tuple[Tensor, T
 
     walk(conditioner.groups(x_next), tell)
     return z, log_p
+
+
+def best_temperature(step: ReverseStep[Any], x_0: Tensor, u: Tensor) -> Tensor:
+    """The factor on each group's scales that makes this step of these paths likeliest."""
+    entries, best = step.conditioner.to_entries(u), torch.empty_like(u[0])
+
+    def tell(index: Index, law: Mixture) -> Tensor:
+        laws = (Mixture(law.log_weight, law.mean, factor * law.scale) for factor in TEMPERATURES)
+        fits = torch.stack([tried.log_prob(entries[index]).sum() for tried in laws])
+        best[index] = TEMPERATURES[int(fits.argmax())]
+        return entries[index]
+
+    walk(step.conditioner.groups(step.system(x_0, u)), tell)
+    return best

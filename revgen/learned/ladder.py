@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from revgen.core.diffusion import Diffusion, Schedule
 from revgen.core.mixture import Mixture
-from revgen.core.walk import Conditioner, Groups, L, Law, walk
+from revgen.core.walk import Conditioner, Groups, Index, L, Law, walk
 from revgen.learned import haar, network
 
 BAND_FLOOR = 0.01
@@ -34,11 +34,13 @@ class Ladder(nn.Module):
     Attributes:
         centre: The data's mean in each channel, (C, 1, 1).
         spread: The data's standard deviation about that mean.
+        temperature: A factor on the scales of the step down to the image, for each coefficient.
         labels: What each class adds to the embedding, and to the encoder at each level.
     """
 
     centre: Tensor
     spread: Tensor
+    temperature: Tensor
 
     def __init__(
         self, shape: Sequence[int], widths: Sequence[int], components: int, classes: int
@@ -50,6 +52,7 @@ class Ladder(nn.Module):
         self.components = components
         self.register_buffer("centre", torch.zeros(channels, 1, 1))
         self.register_buffer("spread", torch.ones(()))
+        self.register_buffer("temperature", torch.ones(*shape))
         self.embedding = network.Embedding()
         self.levels = cast(
             list[network.Level],
@@ -176,7 +179,7 @@ class LadderStep(HaarConditioner):
         return walk(self.groups(x_next), lambda index, law: law.decode(z[index]))()
 
     def climb(
-        self, x_next: Tensor, law: Callable[[Prediction], L]
+        self, x_next: Tensor, law: Callable[[Index, Prediction], L]
     ) -> Groups[L, Callable[..., Tensor]]:
         """Yield `law` of each group's prediction, coarsest first, and take in its values of u.
 
@@ -202,7 +205,7 @@ class LadderStep(HaarConditioner):
             for rung in cast(list[network.Rung], level.rungs):
                 at, h = rung.index, rung.block(h, embedding)
                 prediction = self._predict(rung.emit(h, side), unit[at], wiener[at], noisy[at])
-                u = yield at, law(prediction)
+                u = yield at, law(at, prediction)
                 estimate, surprise, rest = self._update(prediction, u)
                 known[at] = torch.stack([estimate, rest])
                 seen = rung.as_features(
@@ -231,10 +234,11 @@ class LadderStep(HaarConditioner):
         mean, weak_mean = torch.addcmul(wiener, unit, means)
         return Prediction(log_weight, offset, variance, mean, weak_mean, noisy)
 
-    def _law_of_noise(self, p: Prediction) -> Law:
+    def _law_of_noise(self, index: Index, p: Prediction) -> Law:
         guided = torch.lerp(p.weak_mean, p.mean, self.guidance)
         mean = self.slope * (p.noisy - guided - p.offset)
-        return Mixture(p.log_weight, mean, self.slope * (p.variance + self.tau**2).sqrt())
+        factor = self.slope * self.ladder.temperature[index].where(self.s == 0, 1)
+        return Mixture(p.log_weight, mean, factor * (p.variance + self.tau**2).sqrt())
 
     def _update(self, p: Prediction, u: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The linear estimate of x_0 from y; its move, in prior spreads; (y - estimate) / tau."""

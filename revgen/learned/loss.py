@@ -67,7 +67,7 @@ def ladder_loss(
         groups.append([part.flatten(-3) for part in (*prediction, truth[index])])
         return truth[1][index]
 
-    mean_of_x_0 = walk(step.climb(x_next, lambda prediction: prediction), teach)
+    mean_of_x_0 = walk(step.climb(x_next, lambda _, prediction: prediction), teach)
     # Sampling reads that mean at the lowest level only, and the batch is in order of level.
     lowest = slice(int(len(x_0) * TO_IMAGE_SHARE), math.ceil(len(x_0) * 0.3))
     *parts, (x, u) = (torch.cat(part, -1)[..., None, None, :] for part in zip(*groups, strict=True))

@@ -264,20 +264,22 @@ class ImageModel(nn.Module):
         Image i uses stream `first + i` of the seed. It starts anywhere in its pixels' bins, or
         without `dequantise` at their centres.
         """
-        check_integer("seed", seed, 0, noise.MAX_KEY)
-        check_integer("first", first, 0, 2**61)
-        pixels = _as_images(images, self.shape).to(self.ladder.centre)
-        rows = range(codes.FORWARD_STREAMS + first, codes.FORWARD_STREAMS + first + len(pixels))
-        v = (
-            noise.uniform(seed, rows, self.noise_shape(steps, exact=True))
-            .to(pixels)
-            .transpose(0, 1)
-        )
-        x_0 = (pixels + dequantise * (v[0] - 0.5)) / 127.5 - 1
+        x_0, u = self._path(images, steps, seed, first, dequantise)
         with arithmetic(self.device, "float32"):
-            return codes.trace(
-                self.chain(steps, exact=True, label=label), x_0, normal.quantile(v[1:])
-            )
+            return codes.trace(self.chain(steps, exact=True, label=label), x_0, u)
+
+    @torch.no_grad()
+    def calibrated(self, images: Any) -> "ImageModel":
+        """A copy whose step down to the image has the spread that suits this batch of images.
+
+        Training learns the spread of its own noisy weights' errors, and their average errs less.
+        Only likelihoods, codes and `exact` use that step.
+        """
+        model, (x_0, u) = copy.deepcopy(self), self._path(images, DEFAULT_STEPS, 0, 0, True)
+        model.ladder.temperature.fill_(1)
+        with arithmetic(self.device, "float32"):
+            model.ladder.temperature = codes.best_temperature(model.chain(exact=True)[0], x_0, u[0])
+        return model
 
     def bits_per_dim(
         self, images: Any, *, first: int = 0, batch_size: int | None = None, **options: Any
@@ -352,6 +354,20 @@ class ImageModel(nn.Module):
         for weight in self.state_dict().values():
             digest.update(weight.cpu().numpy().tobytes())
         return digest.hexdigest()
+
+    def _path(
+        self, images: Any, steps: int, seed: int, first: int, dequantise: bool
+    ) -> tuple[Tensor, Tensor]:
+        """x_0, and the forward noise of each step."""
+        check_integer("seed", seed, 0, noise.MAX_KEY)
+        check_integer("first", first, 0, 2**61)
+        pixels, start = (
+            _as_images(images, self.shape).to(self.ladder.centre),
+            codes.FORWARD_STREAMS + first,
+        )
+        v = noise.uniform(seed, range(start, start + len(pixels)), self.noise_shape(steps, True))
+        v = v.to(pixels).transpose(0, 1)
+        return (pixels + dequantise * (v[0] - 0.5)) / 127.5 - 1, normal.quantile(v[1:])
 
     def _class_number(self, label: str | None) -> int:
         if label is None:

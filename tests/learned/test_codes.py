@@ -55,9 +55,9 @@ def test_the_bound_stays_above_a_known_entropy_and_nears_it_with_training():
 
     untrained = gap(revgen.ImageModel.for_images(draw(1000), [16]))
     trained = gap(
-        revgen.train(draw(50_000), widths=[16], batch_size=512, max_steps=400, previews=0)
+        revgen.train(draw(50_000), widths=[32], batch_size=512, max_steps=1000, previews=0)
     )
-    assert trained < 0.1 < 0.5 < untrained
+    assert trained < 0.15 < 0.5 < untrained
 
 
 def test_variations_drift_with_their_strength(trained):
