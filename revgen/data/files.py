@@ -4,6 +4,7 @@ import contextlib
 import errno
 import functools
 import importlib
+import math
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,6 +19,8 @@ from revgen.errors import RevgenError
 MAX_PIXELS = 120_000_000
 LARGE_PIXELS = 2**24
 """Pictures above this are decoded one at a time, to bound the memory in use."""
+DRAFT_MARGIN = 1.5
+"""JPEG decodes faster when reduced. It is left this much larger than needed, for the filter."""
 UNUSED_FORMATS = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"}
 """Pillow recognises these, but decodes them only through other programs, if at all."""
 PASSING_ERRORS = {errno.EIO, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ESTALE}
@@ -98,7 +101,7 @@ def decode(path: Path, size: tuple[int, int], white: int) -> Decoded | str:
     """The file's first frame, as `prepare` gives it, or the message of Unreadable."""
     try:
         with opened(path) as picture:
-            picture.draft(None, (2 * max(size),) * 2)  # JPEG decodes faster when reduced.
+            picture.draft(None, (math.ceil(DRAFT_MARGIN * max(size)),) * 2)
             is_large = picture.width * picture.height > LARGE_PIXELS
             with _one_at_a_time if is_large else contextlib.nullcontext():
                 pixels = prepare(picture, size, white)
