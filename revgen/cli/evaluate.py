@@ -22,6 +22,8 @@ Examples:
 
 import dataclasses
 import json
+import logging
+import os
 from typing import Any
 
 import revgen
@@ -38,6 +40,8 @@ def run(config: dict[str, Any]) -> None:
             "Which model? Add model=RUN, with the folder that `revgen train` printed."
         )
     folder = unused_folder(config["out"], "reports")
+    logging.root.setLevel(logging.WARNING)  # Or timm and the hub narrate every step.
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
     from revgen.evaluation import figures, origin, report
     from revgen.evaluation.table import table

@@ -1,6 +1,5 @@
 """Pretrained networks that turn images into features. Loading their weights runs no code."""
 
-import contextlib
 import hashlib
 import io
 import logging
@@ -105,8 +104,8 @@ def _fetch(repository: str, file: str = "model.safetensors") -> str:
     """The file's path in the hub's cache. The hub is asked only if it is not there."""
     import huggingface_hub as hub
 
-    with contextlib.suppress(FileNotFoundError):
-        return hub.hf_hub_download(repository, file, local_files_only=True)
+    if isinstance(cached := hub.try_to_load_from_cache(repository, file), str):
+        return cached
     try:
         # A download retries for a long time, so one short request goes first.
         url = hub.hf_hub_url(repository, file)

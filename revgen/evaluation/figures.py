@@ -55,6 +55,8 @@ def calibration(scores: dict[str, Any]) -> Figure:
     _title(scales, "Distance from uniform", scores, "kolmogorov")
 
     state.barh(_blocks(state, names), found["dependence_on_state"])
+    state.vlines(found["dependence_limit"], -0.5, len(names) - 1.5, "k", "dashed", label="limit")
+    state.legend(fontsize="small", loc="upper right")
     _title(state, "Dependence of v on x'", scores, "dependence_on_state")
     rows = _blocks(within, names)
     for shift, (name, values) in enumerate(found["dependence_within_groups"].items()):
@@ -63,19 +65,20 @@ def calibration(scores: dict[str, Any]) -> Figure:
     within.set_title("Dependence left within a group")
     for axis in (state, within):
         axis.set(xlabel="correlation", xlim=(0, max(0.2, axis.get_xlim()[1])))
+        axis.locator_params("x", nbins=5)
     return figure
 
 
 def nearest(scores: dict[str, Any], pairs: Tensor) -> Figure:
     """Each of pairs (N, 2, C, H, W): a sample, and on its right the nearest training image."""
-    figure = Figure((9, 0.6 + 1.4 * (rows := math.ceil(len(pairs) / 4))), 110, layout="constrained")
+    figure = Figure((9, 0.6 + 1.3 * (rows := math.ceil(len(pairs) / 4))), 110, layout="constrained")
     found = scores["memorisation"]
     for i, (pair, ratio) in enumerate(zip(pairs, found["shown_ratios"], strict=True)):
         axis, width = figure.add_subplot(rows, 4, i + 1), pair.shape[-1]
-        for left, image in zip((0, 1.05 * width), pair, strict=True):
+        for left, image in zip((0, 1.02 * width), pair, strict=True):
             extent = (left, left + width, 0, pair.shape[-2])
             axis.imshow(picture(image).convert("RGB"), extent=extent, interpolation="nearest")
-        axis.set_xlim(0, 2.05 * width)
+        axis.set_xlim(-0.1 * width, 2.1 * width)
         axis.set_axis_off()
         axis.set_title(f"ratio {ratio:.2f}", size="medium", color=ALARM if ratio < COPY else "k")
     figure.suptitle(

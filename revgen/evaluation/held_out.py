@@ -13,8 +13,8 @@ from revgen.evaluation.dependence import Dependence
 from revgen.learned import haar
 from revgen.learned.model import ImageModel
 
-TOLERANCE = 0.02
-"""The Kolmogorov distance that a model may have, beside what chance adds."""
+KOLMOGOROV_LIMIT, STATE_LIMIT = 0.02, 0.04
+"""What a fair model stays within. Chance adds to both when the images are few."""
 FALSE_ALARM = 1e-4
 
 
@@ -49,11 +49,12 @@ def measure(model: ImageModel, batches: Iterable[Tensor], steps: int, seed: int)
         "calibration": {
             "images": n,
             "kolmogorov": calibration.kolmogorov().tolist(),
-            "limit": TOLERANCE + chance,
+            "kolmogorov_limit": KOLMOGOROV_LIMIT + chance,
             "scales": [f"{height}x{width}" for height, width in haar.sizes(*model.shape[1:])],
             "kolmogorov_by_scale": calibration.kolmogorov_by_scale().tolist(),
             "histogram": calibration.histogram().tolist(),
             "dependence_on_state": dependence.on_state().tolist(),
+            "dependence_limit": STATE_LIMIT + 2 * chance,
             "dependence_within_groups": {"side": sides, "size": sizes},
         },
     }

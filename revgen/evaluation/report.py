@@ -20,7 +20,6 @@ CPU_PIXELS, CPU_IMAGES, GPU_IMAGES = 2**21, (200, 2000), 10_000
 """The default n: a few minutes' work, at most."""
 SEARCHED_ENTRIES, SEARCHED_IMAGES = 2**23, (16, 200)
 """How many samples have their nearest training images looked for."""
-STATE_LIMIT = 0.1
 COPIES_LIMIT = 0.1
 SHOWN = 16
 
@@ -97,13 +96,14 @@ def warnings(scores: dict[str, Any]) -> dict[str, str]:
     """A sentence for each score that is beyond its limit."""
     found, calibration, copies = {}, scores["calibration"], scores["memorisation"]
     cause = "The model needs more training, or these images are unlike those it learned."
-    if (worst := max(calibration["kolmogorov"])) > calibration["limit"]:
-        found["kolmogorov"] = (
-            f"v is not uniform: it is {worst:.3f} away (limit {calibration['limit']:.3f}). {cause}"
-        )
-    if (worst := max(calibration["dependence_on_state"])) > STATE_LIMIT:
+    worst, limit = max(calibration["kolmogorov"]), calibration["kolmogorov_limit"]
+    if worst > limit:
+        found["kolmogorov"] = f"v is {worst:.3f} from uniform (limit {limit:.3f}). {cause}"
+    # The step down to the image keeps some dependence in good models too, and sampling skips it.
+    worst, limit = max(calibration["dependence_on_state"][:-1]), calibration["dependence_limit"]
+    if worst > limit:
         found["dependence_on_state"] = (
-            f"v depends on x': their correlation is {worst:.3f} (limit {STATE_LIMIT}). {cause}"
+            f"v depends on x': their correlation is {worst:.3f} (limit {limit:.3f}). {cause}"
         )
     if copies and copies["copies"] > copies["held_out_copies"] + COPIES_LIMIT:
         found["memorisation"] = (
