@@ -61,7 +61,7 @@ def restore_counters(trainer: Trainer, state: Checkpoint) -> None:
     loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step
     loop._batches_that_stepped = step
     loop.batch_progress.total.ready = step * trainer.accumulate_grad_batches
-    epochs = trainer.fit_loop.epoch_progress.current
+    epochs: Any = trainer.fit_loop.epoch_progress.current
     epochs.processed = epochs.completed = state["epoch"]
 
 

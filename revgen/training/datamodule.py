@@ -11,6 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from revgen.data import sources
+from revgen.data.folder import summarise
 from revgen.data.images import ImageSet, Size
 from revgen.errors import RevgenError, check_choice, check_integer
 from revgen.evaluation.pictures import grid, grid_capacity
@@ -87,9 +88,8 @@ class ImageDataModule(LightningDataModule):
 
     def new_model(self, **architecture: Any) -> ImageModel:
         """An untrained model that suits the images."""
-        return ImageModel.for_images(
-            self.images.train, seed=self.seed, classes=self.classes, **architecture
-        )
+        images: Any = self.images.train  # It is indexed as an array is.
+        return ImageModel.for_images(images, seed=self.seed, classes=self.classes, **architecture)
 
     def adapt(self, model: ImageModel) -> ImageModel:
         """A copy of a model to fine-tune. The images take its shape, and it takes their classes."""
@@ -108,11 +108,8 @@ class ImageDataModule(LightningDataModule):
     def summary(self) -> str:
         """What is trained on, and what is not."""
         skipped, (count, channels, height, width) = self.images.skipped, self.images.train.shape
-        more = "; ..." if len(skipped) > 5 else ""
         classes = f" in {len(self.classes):,} classes" if self.classes else ""
-        return (
-            f"Skipped {len(skipped)} files: {'; '.join(skipped[:5])}{more}\n" if skipped else ""
-        ) + (
+        return (f"{summarise(skipped)}\n" if skipped else "") + (
             f"Training on {count:,} {'grey' if channels == 1 else 'colour'} images of "
             f"{height}x{width} pixels{classes} ({len(self.images.val):,} more held out)"
         )
@@ -140,7 +137,7 @@ class ImageDataModule(LightningDataModule):
 
         def batch(number: int) -> Any:
             chosen, mirrored = (part[number % length, rows] for part in shuffled(number // length))
-            pixels = self.images.train[chosen]
+            pixels = np.array(self.images.train[chosen])
             pixels[mirrored] = pixels[mirrored, ..., ::-1]
             return self._batch(pixels, self.images.train_labels[chosen])
 

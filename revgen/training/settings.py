@@ -19,7 +19,7 @@ FIXED = ("seed", "init", "model.", "data.size", "data.channels", "data.labels", 
 
 def flatten(config: Mapping[str, Any]) -> Settings:
     """The settings of a config that is laid out as `configs/train.yaml`, with absolute paths."""
-    settings = {}
+    settings: Settings = {}
     for key, value in config.items():
         inner = {f"{key}.{k}": v for k, v in value.items()} if key in GROUPS else {key: value}
         settings |= _plain(inner)

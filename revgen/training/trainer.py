@@ -45,7 +45,7 @@ def make_trainer(run: Run, objects: dict[str, Any], small: bool) -> tuple[Traine
         own_validation = interval is None and "check_val_every_n_epoch" not in given
         snapshots = Snapshots(run, clock, given.pop("enable_checkpointing", True), own_validation)
         bar = [Progress()] if given.pop("enable_progress_bar", True) and ranks.is_first() else []
-        defaults = {
+        defaults: dict[str, Any] = {
             **ranks.launched(),
             "accelerator": device.type,
             "precision": "bf16-mixed" if has_fast_bfloat16(device) and not small else "32-true",

@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 import revgen
 from tests.models import random_images
 
-IMAGES = random_images(100, (3, 4, 6))
+IMAGES = random_images(100, (1, 2, 2))
 TINY = {"widths": [8], "batch_size": 8, "accelerator": "cpu", "precision": "32-true", "out": "run"}
 
 

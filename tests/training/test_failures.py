@@ -67,7 +67,9 @@ def test_a_short_run_without_one_good_update_gives_no_model():
 
 
 def test_weights_that_are_not_finite_are_never_saved():
-    spoil = before_step(3, lambda _, module: next(module.model.parameters()).data.fill_(torch.nan))
+    spoil = before_step(
+        3, lambda _, module: module.model.ladder.tail_head.bias.data.fill_(torch.nan)
+    )
     with pytest.raises(RevgenError, match=r"diverged at step 10.*of step 2"):
         train(max_steps=10, callbacks=[spoil])
     assert all(weight.isfinite().all() for weight in revgen.load("run").parameters())

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import revgen
 from tests.models import random_images
 
-IMAGES = random_images(100, (1, 4, 4))
+IMAGES = random_images(100, (1, 2, 2))
 
 
 class Record(Callback):
@@ -74,7 +74,7 @@ def test_other_precisions_train(precision):
     module, record, _ = fit(max_steps=3, precision=precision, gradient_clip_val=0.5)
     assert record.weights[-1].isfinite().all()
     assert not torch.equal(record.weights[0], record.weights[-1])
-    assert module.average.sample(2).shape == (2, 1, 4, 4)
+    assert module.average.sample(2).shape == (2, 1, 2, 2)
 
 
 def test_a_users_trainer_resumes_its_own_checkpoint():

@@ -13,28 +13,19 @@ from revgen.training import ranks
 from tests.training.runs import checkpoint, column, config
 
 pytest.importorskip("hydra")
-TRAIN = ["-m", "revgen", "train", "data.size=4", "model.widths=[32]", "trainer=cpu"]
+TRAIN = ["-m", "revgen", "train", "data.size=2", "model.widths=[32]", "trainer=cpu"]
 
 
-@pytest.fixture
-def python(pytestconfig):
-    def run(*arguments):
-        environment = os.environ | {"PYTHONPATH": str(pytestconfig.rootpath)}
-        return subprocess.run(
-            [sys.executable, *arguments],
-            env=environment,
-            capture_output=True,
-            text=True,
-            timeout=300,
-        )
-
-    return run
+def python(*arguments):
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
 
 
-def test_ranks_share_a_clock_and_a_folder_but_not_data_or_noise(python):
+def test_ranks_share_a_clock_and_a_folder_but_not_data_or_noise():
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    spy = "trainer.callbacks=[{_target_:tests.training.spy.Spy}]"
+    spy = "trainer.callbacks=[{_target_:spy.Spy}]"
     done = python(*torchrun, *TRAIN, spy, "minutes=0.03")
     assert done.returncode == 0, done.stderr
 
@@ -49,8 +40,8 @@ def test_ranks_share_a_clock_and_a_folder_but_not_data_or_noise(python):
     assert len(list(folder.glob("tensorboard/events.*"))) == done.stdout.count("Results:") == 1
 
 
-def test_a_signal_to_one_rank_stops_all_and_one_device_resumes(python):
-    spy = "trainer.callbacks=[{_target_:tests.training.spy.Spy,stop_at:2}]"
+def test_a_signal_to_one_rank_stops_all_and_one_device_resumes():
+    spy = "trainer.callbacks=[{_target_:spy.Spy,stop_at:2}]"
     done = python(*TRAIN, spy, "trainer.devices=2", "trainer.max_steps=5", "out=été, (1)")
     assert done.returncode == 143, done.stderr
     assert done.stdout.count("Resume:") == 1

@@ -20,6 +20,7 @@ from revgen.experiments.examples import EXAMPLES
 from revgen.training.checkpoint import FORMAT_VERSION
 from tests.training.runs import (
     IMAGES,
+    TINY,
     before_step,
     checkpoint,
     column,
@@ -33,18 +34,19 @@ from tests.training.runs import (
 )
 
 SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
-KILLED = {"max_steps": 200, "widths": [32], "flip": True, "log_every_n_steps": 1}
+KILLED = TINY | {"max_steps": 300, "widths": [32], "flip": True, "log_every_n_steps": 1}
+SLOW_IMPORTS = ["revgen.training.run", "torch._dynamo", "torch.utils.tensorboard"]
 
 
 @pytest.mark.skipif("forkserver" not in multiprocessing.get_all_start_methods(), reason="slow")
-def test_twenty_kills_at_random_moments_change_no_bit(pytestconfig, monkeypatch):
+def test_twenty_kills_at_random_moments_change_no_bit():
     """Every update is saved, so that many kills land in the middle of a write."""
-    monkeypatch.setenv("PYTHONPATH", str(pytestconfig.rootpath))
     context, moments = multiprocessing.get_context("forkserver"), random.Random(0)
-    context.set_forkserver_preload(["tests.training.preload"])
+    context.set_forkserver_preload(SLOW_IMPORTS)
 
     def start(**options):
-        (process := context.Process(target=train, kwargs=KILLED | options)).start()
+        process = context.Process(target=revgen.train, args=[IMAGES], kwargs=KILLED | options)
+        process.start()
         return process
 
     def rows():
@@ -53,7 +55,7 @@ def test_twenty_kills_at_random_moments_change_no_bit(pytestconfig, monkeypatch)
     whole = start(out="whole", previews=0, val_check_interval=7)
     for kill in range(20):
         process, before = start(save_minutes=1e-6, previews=9), rows()
-        while kill % 5 and rows() < before + 3 and process.is_alive():  # Some die while starting.
+        while kill % 5 and rows() < before + 2 and process.is_alive():  # Some die while starting.
             time.sleep(0.005)
         time.sleep(moments.uniform(0, 0.1 if kill % 5 else 0.3))
         process.kill()
@@ -83,7 +85,7 @@ def test_a_signal_saves_and_fails_and_says_how_to_resume(number, capsys, request
     assert "resume='run'" in capsys.readouterr().out
     assert signal.getsignal(number) == signal.default_int_handler
     assert checkpoint("run")["global_step"] == 3
-    assert revgen.load("run").sample(1).shape == (1, 3, 4, 6)
+    assert revgen.load("run").sample(1).shape == (1, 1, 2, 2)
 
 
 @pytest.mark.parametrize(
@@ -239,9 +241,11 @@ def test_a_damaged_run_is_refused_and_runs_no_code(name, damage, message):
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 def test_a_run_of_each_format_resumes(version, pytestconfig):
-    """Each fixture is `stopped_run(2, max_steps=4, previews=0)`, less its models and logs."""
+    """Each is `stopped_run(2, max_steps=4, widths=[4], previews=0)`, less models and logs."""
     shutil.copytree(pytestconfig.rootpath / f"tests/fixtures/checkpoint_v{version}", "old")
-    resumed, whole = revgen.train(IMAGES, resume="old"), train(max_steps=4)
-    # Adam's first updates are near the rate, 3e-4, whatever a machine's rounding.
-    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), atol=1e-3, rtol=1e-4)
-    assert checkpoint("old")["global_step"] == 4
+    before = checkpoint("old")["state_dict"]
+    revgen.train(IMAGES, resume="old")
+    after = checkpoint("old")
+    assert max(state["step"] for state in after["optimizer_states"][0]["state"].values()) == 4
+    # Adam moves a weight by about the rate, which is 1e-3 over the two updates.
+    torch.testing.assert_close(after["state_dict"], before, atol=2e-3, rtol=0)

@@ -66,12 +66,12 @@ def test_automatic_choices_are_made_once(fast, precision, monkeypatch):
     monkeypatch.setattr("revgen.training.datamodule.BATCH", {"cpu": (5, 2**16)})
     revgen.train(IMAGES, resume="run", max_steps=2)
     assert config("run")["trainer"]["precision"] == precision
-    assert config("run")["data"].items() >= {"batch_size": 64, "size": [4, 6]}.items()
+    assert config("run")["data"].items() >= {"batch_size": 64, "size": 2}.items()
 
 
 def test_one_image_trains_for_a_time_into_a_new_folder_each_time(capsys):
     for _ in range(2):
-        assert train(IMAGES[:1], minutes=0.01, out=None).shape == (3, 4, 6)
+        assert train(IMAGES[:1], minutes=0.01, out=None).shape == (1, 2, 2)
     assert len(list(Path("runs").iterdir())) == 2
     assert " left" in capsys.readouterr().err
 
