@@ -68,13 +68,13 @@ def _read(conditioner: Any, x_next: Tensor | None, u: Tensor) -> tuple[Tensor, T
 
 
 def best_temperature(step: ReverseStep[Any], x_0: Tensor, u: Tensor) -> Tensor:
-    """The factor on each group's scales that makes this step of these paths likeliest."""
+    """The factor on each group's scales that spreads v as a uniform law is spread."""
     entries, best = step.conditioner.to_entries(u), torch.empty_like(u[0])
 
     def tell(index: Index, law: Mixture) -> Tensor:
         laws = (Mixture(law.log_weight, law.mean, factor * law.scale) for factor in TEMPERATURES)
-        fits = torch.stack([tried.log_prob(entries[index]).sum() for tried in laws])
-        best[index] = TEMPERATURES[int(fits.argmax())]
+        spreads = [(tried.encode(entries[index]) / 2**0.5).erf().abs().mean() for tried in laws]
+        best[index] = TEMPERATURES[int((torch.stack(spreads) - 0.5).abs().argmin())]
         return entries[index]
 
     walk(step.conditioner.groups(step.system(x_0, u)), tell)
