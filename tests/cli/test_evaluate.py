@@ -1,0 +1,170 @@
+import json
+import shutil
+import weakref
+from pathlib import Path
+
+import huggingface_hub as hub
+import numpy as np
+import pytest
+import torch
+import yaml
+from PIL import Image, ImageDraw
+
+import revgen
+from revgen.cli import main
+from revgen.data import sources
+from revgen.evaluation import features, origin, report, streams
+from tests.models import random_images, random_model
+
+NAME = "$\\x$ ${oc.env:HOME} été, [1].npy"
+SHAPE = (1, 6, 6)
+
+
+@pytest.fixture(autouse=True)
+def _offline(monkeypatch, tmp_path):
+    monkeypatch.setattr(hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(hub.constants, "HF_HUB_OFFLINE", True)
+
+
+@pytest.fixture
+def pixel_features(monkeypatch):
+    network = features.Network("pixels", lambda x: x[:, 0].flatten(1) / 255, 8, torch.device("cpu"))
+    monkeypatch.setattr(features, "load", lambda *_: network)
+
+
+@pytest.fixture
+def run(tmp_path):
+    """The files of a run on noise."""
+    np.save(NAME, random_images(400, SHAPE))
+    random_model(SHAPE).save("run/model")
+    keys = {"name": None, "path": str(tmp_path / NAME)}
+    Path("run/config.yaml").write_text(yaml.safe_dump({"data": keys}))
+    Path("run/run.json").write_text(json.dumps({"data": sources.read(NAME).fingerprint}))
+    return "model=run"
+
+
+def evaluate(*arguments):
+    main(["evaluate", *arguments, "device=cpu", "out=report"])
+    return json.loads(Path("report/scores.json").read_bytes())
+
+
+def scores_of(model, held_out, train=None, n=200):
+    settings = report.Settings(steps=4, guidance=None, seed=0, n=n, batch_size=50, features="none")
+    return report.evaluate(model, origin.Data("", held_out, train, True), settings)[0]
+
+
+def rows(images):
+    found = sources.read(images)
+    return type(found.val)(found.val.pixels, np.arange(len(images)), 1)
+
+
+def test_a_run_is_scored_on_its_own_held_out_images(trained_run, trained, pixel_features, capsys):
+    scores, data = evaluate(f"model={trained_run / 'model'}"), sources.read("demo", size=12)
+    assert scores["data"]["is_the_runs_own"]
+    assert scores["bits_per_dim"]["images"] == scores["quality"]["reference"] == len(data.val)
+    bound = float(trained.bits_per_dim(data.val[:]).mean())
+    assert scores["bits_per_dim"]["bound"] == pytest.approx(bound, abs=1e-4)
+    assert scores["quality"]["model"]["frechet"] > scores["quality"]["floor"]["frechet"] > 0
+    assert scores["warnings"] == scores["left_out"] == {}
+    assert {path.stem for path in Path("report").glob("*.png")} == {
+        "bits",
+        "calibration",
+        "nearest",
+    }
+    printed = capsys.readouterr().out
+    assert f"{bound:.3f}" in printed
+    assert "FID" not in printed
+
+
+def test_an_untrained_model_is_flagged(capsys):
+    revgen.ImageModel.for_images(sources.read("demo", size=12).train, [8]).save("untrained")
+    assert "kolmogorov" in evaluate("model=untrained", "data=demo", "features=none")["warnings"]
+    assert "WARNING: v is 0." in capsys.readouterr().out
+
+
+def test_digits_are_flagged_by_a_model_of_clothes(trained):
+    digits = np.zeros((200, 1, 12, 12), np.uint8)
+    for i, digit in enumerate(digits):
+        picture = Image.new("L", (12, 12))
+        ImageDraw.Draw(picture).text((1 + i / 50, 0), str(i % 10), fill=255)
+        digit[0] = picture
+    assert "kolmogorov" in scores_of(trained, rows(digits))["warnings"]
+
+
+def test_a_model_that_copies_is_flagged_unless_held_out_images_match_as_well(monkeypatch):
+    model, train = random_model(SHAPE), random_images(20, SHAPE)
+    unseen = rows(random_images(20, SHAPE, seed=1))
+    assert scores_of(model, unseen, rows(train), n=20)["memorisation"]["copies"] == 0
+    monkeypatch.setattr(model, "sample", lambda n, **_: torch.tensor(train ^ 15))
+    assert "100%" in scores_of(model, unseen, rows(train), n=20)["warnings"]["memorisation"]
+    assert "memorisation" not in scores_of(model, rows(train ^ 7), rows(train), n=20)["warnings"]
+
+
+def test_offline_the_rest_is_scored_and_a_strange_path_stays_text(run, capsys):
+    scores = evaluate(run, "steps=12")
+    assert scores["quality"] is None
+    assert scores["memorisation"]["train"] + scores["bits_per_dim"]["images"] == 400
+    assert Path(scores["data"]["source"]).name == NAME
+    printed = capsys.readouterr().out
+    assert NAME in printed
+    assert "Left out quality: timm/resnet18" in printed
+
+
+def test_other_images_are_prepared_for_the_model_and_not_vouched_for(run, pixel_features, capsys):
+    np.save("other.npy", random_images(25, (3, 9, 9)))
+    scores = evaluate(run, "data.path=other.npy", "split=all")
+    assert scores["bits_per_dim"]["images"] == 25
+    assert (scores["quality"]["samples"], scores["quality"]["reference"]) == (12, 13)
+    assert list(scores["left_out"]) == ["memorisation"]
+    assert "cannot tell" in capsys.readouterr().out
+
+
+def test_no_batch_is_kept_and_progress_is_shown(monkeypatch, capsys):
+    model, alive, counts = random_model(SHAPE), weakref.WeakValueDictionary(), []
+    trace, tqdm = model.trace, streams.tqdm
+
+    def watched(images, **options):
+        found = trace(images, **options)
+        alive.update({id(part): part for part in (images, *found)})
+        counts.append(len(alive))
+        return found
+
+    monkeypatch.setattr(model, "trace", watched)
+    monkeypatch.setattr(streams, "tqdm", lambda **options: tqdm(**options | {"delay": 0}))
+    scores_of(model, rows(random_images(300, SHAPE)), n=300)
+    assert len(counts) == 6
+    assert max(counts) == counts[1]
+    assert "300/300" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "Which model"),
+        (["model=bare"], "Which images"),
+        (["model=run", "split=all"], "was trained on"),
+        (["model=run", "split=train"], "Choose from: held_out, all"),
+        (["model=run", "data.size=8"], "the model's shape"),
+        (["model=run", "data=demo", "data.path=x"], "two sets"),
+        (["model=run", "data.path=few.npy"], "too small"),
+        (["model=run", "features=vgg"], "Choose from: resnet18"),
+        (["model=run", "n=0"], "n=0 is not possible"),
+        (["model=run", "out=run"], "overwrites nothing"),
+    ],
+)
+@pytest.mark.usefixtures("run")
+def test_a_mistake_gets_a_message_and_writes_nothing(arguments, message):
+    shutil.copytree("run/model", "bare")
+    np.save("few.npy", random_images(2, SHAPE))
+    with pytest.raises(SystemExit, match=message):
+        main(["evaluate", *arguments])
+    assert not Path("reports").exists()
+
+
+def test_a_runs_data_that_have_changed_or_gone_are_refused(run):
+    np.save(NAME, random_images(401, SHAPE))
+    with pytest.raises(SystemExit, match="changed since training"):
+        evaluate(run)
+    Path(NAME).unlink()
+    with pytest.raises(SystemExit, match="no longer at"):
+        evaluate(run)
