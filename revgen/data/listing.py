@@ -20,11 +20,12 @@ REPORT = "revgen_data.json"
 OWN_OUTPUT = {
     "config.yaml": {"model", "previews", "checkpoints"},
     "samples.json": {"images"},
+    "scores.json": {"calibration.png"},
     "table.md": {"few_steps.png"},
     REPORT: {"grid.png"},
 }
 """A folder is revgen's own if it holds one of these files beside one of that file's companions."""
-OWN_PICTURES = {"previews", "grid.png"}
+OWN_PICTURES = {"previews", "grid.png", "strip.png"}
 
 
 class Listing(NamedTuple):

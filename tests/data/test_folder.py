@@ -73,6 +73,8 @@ def test_clutter_and_own_output_are_ignored_in_silence(caplog):
         *("runs/one/previews/1.png", "drawn/images/0.png", "drawn/grid.png", "look/grid.png"),
     ):
         save(name)
+    save("judged/calibration.png")
+    save("judged/scores.json", b"{}")
     for name in "runs/one/config.yaml", "drawn/samples.json", "look/revgen_data.json":
         save(name, b"{}")
     for name in "a.txt", "Thumbs.db", "._a.jpg", "film.mp4", "README":
