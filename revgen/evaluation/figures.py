@@ -83,7 +83,7 @@ def nearest(scores: dict[str, Any], pairs: Tensor) -> Figure:
         axis.set_title(f"ratio {ratio:.2f}", size="medium", color=ALARM if ratio < COPY else "k")
     figure.suptitle(
         f"The closest of {found['samples']} samples (left), each beside its nearest training "
-        f"image (right)\n{found['copies']:.0%} of samples have a ratio below {COPY}",
+        f"image (right)\n{found['copies']:.1%} of samples have a ratio below {COPY}",
         color=ALARM if "memorisation" in scores["warnings"] else "black",
     )
     return figure

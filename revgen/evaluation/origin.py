@@ -82,10 +82,11 @@ def _check_shape(shape: tuple[int, ...], size: Any, channels: Any) -> None:
 
 
 def _run(model: Path) -> tuple[dict[str, Any], str | None]:
-    """The data keys and the fingerprint of the run whose own model this is, if there is one."""
+    """The data keys and the fingerprint of the run whose model or checkpoint this is, if any."""
     model = model.resolve()
-    config, record = model.with_name("config.yaml"), model.with_name("run.json")
-    if model.name != "model" or not (config.is_file() and record.is_file()):
+    part = model.parent if model.parent.name == "checkpoints" else model
+    config, record = part.parent / "config.yaml", part.parent / "run.json"
+    if part.name not in ("model", "checkpoints") or not (config.is_file() and record.is_file()):
         return {}, None
     try:
         keys = dict(yaml.safe_load(config.read_bytes())["data"])

@@ -21,6 +21,9 @@ CPU_PIXELS, CPU_IMAGES, GPU_IMAGES = 2**21, (200, 2000), 10_000
 SEARCHED_ENTRIES, SEARCHED_IMAGES = 2**23, (16, 200)
 """How many samples have their nearest training images looked for."""
 COPIES_LIMIT = 0.1
+"""How much more often than held-out images the samples may match training images."""
+GAP_LIMIT = 0.1
+"""How many bits per dimension better training images may score, beside three standard errors."""
 SHOWN = 16
 
 
@@ -80,6 +83,7 @@ def evaluate(
         unseen = next(chosen(data.held_out, min(count, len(data.held_out)), count, settings.seed))
         samples = model.sample(count, **options)
         scores["memorisation"], pairs = _memorisation(samples, unseen, data.train, model.device)
+        scores["memorisation"] |= _gap(model, data.train, count, scores["bits_per_dim"], settings)
     else:
         left_out["memorisation"] = "split=all has no training images."
     return scores | {"left_out": left_out, "warnings": warnings(scores)}, pairs
@@ -95,7 +99,7 @@ def default_count(model: ImageModel) -> int:
 def warnings(scores: dict[str, Any]) -> dict[str, str]:
     """A sentence for each score that is beyond its limit."""
     found, calibration, copies = {}, scores["calibration"], scores["memorisation"]
-    cause = "The model needs more training, or these images are unlike those it learned."
+    cause = "The model is undertrained or overfitted, or these images are unlike its own."
     worst, limit = max(calibration["kolmogorov"]), calibration["kolmogorov_limit"]
     if worst > limit:
         found["kolmogorov"] = f"v is {worst:.3f} from uniform (limit {limit:.3f}). {cause}"
@@ -110,6 +114,11 @@ def warnings(scores: dict[str, Any]) -> dict[str, str]:
             f"The model copies its training images, in {copies['copies']:.0%} of samples. "
             "Train on more images, or for less time."
         )
+    elif copies and copies["gap"] > copies["gap_limit"]:
+        found["memorisation"] = (
+            f"The model is memorising: training images cost {copies['gap']:.2f} bits per dimension "
+            f"less than held-out ones (limit {copies['gap_limit']:.2f}). Train on more images."
+        )
     return found
 
 
@@ -117,6 +126,18 @@ def _halves(images: Rows) -> tuple[Rows, Rows]:
     rows = np.array_split(np.random.default_rng(0).permutation(images.indices), 2)
     first, second = (Rows(images.pixels, np.sort(part), images.channels) for part in rows)
     return first, second
+
+
+def _gap(
+    model: ImageModel, train: Rows, n: int, unseen: dict[str, Any], settings: Settings
+) -> dict[str, float]:
+    """The bound on training images falls below that on unseen ones before samples are copies."""
+    images = next(chosen(train, min(n, len(train)), n, settings.seed))
+    bits = model.bits_per_dim(
+        images, steps=settings.steps, seed=settings.seed, batch_size=settings.batch_size
+    )
+    error = float(bits.std(correction=0)) * math.sqrt(1 / len(bits) + 1 / unseen["images"])
+    return {"gap": unseen["bound"] - float(bits.mean()), "gap_limit": GAP_LIMIT + 3 * error}
 
 
 def _memorisation(

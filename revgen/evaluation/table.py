@@ -5,7 +5,7 @@ from typing import Any
 
 from revgen.data.listing import printable
 
-WIDTH = 96
+WRAPPER = textwrap.TextWrapper(96, subsequent_indent="  ", break_on_hyphens=False)
 MOST_BLOCKS = 10
 QUALITY = {
     "fid": "FID",
@@ -23,9 +23,11 @@ def table(scores: dict[str, Any]) -> str:
         parts.append(_quality(scores["quality"]))
     if copies := scores["memorisation"]:
         parts.append(
-            f"Copies of the {copies['train']:,} training images: {copies['copies']:.0%} of "
-            f"{copies['samples']} samples, and {copies['held_out_copies']:.0%} of "
-            f"{copies['held_out']} held-out images"
+            f"Copies of the {copies['train']:,} training images: {copies['copies']:.1%} of "
+            f"{copies['samples']} samples, and {copies['held_out_copies']:.1%} of "
+            f"{copies['held_out']} held out\n"
+            f"Bits per dimension, held out less trained on: {copies['gap']:.3f} "
+            f"(limit {copies['gap_limit']:.3f})"
         )
     remarks = [f"Left out {key}: {cause}" for key, cause in scores["left_out"].items()]
     if not scores["data"]["is_the_runs_own"]:
@@ -34,14 +36,14 @@ def table(scores: dict[str, Any]) -> str:
             "it was trained on the images that are evaluated."
         )
     remarks += [f"WARNING: {text}" for text in scores["warnings"].values()] or ["No warnings."]
-    parts.append("\n".join(textwrap.fill(r, WIDTH, subsequent_indent="  ") for r in remarks))
+    parts.append("\n".join(map(WRAPPER.fill, remarks)))
     return "\n\n".join(parts)
 
 
 def _held_out(scores: dict[str, Any]) -> str:
     bits, calibration, data = scores["bits_per_dim"], scores["calibration"], scores["data"]
     error = "" if bits["standard_error"] is None else f" +- {bits['standard_error']:.3f}"
-    kind = "held-out images" if data["split"] == "held_out" else "images"
+    kind = "held-out " * (data["split"] == "held_out") + "image" + "s" * (bits["images"] > 1)
     columns = {
         "bits/dim": bits["by_block"],
         "v from uniform": calibration["kolmogorov"],

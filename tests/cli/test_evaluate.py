@@ -100,8 +100,18 @@ def test_a_model_that_copies_is_flagged_unless_held_out_images_match_as_well(mon
     assert "memorisation" not in scores_of(model, rows(train ^ 7), rows(train), n=20)["warnings"]
 
 
+def test_training_images_that_cost_far_fewer_bits_are_flagged_before_any_copy():
+    model, noise = random_model(SHAPE), random_images(20, SHAPE)
+    faint = noise // 8 + 112
+    scores = scores_of(model, rows(noise), rows(faint), n=20)
+    gap = float((model.bits_per_dim(noise) - model.bits_per_dim(faint)).mean())
+    assert scores["memorisation"]["gap"] == pytest.approx(gap, abs=1e-4)
+    assert "is memorising" in scores["warnings"]["memorisation"]
+
+
 def test_offline_the_rest_is_scored_and_a_strange_path_stays_text(run, capsys):
-    scores = evaluate(run, "steps=12")
+    shutil.copytree("run/model", "run/checkpoints/last")
+    scores = evaluate(f"{run}/checkpoints/last", "steps=12")
     assert scores["quality"] is None
     assert scores["memorisation"]["train"] + scores["bits_per_dim"]["images"] == 400
     assert Path(scores["data"]["source"]).name == NAME
