@@ -12,7 +12,9 @@ def random_images(n, shape, seed=0):
 
 def random_model(shape, widths=(8, 12), classes=()):
     """An untrained model in which every weight matters. A fresh one starts with many at zero."""
-    model = revgen.ImageModel.for_images(random_images(32, shape), widths, classes=classes).requires_grad_(False)
+    model = revgen.ImageModel.for_images(
+        random_images(32, shape), widths, classes=classes
+    ).requires_grad_(False)
     generator = torch.Generator().manual_seed(0)
     for weight in model.parameters():
         weight += 0.05 * torch.randn(weight.shape, generator=generator)

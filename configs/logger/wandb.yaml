@@ -5,3 +5,4 @@ entity: null
 name: null
 tags: null
 group: null
+artifact: false # true uploads the finished model

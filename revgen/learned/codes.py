@@ -51,7 +51,7 @@ def trace(chain: Chain[Any], x_0: Tensor, u: Tensor) -> Trace:
         log_q = log_q_next
     z, log_p = _read(chain.start, None, x)
     blocks.append((z, torch.zeros_like(x), log_q - log_p))
-    z, x_next, nats = (torch.stack(part, 1) for part in zip(*reversed(blocks), strict=True))
+    z, x_next, nats = (torch.stack(part[::-1], 1) for part in zip(*blocks, strict=True))
     return Trace(z, x_next, nats.mean((2, 3, 4)) / math.log(2))
 
 

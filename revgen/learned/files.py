@@ -1,10 +1,12 @@
 """A model's folder: `model.json` and `model.safetensors`. Reading it runs no code from it."""
 
+import hashlib
 import json
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from revgen.errors import RevgenError
@@ -12,6 +14,7 @@ from revgen.output import PathLike, whole_file, write_whole
 
 FORMAT_VERSION = 1
 DESCRIPTION, WEIGHTS = "model.json", "model.safetensors"
+CHECKSUM = "sha256"
 
 
 def write(folder: Path, description: dict[str, Any], weights: dict[str, Tensor]) -> None:
@@ -26,7 +29,8 @@ def write(folder: Path, description: dict[str, Any], weights: dict[str, Tensor])
             return write(scratch, description, weights)
     path = folder / DESCRIPTION
     text = (json.dumps({"format_version": FORMAT_VERSION, **description}, indent=2) + "\n").encode()
-    content = safetensors.torch.save({name: w.contiguous() for name, w in weights.items()})
+    weights = {name: weight.contiguous() for name, weight in weights.items()}
+    content = safetensors.torch.save(weights | {CHECKSUM: _checksum(weights)})
     if path.exists() and path.read_bytes() == text:
         return write_whole(folder / WEIGHTS, content)
     with whole_file(path) as new_description, whole_file(folder / WEIGHTS) as new_weights:
@@ -56,4 +60,12 @@ def read(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
             f"The model at {folder} has format {version}, and this revgen reads format "
             f"{FORMAT_VERSION}. Upgrade revgen."
         )
-    return description, safetensors.torch.load((folder / WEIGHTS).read_bytes())
+    weights = safetensors.torch.load((folder / WEIGHTS).read_bytes())
+    if not weights.pop(CHECKSUM).equal(_checksum(weights)):
+        raise ValueError("its weights fail their checksum")
+    return description, weights
+
+
+def _checksum(weights: dict[str, Tensor]) -> Tensor:
+    content = b"".join(weights[name].cpu().numpy().tobytes() for name in sorted(weights))
+    return torch.tensor(list(hashlib.sha256(content).digest()), dtype=torch.uint8)

@@ -1,12 +1,16 @@
 """A run's dashboards: `metrics.csv` and TensorBoard always, and Weights & Biases by choice."""
 
 import contextlib
+import functools
+import logging
 import os
+import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import yaml
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
 from PIL import Image
@@ -18,12 +22,14 @@ from revgen.training.metrics import MetricsFile
 from revgen.training.settings import nest
 
 WANDB_KEYS = ("project", "entity", "name", "tags", "group")
+START_SECONDS = 30
 
 
 def check_logger(config: dict[str, Any]) -> None:
     """Refuse a logger that does not exist, or keys that it does not have."""
     check_choice("logger", config.get("kind"), ("tensorboard", "wandb"))
-    check_keys(config, ("kind", *WANDB_KEYS), "logger.")
+    check_keys(config, ("kind", "artifact", *WANDB_KEYS), "logger.")
+    check_choice("logger.artifact", config.get("artifact", False), (True, False))
     if config["kind"] != "wandb" and len(config) > 1:
         raise RevgenError("Only Weights & Biases takes logger keys. Add logger=wandb.")
 
@@ -40,6 +46,12 @@ def dashboards(run: Run, first_step: int) -> Iterator[list[Logger]]:
     with contextlib.ExitStack() as stack:
         if run.settings["logger.kind"] == "wandb":
             loggers.append(stack.enter_context(_wandb_logger(run)))
+        for logger in loggers:
+            for name in ("log_metrics", "log_hyperparams", "save", "finalize"):
+                setattr(logger, name, _survived(logger)(getattr(logger, name)))
+        with _survived(board := loggers[0]):
+            text = textwrap.indent(yaml.safe_dump(nest(run.settings), allow_unicode=True), "    ")
+            board.experiment.add_text("config", text, first_step)  # type: ignore[attr-defined]
         yield loggers
 
 
@@ -49,7 +61,7 @@ def _wandb_logger(run: Run) -> Iterator[Logger]:
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb
 
-    folder, config = run.folder, nest(run.settings)
+    folder, config = run.folder.absolute(), nest(run.settings)
     options = {key: config["logger"].get(key) for key in WANDB_KEYS}
     options["project"] = options["project"] or os.environ.get("WANDB_PROJECT", "revgen")
     options |= {"id": run.record.id, "resume": "allow", "allow_val_change": True}
@@ -61,41 +73,83 @@ def _wandb_logger(run: Run) -> Iterator[Logger]:
         disable_git=True,
         x_disable_meta=True,
         x_save_requirements=False,
+        init_timeout=START_SECONDS,
+    )
+    start = functools.partial(
+        wandb.init, dir=folder, config=config, settings=private, reinit="create_new", **options
     )
     try:
-        online = wandb.setup().settings.mode in ("online", "shared")
-        keyless = online and not wandb.login(prompt=False, verify=False)
-        options["mode"] = "offline" if keyless else None
-        remote = wandb.init(
-            dir=folder, config=config, settings=private, reinit="create_new", **options
-        )
+        remote, online = None, wandb.setup().settings.mode in ("online", "shared")
+        trouble = "No Weights & Biases key was found"
+        try:
+            if not online or wandb.login(prompt=False, verify=False):
+                remote = start()
+        except (wandb.errors.CommError, TimeoutError) as error:
+            trouble = f"Weights & Biases could not be reached ({error})"
+        if remote is None:
+            remote = start(mode="offline")
+            sync = command_line("wandb", "sync", str(Path(remote.dir).parent))
+            print(
+                f"{trouble}, so the run is recorded offline. Upload it with `wandb login`, then: {sync}"
+            )
+        elif online:
+            print(f"Dashboard: {remote.url}")
     except (wandb.Error, ValueError) as error:
         raise RevgenError(
             f"Weights & Biases did not start: {error} Set WANDB_MODE=offline to record locally."
         ) from error
-    if keyless:
-        print(
-            "No Weights & Biases key was found, so the run is recorded offline. Upload it with "
-            f"`wandb login`, then: {command_line('wandb', 'sync', str(Path(remote.dir).parent))}"
-        )
     with remote:
         remote.define_metric("*", step_metric="trainer/global_step")
-        yield WandbLogger(experiment=remote)
+        yield (logger := WandbLogger(experiment=remote))
+        if config["logger"].get("artifact"):
+            with _survived(logger):
+                remote.log_artifact(folder / "model", f"model-{run.record.id}", "model")
+
+
+@contextlib.contextmanager
+def _survived(logger: Logger) -> Iterator[None]:
+    """Report a logger's first failure, and let training go on."""
+    try:
+        yield
+    except Exception as error:
+        if not getattr(logger, "has_failed", False):
+            logger.has_failed = True  # type: ignore[attr-defined]
+            logging.getLogger(__name__).warning(
+                "%s failed, and training goes on: %s", type(logger).__name__, error
+            )
 
 
 def log_picture(trainer: Trainer, key: str, picture: Image.Image) -> None:
     """Show a picture on every dashboard, beside the numbers of the latest update."""
     step = trainer.global_step - 1
     for logger in trainer.loggers:
-        if isinstance(logger, TensorBoardLogger):
-            pixels = np.asarray(picture.convert("RGB"))
-            logger.experiment.add_image(key, pixels, step, dataformats="HWC")
-        elif isinstance(logger, WandbLogger):
-            logger.log_image(key, [picture], step=step)
+        with _survived(logger):
+            if isinstance(logger, TensorBoardLogger):
+                pixels = np.asarray(picture.convert("RGB"))
+                logger.experiment.add_image(key, pixels, step, dataformats="HWC")
+            elif isinstance(logger, WandbLogger):
+                logger.log_image(key, [picture], step=step)
+
+
+def log_histogram(trainer: Trainer, key: str, density: np.ndarray) -> None:
+    """Show a density over equal bins of (0, 1) on every dashboard."""
+    step, edges = trainer.global_step - 1, np.linspace(0, 1, len(density) + 1)
+    for logger in trainer.loggers:
+        with _survived(logger):
+            if isinstance(logger, TensorBoardLogger):
+                moments = [float(density @ (edges[1:] - edges[1] / 2) ** k) for k in range(3)]
+                logger.experiment.add_histogram_raw(
+                    key, 0, 1, *moments, edges[1:].tolist(), density.tolist(), step
+                )
+            elif isinstance(logger, WandbLogger):
+                import wandb
+
+                logger.log_metrics({key: wandb.Histogram(np_histogram=(density, edges))}, step)  # type: ignore[dict-item]
 
 
 def flush(trainer: Trainer) -> None:
     """Write out the events that TensorBoard holds back, which a crash would lose."""
     for logger in trainer.loggers:
         if isinstance(logger, TensorBoardLogger):
-            logger.experiment.flush()
+            with _survived(logger):
+                logger.experiment.flush()

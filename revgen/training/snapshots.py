@@ -1,5 +1,6 @@
 """When a run validates, previews, saves and stops: between updates, and on all ranks at once."""
 
+import copy
 import io
 import signal
 import sys
@@ -11,12 +12,15 @@ import torch
 from lightning.pytorch import Callback, Trainer
 
 from revgen.errors import RevgenError
+from revgen.learned.model import ImageModel
 from revgen.output import write_whole
 from revgen.training import checkpoint
 from revgen.training.callbacks import Clock
+from revgen.training.datamodule import ImageDataModule
 from revgen.training.folder import Run
 from revgen.training.loggers import flush, log_picture
 from revgen.training.module import Diverged
+from revgen.training.monitor import Monitor, few_of
 from revgen.training.settings import limits
 
 PREVIEWS = 5
@@ -41,6 +45,7 @@ class Snapshots(Callback):
         self.state: checkpoint.Checkpoint | None = None
         self.signal, self.signal_time = 0, 0.0
         self.stop, self.save_due, self.preview_due = 0, False, False
+        self.monitor = Monitor()
 
     def on_load_checkpoint(self, trainer: Trainer, module: Any, state: dict[str, Any]) -> None:
         self.state = state
@@ -88,7 +93,7 @@ class Snapshots(Callback):
             raise Diverged(trainer.global_step)
         if trainer.global_step > 0:
             self._save(trainer, module, finished=True)
-            self._preview(trainer, module)
+            self._preview(trainer, module, last=True)
         trainer.strategy.barrier()
 
     def _notice(self, number: int, frame: Any) -> None:
@@ -126,15 +131,29 @@ class Snapshots(Callback):
             seconds=self.clock.time_elapsed(),
             loss=float(trainer.callback_metrics.get("train/loss", torch.nan)),
         )
+        data = trainer.datamodule  # type: ignore[attr-defined]
+        if finished and isinstance(data, ImageDataModule):
+            _calibrate(module.average, self.state, data)
         if trainer.is_global_zero:
             if self.checkpoints:
                 checkpoint.write(self.run.folder, self.state)
             checkpoint.export(self.run.folder, self.state)
             flush(trainer)
 
-    def _preview(self, trainer: Trainer, module: Any) -> None:
+    def _preview(self, trainer: Trainer, module: Any, last: bool = False) -> None:
         if trainer.is_global_zero and self.run.settings["previews"]:
-            picture = trainer.datamodule.preview(module.average)  # type: ignore[attr-defined]
+            data = trainer.datamodule  # type: ignore[attr-defined]
+            picture = data.preview(module.average)
             picture.save(png := io.BytesIO(), "PNG")
             write_whole(self.run.folder / "previews" / f"{self.step:07d}.png", png.getvalue())
             log_picture(trainer, "samples", picture)
+            if isinstance(data, ImageDataModule):
+                self.monitor.report(trainer, data, module.average, last)
+
+
+def _calibrate(average: ImageModel, state: checkpoint.Checkpoint, data: ImageDataModule) -> None:
+    """Fit the temperature of the model that a finished run exports. Training never reads it."""
+    model = copy.deepcopy(average)
+    model.load_state_dict(weights := checkpoint.chosen_weights(state))
+    fitted = model.calibrated(few_of(data.images.train, 2)).ladder.temperature
+    weights["ladder.temperature"].copy_(fitted)  # in the state, and in `average` if that is chosen

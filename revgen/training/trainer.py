@@ -14,6 +14,7 @@ from revgen.training import ranks
 from revgen.training.callbacks import Best, Clock, Progress
 from revgen.training.folder import Run
 from revgen.training.module import check_precision
+from revgen.training.monitor import Throughput
 from revgen.training.settings import group, limits, names_code
 from revgen.training.snapshots import Snapshots
 
@@ -52,7 +53,7 @@ def make_trainer(run: Run, objects: dict[str, Any], small: bool) -> tuple[Traine
             "default_root_dir": run.folder,
             "logger": False,
             "log_every_n_steps": 10,
-            "callbacks": [clock, Best(), snapshots, *bar, *extra],
+            "callbacks": [clock, Best(), Throughput(), snapshots, *bar, *extra],
             "enable_checkpointing": any(isinstance(c, Checkpoint) for c in extra),
             "enable_progress_bar": any(isinstance(c, ProgressBar) for c in extra),
             "enable_model_summary": False,
