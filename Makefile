@@ -8,7 +8,7 @@ demo: $(VENV)/installed
 	$(BIN)/revgen train
 
 test: $(VENV)/installed-dev
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check
@@ -18,6 +18,7 @@ lint: $(VENV)/installed-dev
 
 benchmark: $(VENV)/installed-benchmarks
 	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.reversal
 
 # Compiling every module of every dependency would double the wait.
 $(VENV)/installed: pyproject.toml

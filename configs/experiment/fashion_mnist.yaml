@@ -4,3 +4,5 @@ defaults:
   - override /data: fashion_mnist
 
 minutes: 10
+data:
+  labels: false

@@ -4,13 +4,14 @@ A code is (blocks, C, H, W): the first state's z, then each step's from the nois
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from revgen.core import normal
 from revgen.core.chain import Chain, ReverseStep
+from revgen.core.diffusion import Diffusion
 from revgen.core.mixture import Mixture
 from revgen.core.walk import Index, Law, walk
 
@@ -42,7 +43,7 @@ def trace(chain: Chain[Any], x_0: Tensor, u: Tensor) -> Trace:
     x, blocks = x_0, []
     log_q = torch.full_like(x_0, math.log(255 / 2))  # x_0 is uniform over its pixel's bin.
     for step, forward in zip(chain, u, strict=True):
-        system = step.system
+        system = cast(Diffusion, step.system)
         x, scale = system(x, forward), system.t / math.hypot(1, system.t)
         z, log_p = _read(step.conditioner, x, forward)
         log_q_next = normal.log_pdf((x - x_0 / math.hypot(1, system.t)) / scale) - math.log(scale)

@@ -302,8 +302,10 @@ class ImageModel(nn.Module):
         They are computed and kept in float64, so that `decode` returns every 8-bit value on any
         device and in any batch. The options are `steps`, `seed` and `label`, as in `trace`.
         """
-        trace = functools.partial(copy.deepcopy(self).double().trace, dequantise=False, **options)
-        return self.by_batch(lambda batch, i: trace(batch, first=first + i).z, images, batch_size)
+        precise, options = copy.deepcopy(self).double(), options | {"dequantise": False}
+        return self.by_batch(
+            lambda batch, i: precise.trace(batch, first=first + i, **options).z, images, batch_size
+        )
 
     @torch.no_grad()
     def decode(self, z: Any, *, label: str | None = None, batch_size: int | None = None) -> Tensor:

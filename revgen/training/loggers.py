@@ -90,7 +90,8 @@ def _wandb_logger(run: Run) -> Iterator[Logger]:
             remote = start(mode="offline")
             sync = command_line("wandb", "sync", str(Path(remote.dir).parent))
             print(
-                f"{trouble}, so the run is recorded offline. Upload it with `wandb login`, then: {sync}"
+                f"{trouble}, so the run is recorded offline. Upload it with `wandb login`, "
+                f"then: {sync}"
             )
         elif online:
             print(f"Dashboard: {remote.url}")
