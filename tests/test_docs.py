@@ -21,7 +21,14 @@ def code_of(path):
 
 
 @pytest.mark.parametrize(
-    "name", ["docs/systems.md", "docs/sampling.md", "docs/codes.md", "notebooks/idea.ipynb"]
+    "name",
+    [
+        "docs/systems.md",
+        "docs/sampling.md",
+        "docs/codes.md",
+        "docs/training.md",
+        "notebooks/idea.ipynb",
+    ],
 )
 def test_the_python_runs(name, monkeypatch):
     learn = functools.partial(revgen.learn_reversal, max_steps=3)

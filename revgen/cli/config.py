@@ -32,7 +32,17 @@ def launch(
 ) -> None:
     """Call `run` on the config `name` with the command line's overrides, once for each job."""
 
+    mistakes: list[Exception] = []
+
     def job(config: DictConfig) -> Any:
+        try:
+            return checked(config)
+        except (RevgenError, OSError) as error:
+            if HydraConfig.get().mode == RunMode.MULTIRUN:
+                raise
+            mistakes.append(error)  # Hydra would print a line of its own above it.
+
+    def checked(config: DictConfig) -> Any:
         plain = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
         known = _known_keys(name)
         check_keys(plain, known)
@@ -58,6 +68,8 @@ def launch(
             hydra.main(str(CONFIGS), name, version_base="1.3")(job)()
     except (HydraException, OmegaConfBaseException, YAMLError) as error:
         raise RevgenError(_explain(error, name)) from error
+    if mistakes:
+        raise mistakes[0]
 
 
 def _override(argument: str, text_keys: Collection[str]) -> str:
