@@ -52,7 +52,7 @@ def calibration(scores: dict[str, Any]) -> Figure:
     for (row, column), value in np.ndenumerate(distances) if len(names) <= MOST_LABELS else ():
         ink = "white" if value > 0.09 else "black"
         scales.text(column, row, f"{value:.3f}", ha="center", va="center", size=8, color=ink)
-    _title(scales, "Distance from uniform", scores, "kolmogorov")
+    _title(scales, "Distance from uniform", scores, "kolmogorov_by_scale")
 
     state.barh(_blocks(state, names), found["dependence_on_state"])
     state.vlines(found["dependence_limit"], -0.5, len(names) - 1.5, "k", "dashed", label="limit")

@@ -13,8 +13,8 @@ from revgen.evaluation.dependence import Dependence
 from revgen.learned import haar
 from revgen.learned.model import ImageModel
 
-KOLMOGOROV_LIMIT, STATE_LIMIT = 0.02, 0.04
-"""What a fair model stays within. Chance adds to both when the images are few."""
+KOLMOGOROV_LIMIT, SCALE_LIMIT, STATE_LIMIT = 0.02, 0.06, 0.04
+"""What a fair model stays within. Chance adds to each when the images are few."""
 FALSE_ALARM = 1e-4
 
 
@@ -36,7 +36,8 @@ def measure(model: ImageModel, batches: Iterable[Tensor], steps: int, seed: int)
     bound = float(shares.sum()) / n
     error = math.sqrt(max(0, squares / n - bound**2) / (n - 1)) if n > 1 else None
     # The Dvoretzky-Kiefer-Wolfowitz inequality, since a right model's v are independent.
-    chance = math.sqrt(math.log(2 / FALSE_ALARM) / (2 * n * math.prod(model.shape)))
+    entries, spread = calibration.counts[0].sum(1), math.log(2 / FALSE_ALARM) / 2
+    chance, chance_by_scale = math.sqrt(spread / int(entries.sum())), (spread / entries).sqrt()
     sides, sizes = dependence.within_groups().T.tolist()
     return {
         "blocks": block_names(steps + 2),
@@ -52,6 +53,7 @@ def measure(model: ImageModel, batches: Iterable[Tensor], steps: int, seed: int)
             "kolmogorov_limit": KOLMOGOROV_LIMIT + chance,
             "scales": [f"{height}x{width}" for height, width in haar.sizes(*model.shape[1:])],
             "kolmogorov_by_scale": calibration.kolmogorov_by_scale().tolist(),
+            "limit_by_scale": (SCALE_LIMIT + chance_by_scale).tolist(),
             "histogram": calibration.histogram().tolist(),
             "dependence_on_state": dependence.on_state().tolist(),
             "dependence_limit": STATE_LIMIT + 2 * chance,

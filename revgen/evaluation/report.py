@@ -99,16 +99,24 @@ def default_count(model: ImageModel) -> int:
 def warnings(scores: dict[str, Any]) -> dict[str, str]:
     """A sentence for each score that is beyond its limit."""
     found, calibration, copies = {}, scores["calibration"], scores["memorisation"]
-    cause = "The model is undertrained or overfitted, or these images are unlike its own."
     worst, limit = max(calibration["kolmogorov"]), calibration["kolmogorov_limit"]
     if worst > limit:
-        found["kolmogorov"] = f"v is {worst:.3f} from uniform (limit {limit:.3f}). {cause}"
+        found["kolmogorov"] = f"v is {worst:.3f} from uniform (limit {limit:.3f})."
+    by_scale, limits = np.max(calibration["kolmogorov_by_scale"], 0), calibration["limit_by_scale"]
+    if by_scale[i := np.argmax(by_scale - limits)] > limits[i]:
+        found["kolmogorov_by_scale"] = (
+            f"At the scale {calibration['scales'][i]}, v is {by_scale[i]:.3f} from uniform "
+            f"(limit {limits[i]:.3f})."
+        )
     # The step down to the image keeps some dependence in good models too, and sampling skips it.
     worst, limit = max(calibration["dependence_on_state"][:-1]), calibration["dependence_limit"]
     if worst > limit:
         found["dependence_on_state"] = (
-            f"v depends on x': their correlation is {worst:.3f} (limit {limit:.3f}). {cause}"
+            f"v depends on x': their correlation is {worst:.3f} (limit {limit:.3f})."
         )
+    if found:
+        cause = " The model is undertrained or overfitted, or these images are unlike its own."
+        found[list(found)[-1]] += cause
     if copies and copies["copies"] > copies["held_out_copies"] + COPIES_LIMIT:
         found["memorisation"] = (
             f"The model copies its training images, in {copies['copies']:.0%} of samples. "

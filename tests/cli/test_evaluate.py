@@ -59,7 +59,8 @@ def rows(images):
 
 
 def test_a_run_is_scored_on_its_own_held_out_images(trained_run, trained, pixel_features, capsys):
-    scores, data = evaluate(f"model={trained_run / 'model'}"), sources.read("demo", size=12)
+    data = sources.read("demo", size=12)
+    scores = evaluate(f"model={trained_run / 'model'}", f"n={len(data.val)}")
     assert scores["data"]["is_the_runs_own"]
     assert scores["bits_per_dim"]["images"] == scores["quality"]["reference"] == len(data.val)
     bound = float(trained.bits_per_dim(data.val[:]).mean())
@@ -78,7 +79,10 @@ def test_a_run_is_scored_on_its_own_held_out_images(trained_run, trained, pixel_
 
 def test_an_untrained_model_is_flagged(capsys):
     revgen.ImageModel.for_images(sources.read("demo", size=12).train, [8]).save("untrained")
-    assert "kolmogorov" in evaluate("model=untrained", "data=demo", "features=none")["warnings"]
+    assert (
+        "kolmogorov"
+        in evaluate("model=untrained", "data=demo", "n=50", "features=none")["warnings"]
+    )
     assert "WARNING: v is 0." in capsys.readouterr().out
 
 
@@ -88,7 +92,8 @@ def test_digits_are_flagged_by_a_model_of_clothes(trained):
         picture = Image.new("L", (12, 12))
         ImageDraw.Draw(picture).text((1 + i / 50, 0), str(i % 10), fill=255)
         digit[0] = picture
-    assert "kolmogorov" in scores_of(trained, rows(digits))["warnings"]
+    flagged = scores_of(trained, rows(digits))["warnings"]
+    assert flagged.keys() >= {"kolmogorov_by_scale", "dependence_on_state"}
 
 
 def test_a_model_that_copies_is_flagged_unless_held_out_images_match_as_well(monkeypatch):
