@@ -12,7 +12,7 @@ from revgen.evaluation.streams import progress
 FEWEST = 10
 """Images on each side. Precision and recall measure to the third nearest neighbour."""
 KID_SUBSETS, KID_SUBSET_SIZE = 10, 1000
-ROWS = 256
+ROWS = 64
 """Distances are held for this many images at a time."""
 
 Source = tuple[Iterator[Tensor], int]

@@ -12,9 +12,8 @@ from tests.models import random_images
 CPU = torch.device("cpu")
 
 
-def test_the_scores_follow_their_definitions(monkeypatch):
+def test_the_scores_follow_their_definitions():
     """The samples are too narrow, so that precision and recall cannot change places unseen."""
-    monkeypatch.setattr(quality, "ROWS", 64)
     drawn, target = 0.5 * torch.randn(150, 6) + 0.3, torch.randn(150, 6)
     a, b = drawn.double().numpy(), target.double().numpy()
 
