@@ -22,7 +22,7 @@ def unused_folder(
     """`out` if it holds nothing but `ignored` names, or by default a new name. Nothing is made."""
     if out is None:
         return Path(default_parent, time.strftime("%Y-%m-%d_%H-%M-%S_") + secrets.token_hex(2))
-    folder = Path(out).expanduser()
+    folder = Path(os.path.expanduser(out))  # Path's own fails on a name like ~draft.
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not existing.is_dir():
         raise RevgenError(f"Cannot write to {folder}: {existing} is a file. Name a new folder.")

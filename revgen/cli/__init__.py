@@ -6,7 +6,8 @@ Usage: revgen COMMAND [key=value ...]
   sample       Draw images from a trained model
   data         Show images as the model gets them, with classes and skipped files
   evaluate     Score a model on held-out images
-  encode       Turn images into exact codes, which `decode` turns back
+  encode       Turn images into exact codes
+  decode       Turn codes back into those images
   vary         Redraw the fine steps of images
   interpolate  Draw a strip from one image to another
   paper        Reproduce the paper's examples as figures and a table

@@ -60,8 +60,9 @@ def run(config: dict[str, Any]) -> float:
         source["name"] = None
     defaults = cast(dict[str, Any], OmegaConf.to_container(hydra.compose("train")))
     typed = {override.partition("=")[0].lstrip("+") for override in state.overrides.task}
-    run = plan(config, defaults, {"data.name" if key == "data" else key for key in typed})
-    if state.mode == RunMode.MULTIRUN and run.settings.get("trainer.devices") not in (None, 1):
+    sweep = state.mode == RunMode.MULTIRUN
+    run = plan(config, defaults, {"data.name" if key == "data" else key for key in typed}, sweep)
+    if sweep and run.settings.get("trainer.devices") not in (None, 1):
         raise RevgenError(
             "Under -m, the process of each device would start the whole sweep. Leave out "
             "trainer.devices, or start each job with a command of its own."

@@ -52,7 +52,12 @@ def arrange(found: Collection, channels: int | None) -> Arrangement:
     """Number the classes, split the images, and choose the channels unless they are given."""
     classes, labels = _number(found.class_names, found.held_out)
     keys, notes = found.traits["luma_digest"], list(found.notes)
-    if found.held_out.any():
+    if 0 < 100 * (named := found.held_out.sum()) < len(keys) and named < FEWEST_TO_SPLIT:
+        notes.append(
+            f"The folders called val or test hold only {named} images, so more are held out."
+        )
+        held_out = np.isin(keys, keys[found.held_out]) | hold_out(keys, labels)
+    elif named:
         held_out = np.isin(keys, keys[found.held_out])
         if copies := (held_out & ~found.held_out).sum():
             notes.append(

@@ -21,7 +21,7 @@ from revgen.data.arrangement import Collection
 from revgen.data.cache import Entry, cached, check_room
 from revgen.data.files import Decoded
 from revgen.data.images import Size, choose_size
-from revgen.data.listing import Listing, class_names, complaint, is_held_out, list_files
+from revgen.data.listing import Listing, complaint, list_files, splits_and_classes
 from revgen.data.pictures import WHITE_16, pixel_art_notes, turn_upright
 from revgen.data.pixels import digest, with_channels
 from revgen.errors import RevgenError
@@ -41,11 +41,12 @@ def read_folder(folder: Path, size: Size, cache: PathLike | None) -> tuple[list[
         warnings.filterwarnings("ignore", module=r"PIL\.")  # These name no file. `skipped` does.
         entry = cached(folder, size, version, build, cache)
     names = [listing.names[place] for place in entry.facts["places"]]
+    held_out, classes = splits_and_classes(names)
     return names, Collection(
         entry.pixels,
         entry.facts["traits"],
-        class_names(names),
-        np.fromiter(map(is_held_out, names), bool),
+        classes,
+        held_out,
         skipped=sorted(listing.skipped + entry.facts["skipped"].tolist()),
         notes=entry.facts["notes"].tolist(),
     )

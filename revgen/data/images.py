@@ -51,6 +51,7 @@ class ImageSet:
         train_labels, val_labels: For each image its place in `classes`, or -1.
         skipped: The files that could not be read, each with the cause.
         fingerprint: Changes with the pixels, labels or split, but not with where they are kept.
+        digests: A hash of each image's grey levels, at the `indices` of `train` and `val`.
     """
 
     train: Rows
@@ -60,6 +61,7 @@ class ImageSet:
     val_labels: np.ndarray
     skipped: tuple[str, ...]
     fingerprint: str
+    digests: np.ndarray
 
 
 def check_format(size: Size, channels: int | None) -> None:

@@ -3,8 +3,7 @@
 import array
 import os
 import stat
-import sys
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +17,7 @@ SPLIT_NAMES = {"train", "training", "testing", *HELD_OUT_NAMES}
 CLUTTER = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
 REPORT = "revgen_data.json"
 OWN_OUTPUT = {
-    "config.yaml": {"model", "previews", "checkpoints"},
+    "run.json": {"config.yaml"},
     "samples.json": {"images"},
     "scores.json": {"calibration.png"},
     "table.md": {"few_steps.png"},
@@ -99,17 +98,34 @@ def is_held_out(name: str) -> bool:
     return not HELD_OUT_NAMES.isdisjoint(name.lower().split("/")[:-1])
 
 
-def class_names(names: Sequence[str]) -> list[str | None]:
-    """Each file's folder at the first depth where the folders of the training files differ."""
+def splits_and_classes(names: Sequence[str]) -> tuple[np.ndarray, list[str | None]]:
+    """Whether each file is held out, and its folder at the first depth where the others' differ."""
+    folders = {tuple(name.split("/")[:-1]) for name in names}
+    children = defaultdict(set)
+    for parts in folders:
+        for depth, part in enumerate(parts):
+            children[parts[:depth]].add(part.lower())
 
-    def folder_at(depth: int, name: str) -> str | None:
-        folders = [part for part in name.split("/")[:-1] if part.lower() not in SPLIT_NAMES]
-        return sys.intern(folders[depth]) if depth < len(folders) else None
+    def read(parts: tuple[str, ...]) -> tuple[bool, list[str]]:
+        """`train` among `bus` and `car` is a class, and `testing` is held out beside `training`."""
+        held, rest = False, []
+        for depth, part in enumerate(parts):
+            name, siblings = part.lower(), children[parts[:depth]]
+            if name not in SPLIT_NAMES or not (
+                siblings <= SPLIT_NAMES or siblings & HELD_OUT_NAMES
+            ):
+                rest.append(part)
+            elif name in HELD_OUT_NAMES or (name == "testing" and siblings & {"train", "training"}):
+                held = True
+        return held, rest
 
-    depth = 0
-    while len({folder_at(depth, name) for name in names if not is_held_out(name)} - {None}) == 1:
+    meanings, depth = {"/".join(parts): read(parts) for parts in folders}, 0
+    trained = [rest for held, rest in meanings.values() if not held]
+    while len({rest[depth] for rest in trained if depth < len(rest)}) == 1:
         depth += 1
-    return [folder_at(depth, name) for name in names]
+    each = [meanings[name.rpartition("/")[0]] for name in names]
+    classes = [rest[depth] if depth < len(rest) else None for _, rest in each]
+    return np.array([held for held, _ in each], bool), classes
 
 
 def _entries(folder: Path, is_root: bool) -> list[str]:

@@ -79,11 +79,11 @@ def read_images(
 def read_file(path: Path, size: tuple[int, int], channels: int) -> np.ndarray:
     """One image (C, H, W), as `read_images` would give it."""
     found = files.decode(path, size, WHITE_16)
-    if (
-        isinstance(found, files.Decoded)
-        and (white := choose_white(np.array([found.peak]))[0]) != WHITE_16
-    ):
-        found = files.decode(path, size, white)
+    if isinstance(found, files.Decoded):
+        white, notes = choose_white(np.array([found.peak]))
+        if white != WHITE_16:
+            log.warning("%s: %s", path, notes[0])
+            found = files.decode(path, size, white)
     if isinstance(found, str):
         raise RevgenError(f"Cannot use {path}: {found or 'it is not an image'}.")
     return with_channels(found.pixels, channels)
@@ -133,7 +133,10 @@ def read(
             f"There are no images to train on in {data}: all are in folders called val, valid, "
             "validation or test, or are copies of those. Add others, or give that folder itself."
         )
-    train, val = (np.flatnonzero(use.held_out == held) for held in (False, True))
+    digests, order = found.traits["luma_digest"], np.arange(len(use.labels))
+    if isinstance(data, str | os.PathLike) and data not in NAMES and _existing(data).is_dir():
+        order = np.lexsort([use.labels, digests])  # So renaming a file changes nothing.
+    train, val = (order[use.held_out[order] == held] for held in (False, True))
     return ImageSet(
         train=Rows(found.pixels, train, use.channels),
         val=Rows(found.pixels, val, use.channels),
@@ -141,7 +144,8 @@ def read(
         train_labels=use.labels[train],
         val_labels=use.labels[val],
         skipped=tuple(found.skipped),
-        fingerprint=_fingerprint(found, use),
+        fingerprint=_fingerprint(found, use, order),
+        digests=digests,
     )
 
 
@@ -176,8 +180,8 @@ def _arrange(found: Collection, channels: int | None) -> Arrangement:
     return use
 
 
-def _fingerprint(found: Collection, use: Arrangement) -> str:
+def _fingerprint(found: Collection, use: Arrangement, order: np.ndarray) -> str:
     digests = found.traits["digest" if use.channels == 3 else "luma_digest"]
     form = ascii((int(use.channels), found.pixels.array.shape[2:], use.classes)).encode()
-    parts = (digests.tobytes(), use.labels.tobytes(), use.held_out.tobytes())
+    parts = (part[order].tobytes() for part in (digests, use.labels, use.held_out))
     return hashlib.sha256(form + b"".join(parts)).hexdigest()

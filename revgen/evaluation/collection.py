@@ -5,6 +5,7 @@
 
 import contextlib
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -19,8 +20,10 @@ RECORD, LOCK = "samples.json", ".samples.lock"
 
 def choose(out: str | None) -> Path:
     """`out` if it is new, empty or a folder of samples. By default, a new name."""
-    if out is not None and any(Path(out, name).expanduser().exists() for name in (LOCK, RECORD)):
-        return Path(out).expanduser()
+    if out is not None and any(
+        Path(os.path.expanduser(out), name).exists() for name in (LOCK, RECORD)
+    ):
+        return Path(os.path.expanduser(out))
     return unused_folder(out, "samples")
 
 

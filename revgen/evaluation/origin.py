@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import yaml
 
-from revgen.data import sources
+from revgen.data import seen, sources
 from revgen.data.images import Rows, asked_size, check_format
 from revgen.data.named import NAMES
 from revgen.errors import RevgenError, check_choice
@@ -59,17 +59,20 @@ def read(model: Path, shape: tuple[int, ...], keys: dict[str, Any], split: str) 
             f"{source} has changed since training, so held-out images may have been trained on. "
             f"To use it as it is now, add {'data' if path is None else 'data.path'}={source}"
         )
+    train: Rows | None = images.train
+    held_out = images.val
     if split == "all":
         if own:
             raise RevgenError(f"The model was trained on {source}. Leave out split=all.")
         rows = np.union1d(images.train.indices, images.val.indices)
-        return Data(str(source), Rows(images.val.pixels, rows, shape[0]), None, own)
-    if len(images.val) == 0:
+        train, held_out = None, Rows(images.val.pixels, rows, shape[0])
+    fresh = held_out.indices[seen.unseen(images, held_out, seen.read(model))]
+    if len(fresh) == 0:
         raise RevgenError(
-            f"{source} is too small to have held-out images. Give images that the model has not "
-            "seen, with data.path=FOLDER split=all."
+            f"{source} is too small to have held-out images, or they were all trained on. Give "
+            "images that the model has not seen, with data.path=FOLDER split=all."
         )
-    return Data(str(source), images.val, images.train, own)
+    return Data(str(source), Rows(held_out.pixels, fresh, shape[0]), train, own)
 
 
 def _check_shape(shape: tuple[int, ...], size: Any, channels: Any) -> None:
@@ -86,7 +89,9 @@ def _run(model: Path) -> tuple[dict[str, Any], str | None]:
     model = model.resolve()
     part = model.parent if model.parent.name == "checkpoints" else model
     config, record = part.parent / "config.yaml", part.parent / "run.json"
-    if part.name not in ("model", "checkpoints") or not (config.is_file() and record.is_file()):
+    if not part.name.startswith(("model", "checkpoints")) or not (
+        config.is_file() and record.is_file()
+    ):
         return {}, None
     try:
         keys = dict(yaml.safe_load(config.read_bytes())["data"])

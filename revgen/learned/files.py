@@ -30,7 +30,7 @@ def write(folder: Path, description: dict[str, Any], weights: dict[str, Tensor])
     path = folder / DESCRIPTION
     text = (json.dumps({"format_version": FORMAT_VERSION, **description}, indent=2) + "\n").encode()
     weights = {name: weight.contiguous() for name, weight in weights.items()}
-    content = safetensors.torch.save(weights | {CHECKSUM: _checksum(weights)})
+    content = safetensors.torch.save(weights | {CHECKSUM: _checksum(description, weights)})
     if path.exists() and path.read_bytes() == text:
         return write_whole(folder / WEIGHTS, content)
     with whole_file(path) as new_description, whole_file(folder / WEIGHTS) as new_weights:
@@ -61,11 +61,12 @@ def read(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
             f"{FORMAT_VERSION}. Upgrade revgen."
         )
     weights = safetensors.torch.load((folder / WEIGHTS).read_bytes())
-    if not weights.pop(CHECKSUM).equal(_checksum(weights)):
-        raise ValueError("its weights fail their checksum")
+    if not weights.pop(CHECKSUM).equal(_checksum(description, weights)):
+        raise ValueError("it fails its checksum")
     return description, weights
 
 
-def _checksum(weights: dict[str, Tensor]) -> Tensor:
+def _checksum(description: dict[str, Any], weights: dict[str, Tensor]) -> Tensor:
     content = b"".join(weights[name].cpu().numpy().tobytes() for name in sorted(weights))
+    content += json.dumps(description, sort_keys=True).encode()
     return torch.tensor(list(hashlib.sha256(content).digest()), dtype=torch.uint8)

@@ -1,6 +1,7 @@
 """A run's checkpoint, which is Lightning's, and the models that are exported from it."""
 
 import io
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,9 @@ def read(folder: Path) -> Checkpoint | None:
         return None
     cure = f"or start a new run from its model, with init={folder}"
     try:
+        with zipfile.ZipFile(path) as archive:  # torch.load ignores its checksums.
+            if broken := archive.testzip():
+                raise zipfile.BadZipFile(broken)
         state = torch.load(path, "cpu", weights_only=True)
         version = state["format_version"]
     except Exception as error:  # A damaged pickle can raise nearly anything.

@@ -10,7 +10,7 @@ from lightning.pytorch import LightningDataModule
 from PIL import Image
 from torch import Tensor
 
-from revgen.data import sources
+from revgen.data import seen, sources
 from revgen.data.folder import summarise
 from revgen.data.images import ImageSet, Size
 from revgen.errors import RevgenError, check_choice, check_integer
@@ -99,6 +99,11 @@ class ImageDataModule(LightningDataModule):
             self.source[key] = own
         vars(self).pop("images", None)
         return model.with_classes(self.classes)
+
+    def after(self, earlier: np.ndarray) -> np.ndarray:
+        """Hold out no image with one of these digests. Returns them with the training images'."""
+        self.images = seen.hold_out_unseen(self.images, earlier)
+        return np.union1d(earlier, self.images.digests[self.images.train.indices])
 
     def choices(self) -> dict[str, Any]:
         """The settings that follow the images and the devices unless they are given."""

@@ -7,12 +7,16 @@ import logging
 import re
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
+from revgen.data import seen
 from revgen.errors import RevgenError, check_integer, check_number
 from revgen.learned.loading import KINDS, load
 from revgen.learned.network import check_architecture
@@ -56,19 +60,27 @@ def fit(run: Run, data: Data, objects: dict[str, Any]) -> Result:
         state = _last_checkpoint(run)
         if state and state["finished"] == limits(settings):
             print("The run is finished. To extend it, raise minutes or trainer.max_steps.")
-            if ranks.is_first() and not run.record.finished:
+            if ranks.is_first() and not (run.record.finished and (folder / "model").exists()):
                 checkpoint.export(folder, state)
         else:
             data.trainer = trainer
             model = _rebuild(state) if state else _first_model(run, data)
             module = ReversalModule(model, settings["optimizer.lr"], settings["seed"])
             _check_continues(run, data, state, trainer, snapshots)
+            trained_on = None
+            if isinstance(data, ImageDataModule):
+                origin = folder if run.record.data else settings["init"]
+                trained_on = data.after(
+                    seen.read(Path(origin)) if origin else np.empty(0, np.uint64)
+                )
             settings |= data.choices()
             own_rows(trainer, settings["data.batch_size"])  # Refuse before anything is written.
             if ranks.is_first():
                 if run.record.data is None:
                     stack.enter_context(run.locked())
                 _begin(run, data, state, trainer)
+                if trained_on is not None:
+                    seen.write(folder, trained_on)
                 step = state["global_step"] if state else 0
                 trainer.loggers = [*trainer.loggers, *stack.enter_context(dashboards(run, step))]
             state = _train(run, data, state, trainer, module, snapshots)
@@ -119,10 +131,13 @@ def _check_continues(
         )
     if state is None:
         return
+    if not snapshots.checkpoints:
+        raise RevgenError(
+            "A resumed run must keep its checkpoint up to date. Leave out "
+            "trainer.enable_checkpointing."
+        )
     step, seconds = state["global_step"], state["seconds"]
-    allowed = (
-        snapshots.clock.time_remaining()
-    )  # All of the limit, as the clock is not restored yet.
+    allowed = snapshots.clock.time_remaining()  # All of the limit: the clock is not restored yet.
     if (
         0 < trainer.max_steps <= step
         or 0 < (trainer.max_epochs or 0) <= state["epoch"]
@@ -164,6 +179,11 @@ def _train(
     path = (run.folder / checkpoint.LAST).absolute() if state else None
     try:
         trainer.fit(module, data, ckpt_path=path, weights_only=True)
+    except MisconfigurationException as error:
+        raise RevgenError(
+            f"Lightning refused the trainer's arguments: {error} To take a key back, resume with "
+            "trainer.KEY=null."
+        ) from error
     except SystemExit:
         if not ranks.is_first():
             raise SystemExit from None  # Launchers answer a failure by killing the first rank too.

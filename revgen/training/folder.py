@@ -6,6 +6,7 @@ Nothing here imports torch, so that a refusal comes at once.
 import contextlib
 import dataclasses
 import json
+import os
 import secrets
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
@@ -77,7 +78,10 @@ class Run:
 
 
 def plan(
-    config: Mapping[str, Any], defaults: Mapping[str, Any], typed: Collection[str] = ()
+    config: Mapping[str, Any],
+    defaults: Mapping[str, Any],
+    typed: Collection[str] = (),
+    sweep: bool = False,
 ) -> Run:
     """The run that a config asks for. Nothing is written yet.
 
@@ -85,6 +89,7 @@ def plan(
         config: Laid out as `configs/train.yaml`.
         defaults: The config of a caller who chose nothing.
         typed: Keys and groups that were chosen, though they may hold their defaults.
+        sweep: Whether this is a job of a sweep, which goes on past the jobs that are finished.
     """
     settings, unchosen = flatten(config), flatten(defaults)
     out, resume = settings.pop("out"), settings.pop("resume")
@@ -93,8 +98,12 @@ def plan(
         for key, value in settings.items()
         if value is not None and (value != unchosen.get(key) or {key, key.split(".")[0]} & {*typed})
     }
+    if resume is not None:  # A typed null takes a saved trainer key back.
+        given |= {
+            key: None for key in typed if key.startswith("trainer.") and settings.get(key) is None
+        }
     named = out if resume is None else resume
-    folder = unused_folder(None, "runs") if named is None else Path(str(named)).expanduser()
+    folder = unused_folder(None, "runs") if named is None else Path(os.path.expanduser(str(named)))
     record = _read_record(folder)
     if ranks.is_first() and (folder / LOCK).exists():
         _lock(folder).lock.release()
@@ -109,17 +118,17 @@ def plan(
             "printed. To train on from a model alone, use init=."
         )
     if resume is None:
-        _check_same_command(folder, record, settings)
+        _check_same_command(folder, record, settings, sweep)
         given = {key: value for key, value in given.items() if names_code(value)}
     elif out is not None and Path(out).expanduser().resolve() != folder.resolve():
         raise RevgenError("A resumed run stays in its folder. Leave out `out`, or resume a copy.")
     return Run(folder, record, amend(settings | _read_settings(folder, record), given), given)
 
 
-def _check_same_command(folder: Path, record: Record, settings: Settings) -> None:
+def _check_same_command(folder: Path, record: Record, settings: Settings, sweep: bool) -> None:
     keys = settings | record.command
     others = [key for key in keys if settings.get(key) != record.command.get(key)]
-    if others or record.finished:
+    if others or (record.finished and not sweep):
         kind = f"a run with another {others[0]}" if others else "a finished run"
         raise RevgenError(
             f"{folder} is not empty: it holds {kind}, and revgen overwrites nothing. Name a new "

@@ -32,10 +32,10 @@ class MetricsFile(Logger):
         pass
 
     def _rows(self) -> list[dict[str, str]]:
-        text = self.path.read_text(encoding="utf-8") if self.path.exists() else ""
-        reader = csv.DictReader(text.split("\n")[:-1])  # A last line without an end was cut short.
+        text = self.path.read_text("utf-8-sig", "replace") if self.path.exists() else ""
+        reader = csv.DictReader(text.replace("\0", "").split("\n")[:-1])  # The last may be cut.
         self.columns = list(dict.fromkeys([*(reader.fieldnames or ()), *self.columns]))
-        return list(reader)
+        return [row for row in reader if None not in row and (row.get("step") or "").isdecimal()]
 
     def _rewrite(self, rows: Iterable[dict[str, str]]) -> None:
         writer = csv.DictWriter(text := io.StringIO(), self.columns)

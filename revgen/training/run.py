@@ -131,6 +131,8 @@ def image_data(run: Run, images: Any = None) -> ImageDataModule:
             f"{run.folder} was trained on data from Python, or on a system. Resume it as it was "
             f"started, with the same data and resume={str(run.folder)!r}."
         )
+    if images is None and path is not None and run.record.data and not Path(path).exists():
+        raise RevgenError(f"The run's images are no longer at {path}. Add data.path=FOLDER.")
     if images is None:
         images = name if path is None else Path(path)
     return ImageDataModule(images, seed=run.settings["seed"], **source)

@@ -64,7 +64,7 @@ def make_trainer(run: Run, objects: dict[str, Any], small: bool) -> tuple[Traine
         elif interval is not None and not isinstance(interval, float):
             defaults["check_val_every_n_epoch"] = None
         trainer = Trainer(**{**defaults, **given})
-    except (MisconfigurationException, TypeError, ValueError) as error:
+    except (MisconfigurationException, RuntimeError, TypeError, ValueError) as error:
         raise RevgenError(f"Lightning refused the trainer's arguments: {error}") from error
     check_precision(trainer)
     _check_processes(trainer, timed_validation=not isinstance(interval, int | float | None))

@@ -75,7 +75,12 @@ def test_clutter_and_own_output_are_ignored_in_silence(caplog):
         save(name)
     save("judged/calibration.png")
     save("judged/scores.json", b"{}")
-    for name in "runs/one/config.yaml", "drawn/samples.json", "look/revgen_data.json":
+    for name in (
+        "runs/one/config.yaml",
+        "runs/one/run.json",
+        "drawn/samples.json",
+        "look/revgen_data.json",
+    ):
         save(name, b"{}")
     for name in "a.txt", "Thumbs.db", "._a.jpg", "film.mp4", "README":
         save(name, b"BMW on a road, which starts as a bitmap does")

@@ -1,0 +1,54 @@
+"""The digests of the images that a run has trained on, those of the run before it included.
+
+They stay in the run's folder, so a model that is handed on says nothing of its data.
+"""
+
+import dataclasses
+import io
+import logging
+from pathlib import Path
+
+import numpy as np
+
+from revgen.data.images import ImageSet, Rows
+from revgen.errors import RevgenError
+from revgen.output import write_whole
+
+NAME = "trained_on.npy"
+
+
+def read(folder: Path) -> np.ndarray:
+    """Those of this run, or of the run that holds this model. Outside a run there are none."""
+    folder = folder.resolve()
+    for run in (folder, *folder.parents[:2]):
+        if (run / NAME).is_file():
+            try:
+                return np.load(run / NAME, allow_pickle=False)
+            except (EOFError, ValueError) as error:
+                raise RevgenError(f"{run / NAME} is damaged. Copy the run again.") from error
+    return np.empty(0, np.uint64)
+
+
+def write(run: Path, digests: np.ndarray) -> None:
+    """Record them in a run's folder."""
+    np.save(buffer := io.BytesIO(), digests)
+    write_whole(run / NAME, buffer.getvalue())
+
+
+def unseen(images: ImageSet, rows: Rows, seen: np.ndarray) -> np.ndarray:
+    """Which of these rows were not trained on."""
+    fresh = ~np.isin(images.digests[rows.indices], seen)
+    if not fresh.all():
+        logging.getLogger(__name__).warning(
+            "The model was trained on %d of these %d images, so they are not scored.",
+            (~fresh).sum(),
+            len(fresh),
+        )
+    return fresh
+
+
+def hold_out_unseen(images: ImageSet, seen: np.ndarray) -> ImageSet:
+    """The set without those held-out images that were trained on."""
+    fresh = unseen(images, images.val, seen)
+    val = dataclasses.replace(images.val, indices=images.val.indices[fresh])
+    return dataclasses.replace(images, val=val, val_labels=images.val_labels[fresh])
