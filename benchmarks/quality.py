@@ -70,7 +70,7 @@ def main() -> None:
     options = parser.parse_args()
 
     data = revgen.ImageDataModule("fashion_mnist", root=options.root).images
-    train, test = torch.tensor(data.train), torch.tensor(data.val)
+    train, test = torch.tensor(data.train[:]), torch.tensor(data.val[:])
     labels = gzip.decompress((options.root / "train-labels-idx1-ubyte.gz").read_bytes())[8:]
     networks = [clothes_features(train, torch.tensor(list(labels))), resnet_features()]
     references = [moments(features, test) for features in networks]

@@ -32,8 +32,8 @@ def table(scores: dict[str, Any]) -> str:
     remarks = [f"Left out {key}: {cause}" for key, cause in scores["left_out"].items()]
     if not scores["data"]["is_the_runs_own"]:
         remarks.append(
-            "Note: no run records these data as the model's own, so revgen cannot tell whether "
-            "it was trained on the images that are evaluated."
+            "Note: these are not the run's own data. Exact copies of its training images are left "
+            "out, but without the run's folder revgen cannot tell what the model was trained on."
         )
     remarks += [f"WARNING: {text}" for text in scores["warnings"].values()] or ["No warnings."]
     parts.append("\n".join(map(WRAPPER.fill, remarks)))

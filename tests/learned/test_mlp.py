@@ -13,10 +13,12 @@ from revgen.learned.mlp import as_table
 from tests.vectors import PLANE, F, G, logistic
 
 
-@pytest.mark.parametrize("example", [examples.section8, examples.nonlinear])
-def test_the_learned_cdf_nears_the_exact_one_from_samples_alone(example):
+@pytest.mark.parametrize(
+    ("example", "steps"), [(examples.section8, 500), (examples.nonlinear, 1000)]
+)
+def test_the_learned_cdf_nears_the_exact_one_from_samples_alone(example, steps):
     systems, initial = example()
-    learned = revgen.learn_reversal(systems, initial.sample((50_000,)), max_steps=500)
+    learned = revgen.learn_reversal(systems, initial.sample((50_000,)), max_steps=steps)
     (_, x, *_), (u, *_) = revgen.simulate(systems, initial, 2000)
     exact = revgen.exact_reversal(systems[:1], initial)
     v = [

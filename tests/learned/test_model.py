@@ -18,7 +18,7 @@ both_chains = pytest.mark.parametrize("exact", [False, True])
 
 @pytest.fixture(scope="module")
 def held_out():
-    return torch.tensor(revgen.ImageDataModule("demo", size=12).images.val)
+    return torch.tensor(revgen.ImageDataModule("demo", size=12).images.val[:])
 
 
 @both_chains

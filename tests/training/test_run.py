@@ -85,7 +85,7 @@ def test_fine_tuning_starts_from_the_model_and_takes_its_shape_and_the_new_class
     (old := random_model((1, 6, 6), classes=("cat", "=1+1"))).save("old")
     new = revgen.train("new", init="old", max_steps=1, lr=1e-8, accelerator="cpu", out="run")
     assert (new.shape, new.widths, new.classes) == ((1, 6, 6), (8, 12), names)
-    torch.testing.assert_close(new.state_dict(), old.with_classes(names).state_dict())
+    torch.testing.assert_close([*new.parameters()], [*old.with_classes(names).parameters()])
     assert revgen.train("new", labels=False, max_steps=1).classes == ()
 
 
