@@ -3,5 +3,5 @@ defaults:
   - quiet_hydra
   - override hydra/job_logging: none
 
-updates: 300 # for each learned reversal
+updates: 400 # for each learned reversal
 out: null # a new folder under paper/

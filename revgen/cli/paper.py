@@ -2,7 +2,7 @@
 
 Usage: revgen paper [key=value ...]
 
-  updates=300         for each of the five reversals that are learned; more is closer
+  updates=400         for each of the five reversals that are learned; more is closer
   out=FOLDER          new or empty; by default a new folder under paper/
 
 Examples:
