@@ -5,7 +5,7 @@ import functools
 import logging
 import os
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -34,13 +34,18 @@ def check_logger(config: dict[str, Any]) -> None:
         raise RevgenError("Only Weights & Biases takes logger keys. Add logger=wandb.")
 
 
+class _Board(TensorBoardLogger):
+    """TensorBoard opens its first two groups, which without `epoch` are `samples` and `train`."""
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        super().log_metrics({key: metrics[key] for key in metrics if key != "epoch"}, step)
+
+
 @contextlib.contextmanager
 def dashboards(run: Run, first_step: int) -> Iterator[list[Logger]]:
     """The run's loggers, which go on from `first_step`."""
     loggers: list[Logger] = [
-        TensorBoardLogger(
-            run.folder, "", "tensorboard", default_hp_metric=False, purge_step=first_step
-        ),
+        _Board(run.folder, "", "tensorboard", default_hp_metric=False, purge_step=first_step),
         MetricsFile(run.folder / "metrics.csv", first_step),
     ]
     with contextlib.ExitStack() as stack:

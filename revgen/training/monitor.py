@@ -48,7 +48,7 @@ class Monitor:
             return
         start, count = time.monotonic(), _count(model.shape)
         states = model.states(min(4, count))
-        log_picture(trainer, "chain", grid(states.flatten(0, 1), states.shape[1]))
+        log_picture(trainer, "samples/chain", grid(states.flatten(0, 1), states.shape[1]))
 
         metrics = {}
         real = torch.tensor(few_of(data.images.train, 8))
@@ -56,8 +56,8 @@ class Monitor:
             for channel, pixels in zip(
                 "RGB" if model.shape[0] == 3 else ["grey"], images.float().unbind(1), strict=True
             ):
-                metrics[f"channel_mean/{channel}_{name}"] = float(pixels.mean())
-                metrics[f"channel_spread/{channel}_{name}"] = float(pixels.std())
+                metrics[f"val_channels/mean_{channel}_{name}"] = float(pixels.mean())
+                metrics[f"val_channels/spread_{channel}_{name}"] = float(pixels.std())
         if len(data.images.val):
             metrics |= _held_out(trainer, model, few_of(data.images.val))
         _log(trainer, metrics)
@@ -72,8 +72,8 @@ def _held_out(trainer: Trainer, model: ImageModel, images: np.ndarray) -> dict[s
     metrics["val/calibration_error"] = float(calibration.kolmogorov().max())
     levels = [float(step.conditioner.t) for step in reversed(model.chain(exact=True).steps)]
     for k, level in enumerate(levels, 1):
-        metrics[f"bits_by_noise_level/{names[k]}_from_{level:.3g}"] = float(trace.bits[:, k].mean())
-        log_histogram(trainer, f"v/{names[k]}", calibration.histogram()[k].numpy())
+        metrics[f"val_by_noise_level/{names[k]}_from_{level:.3g}"] = float(trace.bits[:, k].mean())
+        log_histogram(trainer, f"val_v/{names[k]}", calibration.histogram()[k].numpy())
     return metrics
 
 

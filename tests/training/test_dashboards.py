@@ -45,7 +45,7 @@ def test_both_dashboards_get_the_same_right_things(artifact, monkeypatch):
     tags, records = board.Tags(), list(wandb_records("run"))
     remote = {(i.nested_key or [i.key])[0]: i.value_json for r in records for i in r.history.item}
 
-    assert set(tags["images"]) == {"samples", "chain"}
+    assert set(tags["images"]) == {"samples", "samples/chain"}
     assert len(tags["histograms"]) == 5
     assert {"train/lr", "train/examples_per_second", "val/calibration_error"} < {*tags["scalars"]}
     assert {*tags["scalars"], *tags["images"], *tags["histograms"]} <= remote.keys()
@@ -59,11 +59,11 @@ def test_both_dashboards_get_the_same_right_things(artifact, monkeypatch):
     assert sum(v for tag, v in last.items() if "by_noise_level" in tag) == pytest.approx(
         bits, abs=0.02
     )
-    assert last["channel_mean/B_data"] == pytest.approx(IMAGES[:, 2].mean(), abs=0.5)
-    assert last["channel_spread/R_samples"] == pytest.approx(
+    assert last["val_channels/mean_B_data"] == pytest.approx(IMAGES[:, 2].mean(), abs=0.5)
+    assert last["val_channels/spread_R_samples"] == pytest.approx(
         model.sample(64)[:, 0].numpy().std(), abs=0.05
     )
-    assert np.mean(board.Histograms("v/step_1")[-1].histogram_value.bucket) == pytest.approx(1)
+    assert np.mean(board.Histograms("val_v/step_1")[-1].histogram_value.bucket) == pytest.approx(1)
     assert any(record.HasField("artifact") for record in records) == artifact
 
 
