@@ -46,6 +46,11 @@ def launch(
         plain = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
         known = _known_keys(name)
         check_keys(plain, known)
+        if "experiment" in plain:  # Hydra has put the file's keys where nothing reads them.
+            raise RevgenError(
+                "An experiment's file must begin with the line `# @package _global_`, before any "
+                "other comment or `---`. Save it as UTF-8 without a byte order mark."
+            )
         for group in {key.partition(".")[0] for key in known if "." in key} - {"trainer"}:
             if not isinstance(plain[group], dict):
                 raise RevgenError(

@@ -248,3 +248,13 @@ def test_wandb_without_a_key_records_offline_and_never_prompts():
     assert not any(record.HasField("output_raw") for record in records)
     assert Path("run/metrics.csv").is_file()
     assert list(Path("run/tensorboard").glob("events.*"))
+
+
+@pytest.mark.parametrize(
+    "header", ["", "---\n# @package _global_\n", "# Mine\n# @package _global_\n"]
+)
+def test_an_experiment_whose_keys_would_be_ignored_is_refused(header):
+    Path("mine/experiment").mkdir(parents=True)
+    Path("mine/experiment/short.yaml").write_text(f"{header}minutes: 0.01\n")
+    with pytest.raises(SystemExit, match="must begin with"):
+        main(["train", "--config-dir", "mine", "experiment=short"])
