@@ -27,7 +27,7 @@ import os
 from typing import Any
 
 import revgen
-from revgen.errors import RevgenError
+from revgen.cli import shared
 from revgen.output import unused_folder, whole_file, write_whole
 
 TEXT_KEYS = ("model.path", "out", "features", "data.path", "data.root", "data.cache")
@@ -35,10 +35,6 @@ TEXT_KEYS = ("model.path", "out", "features", "data.path", "data.root", "data.ca
 
 def run(config: dict[str, Any]) -> None:
     """Write `scores.json` and the plots, and print a table."""
-    if (source := config["model"]["path"]) is None:
-        raise RevgenError(
-            "Which model? Add model=RUN, with the folder that `revgen train` printed."
-        )
     folder = unused_folder(config["out"], "reports")
     logging.root.setLevel(logging.WARNING)  # Or timm and the hub narrate every step.
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -46,15 +42,10 @@ def run(config: dict[str, Any]) -> None:
     from revgen.evaluation import figures, origin, report
     from revgen.evaluation.table import table
     from revgen.learned import files
-    from revgen.learned.model import ImageModel
 
     keys = [field.name for field in dataclasses.fields(report.Settings)]
     settings = report.Settings(**{key: config[key] for key in keys})
-    model = revgen.load(source, config["device"])
-    if not isinstance(model, ImageModel):
-        raise RevgenError(
-            f"{source} reverses systems on vectors. In Python, test it with revgen.check_whiteness."
-        )
+    model, source = shared.image_model(config), config["model"]["path"]
     data = origin.read(files.find(source), model.shape, config["data"], config["split"])
     measured, pairs = report.evaluate(model, data, settings)
     scores = {

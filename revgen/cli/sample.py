@@ -44,7 +44,7 @@ def run(config: dict[str, Any]) -> None:
     from tqdm import tqdm
 
     from revgen.evaluation.pictures import grid, grid_capacity, picture
-    from revgen.learned.model import Sampling
+    from revgen.learned.sampling import Sampling
 
     keys = [field.name for field in dataclasses.fields(Sampling)]
     settings = dataclasses.asdict(Sampling(**{key: config[key] for key in keys}))

@@ -10,7 +10,8 @@ from torch import Tensor
 from revgen.core import noise, normal
 from revgen.errors import RevgenError, check_integer, check_number
 from revgen.learned.loss import DEFAULT_STEPS
-from revgen.learned.model import ImageModel, as_bytes
+from revgen.learned.model import ImageModel
+from revgen.learned.pixels import as_bytes
 
 FRESH_STREAMS = 2**63 + 2**62
 """Where a seed's streams for redrawn steps start, above those of sampling and of encoding."""

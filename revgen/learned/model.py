@@ -18,58 +18,24 @@ from torch import Tensor, nn
 
 from revgen.core import cuda, noise, normal
 from revgen.core.chain import Chain, ReverseStep
-from revgen.core.devices import PRECISIONS, arithmetic
+from revgen.core.devices import arithmetic
 from revgen.core.diffusion import Diffusion, Schedule
 from revgen.core.vectors import as_floats
-from revgen.errors import RevgenError, check_choice, check_integer, check_keys, check_number
+from revgen.errors import RevgenError, check_choice, check_integer
 from revgen.learned import codes, files
 from revgen.learned.ladder import FirstState, Ladder, LadderStep
 from revgen.learned.loss import DEFAULT_STEPS, ladder_loss
 from revgen.learned.network import check_architecture
+from revgen.learned.pixels import as_bytes, as_images
+from revgen.learned.sampling import GUIDANCE_FADE, Sampling
 from revgen.output import PathLike, unused_folder
 
 WIDTHS = (32, 48, 64)
 COMPONENTS = 3
-GUIDANCE = 1.4
-GUIDANCE_FADE = (0.5, 0.8)
-"""Guidance fades out between these times of the schedule. In heavy noise it only adds contrast."""
-MAX_STEPS = 256
 MAX_SIDE = 4096
 MEASURED_ENTRIES = 2**22
 """How much of the data its statistics are taken from."""
 BATCH_PIXELS = {"cpu": 2**17, "cuda": 2**21}
-
-
-@dataclasses.dataclass
-class Sampling:
-    """How noise becomes images.
-
-    Attributes:
-        steps: Network passes. Training covers 2 to 16.
-        guidance: 1 is the calibrated model. The default is 1.4, or 1 with `exact`.
-        exact: Run the unmodified chain, with one more pass for the step down to the image.
-            Otherwise that step is replaced by its mean, which the pass before yields.
-        precision: Of the network, "float32" or "bfloat16". The cdf is always in float32.
-        label: The name of a class. By default images come from all classes.
-    """
-
-    steps: int = DEFAULT_STEPS
-    guidance: float | None = None
-    exact: bool = False
-    precision: str = "float32"
-    label: str | None = None
-
-    def __post_init__(self) -> None:
-        check_integer("steps", self.steps, 1, MAX_STEPS)
-        check_choice("exact", self.exact, (True, False))
-        check_choice("precision", self.precision, PRECISIONS)
-        if self.guidance is None:
-            self.guidance = 1.0 if self.exact else GUIDANCE
-        check_number("guidance", self.guidance, 0, 10)
-        if self.exact and self.guidance != 1:
-            raise RevgenError(
-                "The exact chain has no guidance. Leave out either guidance or exact."
-            )
 
 
 class ImageModel(nn.Module):
@@ -117,7 +83,7 @@ class ImageModel(nn.Module):
         """
         count = min(len(images), max(16, MEASURED_ENTRIES // int(np.prod(images.shape[1:]))))
         chosen = np.random.default_rng(seed).choice(len(images), count, replace=False)
-        sample = _as_images(torch.as_tensor(images[np.sort(chosen)]).cpu())
+        sample = as_images(torch.as_tensor(images[np.sort(chosen)]).cpu())
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             model = cls(images.shape[1:], widths, components, Schedule(1, 1, 1), classes)
@@ -152,7 +118,7 @@ class ImageModel(nn.Module):
 
         `labels` index `classes`, with -1 for an image of no class.
         """
-        pixels = _as_images(images, self.shape).to(self.ladder.centre)
+        pixels = as_images(images, self.shape).to(self.ladder.centre)
         jitter = torch.rand(pixels.shape, generator=generator, device=self.device) - 0.5
         x_0, labels = (pixels + jitter) / 127.5 - 1, labels if self.classes else None
         return ladder_loss(self.ladder, self.schedule, x_0, generator, labels)
@@ -216,7 +182,7 @@ class ImageModel(nn.Module):
         check_integer("n", n, 1, 2**62)
         check_integer("seed", seed, 0, noise.MAX_KEY)
         check_integer("first", first, 0, 2**62)
-        sampling, indices = _sampling(options), range(first, first + n)
+        sampling, indices = Sampling.of(options), range(first, first + n)
         shape = self.noise_shape(sampling.steps, sampling.exact)
         return self._run(
             n, lambda part: noise.uniform(seed, indices[part], shape), batch_size, sampling
@@ -226,7 +192,7 @@ class ImageModel(nn.Module):
         self, v: Tensor | np.ndarray, *, batch_size: int | None = None, **options: Any
     ) -> Tensor:
         """The images of your own uniform v, of shape (N, *noise_shape). Otherwise as `sample`."""
-        sampling, v = _sampling(options), torch.as_tensor(v)
+        sampling, v = Sampling.of(options), torch.as_tensor(v)
         shape = self.noise_shape(sampling.steps, sampling.exact)
         if v.shape[1:] != shape or len(v) == 0:
             raise RevgenError(
@@ -238,7 +204,7 @@ class ImageModel(nn.Module):
     @torch.inference_mode()
     def states(self, n: int, *, seed: int = 0, first: int = 0, **options: Any) -> Tensor:
         """The way from noise to the images of `sample`, as uint8 (n, steps + 2, C, H, W)."""
-        images, sampling = self.sample(n, seed=seed, first=first, **options), _sampling(options)
+        images, sampling = self.sample(n, seed=seed, first=first, **options), Sampling.of(options)
         chain = self.chain(sampling.steps, sampling.guidance, sampling.exact, sampling.label)
         v = noise.uniform(seed, range(first, first + n), self.noise_shape(sampling.steps))
         start, *blocks = normal.quantile(v).to(self.ladder.centre).unbind(1)
@@ -364,7 +330,7 @@ class ImageModel(nn.Module):
         check_integer("seed", seed, 0, noise.MAX_KEY)
         check_integer("first", first, 0, 2**61)
         pixels, start = (
-            _as_images(images, self.shape).to(self.ladder.centre),
+            as_images(images, self.shape).to(self.ladder.centre),
             codes.FORWARD_STREAMS + first,
         )
         v = noise.uniform(seed, range(start, start + len(pixels)), self.noise_shape(steps, True))
@@ -431,26 +397,3 @@ _graphs: weakref.WeakKeyDictionary[ImageModel, tuple[object, cuda.Graph]] = (
     weakref.WeakKeyDictionary()
 )
 """Each model's latest graph. It lives outside the model, which can then be copied and pickled."""
-
-
-def _sampling(options: dict[str, Any]) -> Sampling:
-    check_keys(options, [field.name for field in dataclasses.fields(Sampling)])
-    return Sampling(**options)
-
-
-def as_bytes(x: Tensor) -> Tensor:
-    """Pixels from -1 to 1 as uint8, on the CPU."""
-    if not x.isfinite().all():
-        raise RevgenError("The model gave values that are not finite. Train it again.")
-    return ((x + 1) * 127.5).round().clamp(0, 255).to(torch.uint8).cpu()
-
-
-def _as_images(images: Any, shape: tuple[int, ...] | None = None) -> Tensor:
-    images = images if isinstance(images, Tensor) else torch.from_numpy(np.array(images))
-    fits = images.shape[1:] == shape if shape else images.ndim == 4 and images.shape[1] in (1, 3)
-    if images.dtype != torch.uint8 or not fits:
-        raise RevgenError(
-            f"Images must be uint8 with the shape {shape or '(1 or 3, H, W)'}, but these are "
-            f"{images.dtype} with the shape {tuple(images.shape[1:])}. Use revgen.read_images."
-        )
-    return images

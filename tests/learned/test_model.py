@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import revgen
 from revgen import RevgenError
 from revgen.core import inverse, noise
-from revgen.learned.model import Sampling
+from revgen.learned.sampling import Sampling
 from tests.models import levels_apart, random_model
 
 both_chains = pytest.mark.parametrize("exact", [False, True])

@@ -1,0 +1,28 @@
+"""8-bit images, on their way into the model and out of it."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from revgen.errors import RevgenError
+
+
+def as_bytes(x: Tensor) -> Tensor:
+    """Pixels from -1 to 1 as uint8, on the CPU."""
+    if not x.isfinite().all():
+        raise RevgenError("The model gave values that are not finite. Train it again.")
+    return ((x + 1) * 127.5).round().clamp(0, 255).to(torch.uint8).cpu()
+
+
+def as_images(images: Any, shape: tuple[int, ...] | None = None) -> Tensor:
+    """A user's images as a uint8 tensor (N, C, H, W), of this shape if one is given."""
+    images = images if isinstance(images, Tensor) else torch.from_numpy(np.array(images))
+    fits = images.shape[1:] == shape if shape else images.ndim == 4 and images.shape[1] in (1, 3)
+    if images.dtype != torch.uint8 or not fits:
+        raise RevgenError(
+            f"Images must be uint8 with the shape {shape or '(1 or 3, H, W)'}, but these are "
+            f"{images.dtype} with the shape {tuple(images.shape[1:])}. Use revgen.read_images."
+        )
+    return images

@@ -1,0 +1,51 @@
+"""The settings of sampling."""
+
+import dataclasses
+from typing import Any
+
+from revgen.core.devices import PRECISIONS
+from revgen.errors import RevgenError, check_choice, check_integer, check_keys, check_number
+from revgen.learned.loss import DEFAULT_STEPS
+
+GUIDANCE = 1.4
+GUIDANCE_FADE = (0.5, 0.8)
+"""Guidance fades out between these times of the schedule. In heavy noise it only adds contrast."""
+MAX_STEPS = 256
+
+
+@dataclasses.dataclass
+class Sampling:
+    """How noise becomes images.
+
+    Attributes:
+        steps: Network passes. Training covers 2 to 16.
+        guidance: 1 is the calibrated model. The default is 1.4, or 1 with `exact`.
+        exact: Run the unmodified chain, with one more pass for the step down to the image.
+            Otherwise that step is replaced by its mean, which the pass before yields.
+        precision: Of the network, "float32" or "bfloat16". The cdf is always in float32.
+        label: The name of a class. By default images come from all classes.
+    """
+
+    steps: int = DEFAULT_STEPS
+    guidance: float | None = None
+    exact: bool = False
+    precision: str = "float32"
+    label: str | None = None
+
+    def __post_init__(self) -> None:
+        check_integer("steps", self.steps, 1, MAX_STEPS)
+        check_choice("exact", self.exact, (True, False))
+        check_choice("precision", self.precision, PRECISIONS)
+        if self.guidance is None:
+            self.guidance = 1.0 if self.exact else GUIDANCE
+        check_number("guidance", self.guidance, 0, 10)
+        if self.exact and self.guidance != 1:
+            raise RevgenError(
+                "The exact chain has no guidance. Leave out either guidance or exact."
+            )
+
+    @classmethod
+    def of(cls, options: dict[str, Any]) -> "Sampling":
+        """From a user's keyword arguments."""
+        check_keys(options, [field.name for field in dataclasses.fields(cls)])
+        return cls(**options)
