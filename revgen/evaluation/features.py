@@ -66,8 +66,8 @@ class Network:
 def load(features: str, shape: tuple[int, ...], device: torch.device) -> Network:
     """The network that `features` names: a key of HUB, "inception", or Inception's file."""
     if features in HUB:
-        name, side = HUB[features]
-        return _timm(name, side if max(shape[1:]) <= side else FULL_SIDE, device)
+        side = HUB[features][1]
+        return from_hub(features, side if max(shape[1:]) <= side else FULL_SIDE, device)
     if features == "inception":
         return _inception(Path(torch.hub.get_dir(), "checkpoints", INCEPTION), device)
     if Path(features).suffix == ".pth":
@@ -78,7 +78,9 @@ def load(features: str, shape: tuple[int, ...], device: torch.device) -> Network
     )
 
 
-def _timm(name: str, side: int, device: torch.device) -> Network:
+def from_hub(key: str, side: int, device: torch.device) -> Network:
+    """The network that a key of HUB names, for images resized to this side."""
+    name = HUB[key][0]
     weights = _fetch(f"timm/{name}")
 
     import timm

@@ -1,0 +1,99 @@
+"""The three generators of the comparison: how each is trained, and the ways to sample from it."""
+
+import itertools
+from collections.abc import Callable
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import safetensors.torch
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor, nn
+
+import revgen
+from revgen.core.devices import choose_device, has_fast_bfloat16
+
+
+class Family(NamedTuple):
+    """One curve of the plot.
+
+    Attributes:
+        sample: From n, the number of passes and the options, to n new uint8 images.
+        passes: The numbers of passes to score.
+        options: Each option's candidates, which are tuned for each number of passes.
+    """
+
+    name: str
+    sample: Callable[..., Tensor]
+    passes: tuple[int, ...]
+    options: dict[str, tuple[Any, ...]]
+
+
+def ours(source: dict[str, Any], minutes: float, folder: Path) -> list[Family]:
+    """revgen, as a user trains it, and with nothing tuned."""
+    if not (folder / "model").exists():
+        revgen.train(**source, labels=False, minutes=minutes, out=folder)
+    model, seeds = revgen.load(folder), itertools.count()
+
+    def sample(n: int, steps: int, guidance: float | None = None) -> Tensor:
+        return model.sample(n, seed=next(seeds), steps=steps, guidance=guidance)
+
+    return [
+        Family("revgen", sample, (2, 4, 8, 16), {}),
+        Family("revgen, guidance 1", sample, (4,), {"guidance": (1,)}),
+    ]
+
+
+def denoiser(source: dict[str, Any], minutes: float, folder: Path) -> list[Family]:
+    """revgen's network and optimiser, as an EDM denoiser."""
+    from benchmarks.denoiser import SOLVERS, Denoiser
+
+    data = revgen.ImageDataModule(**source, labels=False)
+    model = _trained(revgen.ReversalModule(Denoiser(data.new_model())), data, minutes, folder)
+    options = {"solver": tuple(SOLVERS), "top": (4, 2, 1, 16), "bottom": (1, 2, 0.5, 0.25)}
+    return [
+        Family("denoiser", model.sample, (2, 4, 8, 16), options),
+        Family("guided denoiser", model.sample, (4, 8), {"guidance": (1.4, 1.2, 1.7)} | options),
+    ]
+
+
+def peer(source: dict[str, Any], minutes: float, folder: Path) -> list[Family]:
+    """diffusers with Adam, under revgen's schedule of the learning rate and average of weights."""
+    from benchmarks import unet
+
+    class WithAdam(revgen.ReversalModule):
+        def configure_optimizers(self) -> torch.optim.Optimizer:
+            return torch.optim.Adam(self.model.parameters(), self.lr, (0.9, 0.99), fused=True)
+
+    batch_size = unet.CPU_BATCH if choose_device().type == "cpu" else None
+    data = revgen.ImageDataModule(**source, labels=False, batch_size=batch_size)
+    module = WithAdam(unet.UNet(data.images.train.shape[1:]), unet.LEARNING_RATE)
+    model = _trained(module, data, minutes, folder)
+    return [Family("diffusers", model.sample, (4, 10, 20), {"solver": tuple(unet.SOLVERS)})]
+
+
+CONTENDERS = {"revgen": ours, "denoiser": denoiser, "diffusers": peer}
+
+
+def _trained(
+    module: revgen.ReversalModule, data: revgen.ImageDataModule, minutes: float, folder: Path
+) -> nn.Module:
+    """The averaged model. All its time goes on updates: it has no validation and no previews."""
+    weights, device = folder / "weights.safetensors", choose_device()
+    if not weights.exists():
+        trainer = Trainer(
+            accelerator=device.type,
+            devices=1,
+            precision="bf16-mixed" if has_fast_bfloat16(device) else "32-true",
+            max_time=timedelta(minutes=minutes),
+            limit_val_batches=0,
+            barebones=True,
+        )
+        trainer.fit(module, data)
+        print(f"{folder.name}: {trainer.global_step} updates", flush=True)
+        folder.mkdir(exist_ok=True)
+        state = module.average.state_dict()
+        safetensors.torch.save_file({key: state[key].contiguous() for key in state}, weights)
+    module.average.load_state_dict(safetensors.torch.load_file(weights))
+    return module.average.eval().to(device)

@@ -1,0 +1,70 @@
+"""The peer: diffusers' UNet2DModel, with its solvers.
+
+It predicts v on the cosine schedule, and its solvers use trailing time steps and clip each
+estimate of the image. Those are its best settings for few steps.
+"""
+
+import functools
+from collections.abc import Sequence
+
+import diffusers
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from revgen.learned.pixels import as_bytes
+
+WIDTHS = (16, 32, 32)
+LEARNING_RATE = 4e-3
+CPU_BATCH = 16
+PROCESS = {
+    "beta_schedule": "squaredcos_cap_v2",
+    "prediction_type": "v_prediction",
+    "timestep_spacing": "trailing",
+}
+CLIP = {"thresholding": True, "sample_max_value": 1.0}
+DPM = functools.partial(diffusers.DPMSolverMultistepScheduler, **CLIP)
+SOLVERS = {
+    "DDIM": diffusers.DDIMScheduler,
+    "DPM-Solver++": DPM,
+    "SDE-DPM-Solver++": functools.partial(DPM, algorithm_type="sde-dpmsolver++"),
+    "UniPC": functools.partial(diffusers.UniPCMultistepScheduler, **CLIP),
+}
+
+
+class UNet(nn.Module):
+    """One residual block a level, and attention in the middle block only."""
+
+    def __init__(self, shape: Sequence[int], widths: Sequence[int] = WIDTHS) -> None:
+        super().__init__()
+        self.shape, self.process = tuple(shape), diffusers.DDPMScheduler(**PROCESS)
+        self.network = diffusers.UNet2DModel(
+            in_channels=shape[0],
+            out_channels=shape[0],
+            block_out_channels=tuple(widths),
+            down_block_types=("DownBlock2D",) * len(widths),
+            up_block_types=("UpBlock2D",) * len(widths),
+            layers_per_block=1,
+            norm_num_groups=4,
+            attention_head_dim=32,
+        ).to(memory_format=torch.channels_last)
+
+    def forward(self, x: Tensor, times: Tensor) -> Tensor:
+        return self.network(x.contiguous(memory_format=torch.channels_last), times).sample
+
+    def loss(self, images: Tensor, generator: torch.Generator, labels: None) -> Tensor:
+        x_0, random = images / 127.5 - 1, {"generator": generator, "device": images.device}
+        place = torch.arange(len(x_0), device=x_0.device) + torch.rand(len(x_0), **random)
+        times = (place / len(x_0) * len(self.process)).long().clamp(max=len(self.process) - 1)
+        noise = torch.randn(x_0.shape, **random)
+        predicted = self(self.process.add_noise(x_0, noise, times), times)
+        return F.mse_loss(predicted, self.process.get_velocity(x_0, noise, times))
+
+    @torch.inference_mode()
+    def sample(self, n: int, steps: int, solver: str) -> Tensor:
+        scheduler = SOLVERS[solver](**PROCESS)
+        scheduler.set_timesteps(steps, self.network.device)
+        x = torch.randn(n, *self.shape, device=self.network.device)
+        for time in scheduler.timesteps:
+            x = scheduler.step(self(x, time), time, x).prev_sample
+        return as_bytes(x)
