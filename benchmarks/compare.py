@@ -46,6 +46,11 @@ def main() -> None:
     torch.set_num_threads(1)
     options.out.mkdir(parents=True, exist_ok=True)
 
+    terms = json.dumps([options.data, options.size, options.minutes, options.samples])
+    if (record := options.out / "terms.json").exists() and record.read_text() != terms:
+        parser.error(f"{options.out} was made with {record.read_text()}. Give another --out.")
+    record.write_text(terms)
+
     source = source_of(options)
     judge = Judge(revgen.ImageDataModule(**source).images, options.samples, options.out)
     for name in options.only:

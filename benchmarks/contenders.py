@@ -32,7 +32,9 @@ class Family(NamedTuple):
 
 def ours(source: dict[str, Any], minutes: float, folder: Path) -> list[Family]:
     """revgen, as a user trains it, and with nothing tuned."""
-    if not (folder / "model").exists():
+    if (folder / "run.json").exists():
+        revgen.train(resume=folder)  # A finished run is left as it is.
+    else:
         revgen.train(**source, labels=False, minutes=minutes, out=folder)
     model, seeds = revgen.load(folder), itertools.count()
 
@@ -51,10 +53,15 @@ def denoiser(source: dict[str, Any], minutes: float, folder: Path) -> list[Famil
 
     data = revgen.ImageDataModule(**source, labels=False)
     model = _trained(revgen.ReversalModule(Denoiser(data.new_model())), data, minutes, folder)
-    options = {"solver": tuple(SOLVERS), "top": (4, 2, 1, 16), "bottom": (1, 2, 0.5, 0.25)}
+    options = {"solver": tuple(SOLVERS), "top": (2, 1, 4, 0.5), "bottom": (1, 2, 0.5)}
     return [
-        Family("denoiser", model.sample, (2, 4, 8, 16), options),
-        Family("guided denoiser", model.sample, (4, 8), {"guidance": (1.4, 1.2, 1.7)} | options),
+        Family("denoiser", model.sample, (4, 8, 16), options),
+        Family(
+            "guided denoiser",
+            model.sample,
+            (4, 8, 16),
+            options | {"guidance": (1.5, 1.25, 1.8, 2.2)},
+        ),
     ]
 
 

@@ -20,6 +20,7 @@ from revgen.learned.model import BATCH_PIXELS
 
 NETWORKS = {"resnet18": 64, "dinov2": 56}
 """Each feature network, and the least side at which it sees the images."""
+PATCH = 14
 PILOT = 400
 """Samples for each trial of an option. Trials are scored against training images."""
 SEARCHED = 256
@@ -32,12 +33,12 @@ class Judge:
     def __init__(self, images: ImageSet, samples: int, folder: Path) -> None:
         self.images, self.folder, self.device = images, folder, choose_device()
         self.shape = images.train.shape[1:]
+        self.batch_size = max(1, BATCH_PIXELS[self.device.type] // math.prod(self.shape[1:]))
         self.n = min(samples, len(images.val), len(images.train))
+        sides = {"resnet18": self.shape[1], "dinov2": PATCH * math.ceil(self.shape[1] / PATCH)}
         self.networks = {
-            name: features.from_hub(
-                name, max(side, math.ceil(self.shape[1] / 14) * 14), self.device
-            )
-            for name, side in NETWORKS.items()
+            name: features.from_hub(name, max(least, sides[name]), self.device)
+            for name, least in NETWORKS.items()
         }
         (folder / "scores").mkdir(exist_ok=True)
 
@@ -54,6 +55,7 @@ class Judge:
         for key, candidates in family.options.items():
             if len(candidates) > 1:
                 best = min((best | {key: value} for value in candidates), key=lambda o: trial(**o))
+        self._draw(family, self.batch_size, passes, best)  # A GPU compiles and records first.
         start = time.perf_counter()
         samples = self._draw(family, self.n, passes, best)
         rate = self.n / (time.perf_counter() - start)
@@ -85,8 +87,7 @@ class Judge:
 
     def _draw(self, family: Family, n: int, passes: int, options: dict[str, Any]) -> Tensor:
         torch.manual_seed(0)
-        size = max(1, BATCH_PIXELS[self.device.type] // math.prod(self.shape[1:]))
-        counts = (min(size, n - done) for done in range(0, n, size))
+        counts = (min(self.batch_size, n - done) for done in range(0, n, self.batch_size))
         return torch.cat([family.sample(count, passes, **options) for count in counts])
 
     def _features(self, images: Tensor, names: Any = NETWORKS) -> dict[str, Tensor]:

@@ -39,24 +39,16 @@ def targets(floor: Row, rows: list[Row]) -> str:
     allowed = 1 + sum(row["rate"] > ours["rate"] for row in guided for ours in four)
     contests = [
         ("diffusers at 4 passes", four, some("diffusers", 4), 0.25),
-        ("diffusers at its best", four, some("diffusers"), 0.5),
+        ("diffusers at its best", four, some("diffusers"), "0.5, 20 times as fast"),
         ("the denoiser at 4 passes", four, some("denoiser", 4), 0.5),
         ("the denoiser at its best", four, some("denoiser"), 1),
         ("the guided denoiser, in as much time", four, guided[:allowed], 1),
         ("the denoiser at 4 passes, with 2 of revgen's", two, some("denoiser", 4), 1),
     ]
-    lines = [f"| Distance over that of | Target | {' | '.join(NETWORKS)} |", "|---|---|---|---|"]
+    lines = [f"| Against | Target | {' | '.join(NETWORKS)} |", "|---|---|---|---|"]
     for title, ours, rivals, target in contests:
         if ours and rivals:
-            cells = []
-            for name in NETWORKS:
-                best = min(rivals, key=lambda row: row[name]["frechet"])
-                own, other = (
-                    row[name]["frechet"] - floor[name]["frechet"] for row in (*ours, best)
-                )
-                cells.append(
-                    f"{own / other:.2f}, at {ours[0]['rate'] / best['rate']:.1f}x the rate"
-                )
+            cells = [_ratio(floor, ours[0], rivals, network) for network in NETWORKS]
             lines.append(f"| {title} | {target} | {' | '.join(cells)} |")
     return "\n".join(lines)
 
@@ -83,3 +75,11 @@ def plot(floor: Row, rows: list[Row], path: Path) -> None:
 
 def _cell(row: Row, key: str, form: str) -> str:
     return format(row[key], form) if key in row else ""
+
+
+def _ratio(floor: Row, ours: Row, rivals: list[Row], network: str) -> str:
+    """Held-out images unlike the training ones raise the floor, and a model may score below it."""
+    best = min(rivals, key=lambda row: row[network]["frechet"])
+    own, other = (row[network]["frechet"] - floor[network]["frechet"] for row in (ours, best))
+    ratio = f"{own / other:.2f}" if min(own, other) > 0 else "no ratio"
+    return f"{ratio} ({own:.0f} to {other:.0f}), {ours['rate'] / best['rate']:.1f} times as fast"

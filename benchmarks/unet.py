@@ -1,7 +1,8 @@
 """The peer: diffusers' UNet2DModel, with its solvers.
 
-It predicts v on the cosine schedule, and its solvers use trailing time steps and clip each
-estimate of the image. Those are its best settings for few steps.
+It predicts v on the cosine schedule, and its solvers clip each estimate of the image. Time steps
+are trailing, or for the solvers that take a list of them also EDM's, between ends that suit few
+passes.
 """
 
 import functools
@@ -12,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from benchmarks.denoiser import edm_levels
+from revgen.learned.loss import stratified
 from revgen.learned.pixels import as_bytes
 
 WIDTHS = (16, 32, 32)
@@ -30,6 +33,8 @@ SOLVERS = {
     "SDE-DPM-Solver++": functools.partial(DPM, algorithm_type="sde-dpmsolver++"),
     "UniPC": functools.partial(diffusers.UniPCMultistepScheduler, **CLIP),
 }
+SOLVERS |= {f"{name}, EDM levels": SOLVERS[name] for name in SOLVERS if "DPM" in name}
+EDM_ENDS = (8.0, 0.12)
 
 
 class UNet(nn.Module):
@@ -53,17 +58,21 @@ class UNet(nn.Module):
         return self.network(x.contiguous(memory_format=torch.channels_last), times).sample
 
     def loss(self, images: Tensor, generator: torch.Generator, labels: None) -> Tensor:
-        x_0, random = images / 127.5 - 1, {"generator": generator, "device": images.device}
-        place = torch.arange(len(x_0), device=x_0.device) + torch.rand(len(x_0), **random)
-        times = (place / len(x_0) * len(self.process)).long().clamp(max=len(self.process) - 1)
-        noise = torch.randn(x_0.shape, **random)
+        x_0, count = images / 127.5 - 1, len(self.process)
+        times = (stratified(len(x_0), generator) * count).long().clamp(max=count - 1)
+        noise = torch.randn(x_0.shape, generator=generator, device=x_0.device)
         predicted = self(self.process.add_noise(x_0, noise, times), times)
         return F.mse_loss(predicted, self.process.get_velocity(x_0, noise, times))
 
     @torch.inference_mode()
     def sample(self, n: int, steps: int, solver: str) -> Tensor:
         scheduler = SOLVERS[solver](**PROCESS)
-        scheduler.set_timesteps(steps, self.network.device)
+        if solver.endswith("EDM levels"):
+            levels = (1 / scheduler.alphas_cumprod - 1).sqrt()
+            times = torch.searchsorted(levels, edm_levels(*EDM_ENDS, steps)).tolist()
+            scheduler.set_timesteps(timesteps=times, device=self.network.device)
+        else:
+            scheduler.set_timesteps(steps, self.network.device)
         x = torch.randn(n, *self.shape, device=self.network.device)
         for time in scheduler.timesteps:
             x = scheduler.step(self(x, time), time, x).prev_sample

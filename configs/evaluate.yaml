@@ -10,7 +10,9 @@ split: held_out # or all, for a set that the model has not seen
 n: null # the most images for each score; follows the device and the size
 features: resnet18 # or dinov2; inception, or the path of its weights; none
 steps: 4
-guidance: null # of the samples: 1.4
+guidance: null # of the samples: 1.5
+label: null # score one class, against its own images
+class_guidance: 0.0 # of the samples
 seed: 0
 batch_size: null # follows the device and the size
 device: null # a GPU, if there is one

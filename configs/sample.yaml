@@ -11,7 +11,8 @@ first: 0 # the number of the first image
 shard: null # I/N draws the I-th of N parts of these images, counting from 0
 label: null # all classes
 steps: 4
-guidance: null # 1.4, or 1 with exact
+guidance: null # 1.5, or 1 with exact
+class_guidance: 0.0 # towards the label
 exact: false
 strip: false # also draw the chain of the first images
 precision: float32 # or bfloat16

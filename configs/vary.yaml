@@ -10,6 +10,7 @@ strength: 0.5
 n: 8 # variations of each image
 guidance: null # as in sampling
 label: null
+class_guidance: 0.0
 steps: 4
 seed: 0
 device: null # a GPU, if there is one

@@ -12,8 +12,12 @@ from typing import TYPE_CHECKING, Any
 from revgen.errors import RevgenError
 
 if TYPE_CHECKING:
+    from revgen.core.chain import Chain, ReverseStep
+    from revgen.core.diffusion import Diffusion
     from revgen.core.laws import gaussian_mixture
+    from revgen.core.mixture import Mixture
     from revgen.core.systems import LinearSystem, NonlinearSystem, simulate
+    from revgen.core.walk import Conditioner
     from revgen.data.sources import read_images
     from revgen.evaluation.checks import (
         check_affine,
@@ -44,8 +48,12 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _HOMES = {
+    "core.chain": "Chain ReverseStep",
+    "core.diffusion": "Diffusion",
     "core.laws": "gaussian_mixture",
+    "core.mixture": "Mixture",
     "core.systems": "LinearSystem NonlinearSystem simulate",
+    "core.walk": "Conditioner",
     "data.sources": "read_images",
     "evaluation.checks": "check_affine check_characteristic check_density_ratio "
     "check_one_curve check_whiteness",

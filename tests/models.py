@@ -10,10 +10,10 @@ def random_images(n, shape, seed=0):
     return np.random.default_rng(seed).integers(0, 256, (n, *shape), dtype=np.uint8)
 
 
-def random_model(shape, widths=(8, 12), classes=()):
+def random_model(shape, widths=(8, 12), classes=(), **options):
     """An untrained model in which every weight matters. A fresh one starts with many at zero."""
     model = revgen.ImageModel.for_images(
-        random_images(32, shape), widths, classes=classes
+        random_images(32, shape), widths, classes=classes, **options
     ).requires_grad_(False)
     generator = torch.Generator().manual_seed(0)
     for weight in model.parameters():

@@ -23,6 +23,7 @@ def code_of(path):
 @pytest.mark.parametrize(
     "name",
     [
+        "docs/architecture.md",
         "docs/systems.md",
         "docs/sampling.md",
         "docs/codes.md",

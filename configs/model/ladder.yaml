@@ -1,2 +1,4 @@
-widths: [32, 48, 64] # at each level, finest first; the last one repeats
-components: 3 # Gaussians in each mixture
+widths: [48, 80, 96] # at each level, finest first; the last one repeats
+components: 2 # Gaussians in each mixture
+autoregressive: true # each group of entries sees the earlier groups
+objective: samples # or likelihood

@@ -9,7 +9,9 @@ Usage: revgen evaluate model=RUN [key=value ...]
   n=2000              the most images for each score; by default it follows the device and size
   features=resnet18   or dinov2; inception, or its .pth file, for FID; none downloads nothing
   steps=4             network passes
-  guidance=1.4        of the samples; likelihood and calibration have none
+  guidance=1.5        of the samples; likelihood and calibration have none
+  label=NAME          score one class, against its own images
+  class_guidance=0    of the samples, towards that class
   seed=0              for the choice of images, their noise and the samples
   device=cpu          or cuda; by default a GPU, if there is one
   batch_size=100      by default it follows the device and the size
@@ -30,7 +32,7 @@ import revgen
 from revgen.cli import shared
 from revgen.output import unused_folder, whole_file, write_whole
 
-TEXT_KEYS = ("model.path", "out", "features", "data.path", "data.root", "data.cache")
+TEXT_KEYS = ("model.path", "out", "label", "features", "data.path", "data.root", "data.cache")
 
 
 def run(config: dict[str, Any]) -> None:
@@ -46,7 +48,10 @@ def run(config: dict[str, Any]) -> None:
     keys = [field.name for field in dataclasses.fields(report.Settings)]
     settings = report.Settings(**{key: config[key] for key in keys})
     model, source = shared.image_model(config), config["model"]["path"]
-    data = origin.read(files.find(source), model.shape, config["data"], config["split"])
+    model.class_number(settings.label)
+    data = origin.read(
+        files.find(source), model.shape, config["data"], config["split"], settings.label
+    )
     measured, pairs = report.evaluate(model, data, settings)
     scores = {
         "revgen": revgen.__version__,

@@ -7,8 +7,9 @@ Usage: revgen sample model=RUN [key=value ...]
   seed=0  first=0     image i of a seed is always the same image; these are first, first+1, ...
   shard=0/8           draw only this part of them; parts and ranges may share one out
   label=NAME          a class; by default images come from all
+  class_guidance=0    more, such as 1, pushes images towards that class, at twice the time
   steps=4             network passes; training covers 2 to 16
-  guidance=1.4        1 is the calibrated model; more is cleaner and less varied
+  guidance=1.5        1 is the calibrated model; more is cleaner and less varied
   exact=false         true runs the unmodified chain down to the image
   strip=false         true adds chain.png, the way from noise to the first eight images
   device=cpu          or cuda; by default a GPU, if there is one

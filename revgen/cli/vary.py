@@ -5,8 +5,9 @@ Usage: revgen vary model=RUN images=PATH [key=value ...]
   images=PATH         an image file or a folder, prepared as in training
   strength=0.5        from 0, which returns the image, to 1, which forgets it
   n=8                 variations of each image
-  guidance=1.4        in the steps that are redrawn
+  guidance=1.5        in the steps that are redrawn
   label=NAME          a class; by default none
+  class_guidance=0    more pushes the redrawn steps towards that class
   steps=4  seed=0     of the forward path
   device=cpu          or cuda; by default a GPU, if there is one
   out=FOLDER          new or empty; by default a new folder under samples/
@@ -32,7 +33,8 @@ def run(config: dict[str, Any]) -> None:
     from revgen.learned.editing import vary
 
     images, files = shared.read_pictures(config["images"], model)
-    settings = {key: config[key] for key in ("strength", "seed", "steps", "guidance", "label")}
+    keys = "strength", "seed", "steps", "guidance", "label", "class_guidance"
+    settings = {key: config[key] for key in keys}
     varied = vary(model, images.repeat(config["n"], 0), **settings)
     record = settings | {"n": config["n"], "files": files}
     shared.write_pictures(folder, varied, record, "grid.png", config["n"])

@@ -19,12 +19,14 @@ FALSE_ALARM = 1e-4
 
 
 @torch.inference_mode()
-def measure(model: ImageModel, batches: Iterable[Tensor], steps: int, seed: int) -> dict[str, Any]:
+def measure(
+    model: ImageModel, batches: Iterable[Tensor], steps: int, seed: int, label: str | None = None
+) -> dict[str, Any]:
     """The `blocks`, `bits_per_dim` and `calibration` of `scores.json`."""
     calibration, dependence, n = Calibration(), Dependence(), 0
     shares, squares = torch.zeros(steps + 2, dtype=torch.float64), 0.0
     for images in batches:
-        trace = model.trace(images, steps=steps, seed=seed, first=n)
+        trace = model.trace(images, steps=steps, seed=seed, first=n, label=label)
         if not (bits := trace.bits.cpu().double()).isfinite().all():
             raise RevgenError("The model gave values that are not finite. Train it again.")
         calibration.add(trace)

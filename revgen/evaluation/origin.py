@@ -1,6 +1,7 @@
 """The images to evaluate on: a run's own, or others, and what is known of their being unseen."""
 
 import json
+import unicodedata
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import numpy as np
 import yaml
 
 from revgen.data import seen, sources
-from revgen.data.images import Rows, asked_size, check_format
+from revgen.data.images import ImageSet, Rows, asked_size, check_format
 from revgen.data.named import NAMES
 from revgen.errors import RevgenError, check_choice
 
@@ -33,8 +34,13 @@ class Data(NamedTuple):
     own: bool
 
 
-def read(model: Path, shape: tuple[int, ...], keys: dict[str, Any], split: str) -> Data:
-    """The data that the `data` keys name, or else those of the run that holds the model folder."""
+def read(
+    model: Path, shape: tuple[int, ...], keys: dict[str, Any], split: str, label: str | None = None
+) -> Data:
+    """The data that the `data` keys name, or else those of the run that holds the model folder.
+
+    With a label, only the images of that class.
+    """
     check_choice("split", split, SPLITS)
     _check_shape(shape, keys.get("size"), keys.get("channels"))
     given = {key: keys[key] for key in SOURCE if keys.get(key) is not None}
@@ -59,12 +65,12 @@ def read(model: Path, shape: tuple[int, ...], keys: dict[str, Any], split: str) 
             f"{source} has changed since training, so held-out images may have been trained on. "
             f"To use it as it is now, add {'data' if path is None else 'data.path'}={source}"
         )
-    train: Rows | None = images.train
-    held_out = images.val
+    train: Rows | None
+    train, held_out = _of_class(images, label, source)
     if split == "all":
         if own:
             raise RevgenError(f"The model was trained on {source}. Leave out split=all.")
-        rows = np.union1d(images.train.indices, images.val.indices)
+        rows = np.union1d(train.indices, held_out.indices)
         train, held_out = None, Rows(images.val.pixels, rows, shape[0])
     fresh = held_out.indices[seen.unseen(images, held_out, seen.read(model))]
     if len(fresh) == 0:
@@ -73,6 +79,19 @@ def read(model: Path, shape: tuple[int, ...], keys: dict[str, Any], split: str) 
             "images that the model has not seen, with data.path=FOLDER split=all."
         )
     return Data(str(source), Rows(held_out.pixels, fresh, shape[0]), train, own)
+
+
+def _of_class(images: ImageSet, label: str | None, source: object) -> tuple[Rows, Rows]:
+    if label is None:
+        return images.train, images.val
+    name, *names = (unicodedata.normalize("NFC", text) for text in (label, *images.classes))
+    if name not in names:
+        raise RevgenError(f"{source} has no class {label!r}. Leave out label, or give other data.")
+    train, val = (
+        Rows(rows.pixels, rows.indices[labels == names.index(name)], rows.channels)
+        for rows, labels in ((images.train, images.train_labels), (images.val, images.val_labels))
+    )
+    return train, val
 
 
 def _check_shape(shape: tuple[int, ...], size: Any, channels: Any) -> None:

@@ -38,9 +38,13 @@ class Settings:
     n: int | None
     batch_size: int | None
     features: str
+    label: str | None = None
+    class_guidance: float = 0.0
 
     def __post_init__(self) -> None:
-        self.guidance = Sampling(self.steps, self.guidance).guidance
+        self.guidance = Sampling(
+            self.steps, self.guidance, label=self.label, class_guidance=self.class_guidance
+        ).guidance
         self.features = "none" if self.features is None else str(self.features)
         check_integer("seed", self.seed, 0, noise.MAX_KEY)
         for key in ("n", "batch_size"):
@@ -53,8 +57,8 @@ def evaluate(
 ) -> tuple[dict[str, Any], Tensor | None]:
     """The scores, and some samples (pairs, 2, C, H, W) beside their nearest training images."""
     n, size = settings.n or default_count(model), settings.batch_size or model.batch_size
-    options: dict[str, Any] = {key: getattr(settings, key) for key in ("steps", "guidance", "seed")}
-    options["batch_size"] = size
+    keys = "steps", "guidance", "seed", "label", "class_guidance"
+    options: dict[str, Any] = {key: getattr(settings, key) for key in keys} | {"batch_size": size}
     left_out, network, pairs = {}, None, None
     reference, real = (data.held_out, data.train) if data.train else _halves(data.held_out)
     if settings.features == "none":
@@ -69,7 +73,7 @@ def evaluate(
 
     count = min(n, len(data.held_out))
     batches = progress(chosen(data.held_out, count, size, settings.seed), count, "Likelihood")
-    scores = held_out.measure(model, batches, settings.steps, settings.seed)
+    scores = held_out.measure(model, batches, settings.steps, settings.seed, settings.label)
     scores |= {"quality": None, "memorisation": None}
     if network:
         drawn, count = min(n, len(real)), min(n, len(reference))
@@ -142,9 +146,8 @@ def _gap(
 ) -> dict[str, float]:
     """The bound on training images falls below that on unseen ones before samples are copies."""
     images = next(chosen(train, min(n, len(train)), n, settings.seed))
-    bits = model.bits_per_dim(
-        images, steps=settings.steps, seed=settings.seed, batch_size=settings.batch_size
-    )
+    keys = "steps", "seed", "label", "batch_size"
+    bits = model.bits_per_dim(images, **{key: getattr(settings, key) for key in keys})
     error = float(bits.std(correction=0)) * math.sqrt(1 / len(bits) + 1 / unseen["images"])
     return {"gap": unseen["bound"] - float(bits.mean()), "gap_limit": GAP_LIMIT + 3 * error}
 

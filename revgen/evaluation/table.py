@@ -18,7 +18,9 @@ QUALITY = {
 
 def table(scores: dict[str, Any]) -> str:
     """Paragraphs of figures, then what was left out, then the warnings."""
-    parts = [_held_out(scores)]
+    label = scores["settings"]["label"]
+    parts = [] if label is None else [f"Only the class {printable(label)}"]
+    parts.append(_held_out(scores))
     if scores["quality"]:
         parts.append(_quality(scores["quality"]))
     if copies := scores["memorisation"]:

@@ -29,6 +29,7 @@ def vary(
     steps: int = DEFAULT_STEPS,
     guidance: float | None = None,
     label: str | None = None,
+    class_guidance: float = 0.0,
 ) -> Tensor:
     """A variation of each uint8 image, which keeps its coarse steps and redraws the rest.
 
@@ -36,10 +37,12 @@ def vary(
     """
     check_number("strength", strength, 0, 1)
     precise = copy.deepcopy(model).double()
-    chain, guided = precise.chain(steps, exact=True, label=label), model.chain(steps, guidance)
+    chain = precise.chain(steps, exact=True, label=label)
+    guided = model.chain(steps, guidance, label=label, class_guidance=class_guidance)
     shares = (strength * (steps + 1) - torch.arange(steps + 1.0, dtype=torch.float64)).clamp(0, 1)
     for step, full, share in zip(chain.steps[1:], guided, shares[1:].tolist(), strict=True):
         step.conditioner.guidance = 1 + share * (full.conditioner.guidance - 1)
+        step.conditioner.class_guidance = share * class_guidance
     # The first state hardly shows in the image, so it goes with the noisiest step.
     by_block = torch.cat([shares[-1:], shares.flip(0)]).view(-1, 1, 1, 1)
 

@@ -10,9 +10,11 @@ x_0, and adding tau^2 to its variances gives the law of y, hence of u. All of th
 coefficients as it does for pixels, because the basis is orthonormal.
 """
 
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -20,12 +22,15 @@ from torch import Tensor, nn
 
 from revgen.core.diffusion import Diffusion, Schedule
 from revgen.core.mixture import Mixture
-from revgen.core.walk import Conditioner, Groups, Index, L, Law, walk
+from revgen.core.walk import Conditioner, Groups, Law, walk
 from revgen.learned import haar, network
 
 BAND_FLOOR = 0.01
 """The least spread of a band, about one 8-bit level, so that constant bands divide safely."""
 PIXEL_FLOOR = 0.05
+LEAST_VARIANCE = 1e-12
+MOST_SURPRISE = 4
+"""A value far from a narrow prediction would otherwise flood the decoder."""
 
 
 class Ladder(nn.Module):
@@ -35,7 +40,8 @@ class Ladder(nn.Module):
         centre: The data's mean in each channel, (C, 1, 1).
         spread: The data's standard deviation about that mean.
         temperature: A factor on the scales of the step down to the image, for each coefficient.
-        labels: What each class adds to the embedding, and to the encoder at each level.
+        labels: What each class adds to the encoder at each level.
+        autoregressive: Whether a group's law depends on the values of earlier groups.
     """
 
     centre: Tensor
@@ -43,17 +49,22 @@ class Ladder(nn.Module):
     temperature: Tensor
 
     def __init__(
-        self, shape: Sequence[int], widths: Sequence[int], components: int, classes: int
+        self,
+        shape: Sequence[int],
+        widths: Sequence[int],
+        components: int,
+        classes: int,
+        autoregressive: bool,
     ) -> None:
         super().__init__()
         channels, sizes = shape[0], haar.sizes(*shape[1:])
         each = [widths[min(i, len(widths) - 1)] for i in range(len(sizes))]
         neighbours = zip([None, *each[:-1]], each, [*each[1:], None], strict=True)
-        self.components = components
+        self.widths, self.components, self.autoregressive = each, components, autoregressive
         self.register_buffer("centre", torch.zeros(channels, 1, 1))
         self.register_buffer("spread", torch.ones(()))
         self.register_buffer("temperature", torch.ones(*shape))
-        self.embedding = network.Embedding()
+        self.embedding = network.Embedding(sum(each))
         self.levels = cast(
             list[network.Level],
             nn.ModuleList(
@@ -61,8 +72,7 @@ class Ladder(nn.Module):
                 for size, trio in zip(sizes, neighbours, strict=True)
             ),
         )
-        self.label_sizes = [network.EMBEDDING, *each]
-        self.labels = nn.Parameter(torch.zeros(classes, sum(self.label_sizes))) if classes else None
+        self.labels = nn.Parameter(torch.zeros(classes, sum(each))) if classes else None
         self.tail = network.Block(each[0], self.levels[0].grid)
         self.tail_head = network.zero_linear(each[0], 4 * channels)
 
@@ -75,46 +85,68 @@ class Ladder(nn.Module):
             for band in haar.bands(*level.size):
                 power = coefficients[..., band[0], band[1]].square().mean((0, 2, 3))
                 level.std[:, band[0], band[1]] = power.sqrt().clamp(min=BAND_FLOOR).view(-1, 1, 1)
-        # The highest levels must drown the widest band, whose spread grows with the image's side.
         spread = float(self.spread)
         widest = max(spread, *(float(level.std.max()) for level in self.levels))
-        return Schedule(lowest=spread / 7, knee=0.85 * widest, highest=25 * widest)
+        # The first step draws an image of about 8 by 8, and the last one leaves faint details.
+        fine, coarse = (
+            float(torch.stack([level.std[0, -1, 0], level.std[0, 0, -1]]).max())
+            for level in (self.levels[0], self.levels[max(0, len(self.levels) - 3)])
+        )
+        return Schedule(max(fine / 3, spread / 30), max(2 * coarse, spread, fine), 25 * widest)
 
     def encode(
         self, pyramid: list[Tensor], t: Tensor, tau: Tensor, label: Tensor | int
-    ) -> tuple[Tensor, list[Tensor]]:
-        """The embedding, and the encoder's features at each level, finest first."""
-        embedding, biases = self.embedding(t, tau), [level.position for level in self.levels]
+    ) -> list[Tensor]:
+        """The encoder's features at each level, finest first."""
+        biases = self.embedding(t, tau)
         if self.labels is not None:
             row = F.pad(self.labels, (0, 0, 0, 1))[label]  # The null class, -1, adds nothing.
-            extra, *each = row.view(-1, 1, 1, row.shape[-1]).split(self.label_sizes, -1)
-            embedding = embedding + extra.to(embedding.dtype)
-            biases = [a + b for a, b in zip(biases, each, strict=True)]
+            biases = biases + row.view(-1, 1, 1, row.shape[-1])
         skips: list[Tensor] = []
-        for level, noisy, bias in zip(self.levels, pyramid, biases, strict=True):
-            h = level.read(network.stack_bands(noisy * (level.std**2 + t**2).rsqrt()))
-            if skips:
-                h = h + level.down(network.fold(skips[-1]))
-            skips.append(level.encoder(h + bias.to(h.dtype), embedding))
-        return embedding, skips
+        each = zip(self.levels, pyramid, biases.split(self.widths, -1), strict=True)
+        for level, noisy, bias in each:
+            skips.append(level.encode(noisy, t, bias, skips[-1] if skips else None))
+        return skips
+
+    def finish(self, h: Tensor, estimate: Tensor, noise: Tensor) -> Tensor:
+        """The mean of the image, from the decoder's last features and its finest level."""
+        finest = self.levels[0]
+        out = network.unstack_bands(network.planes(self.tail_head, self.tail(h)), finest.size)
+        level = estimate + wiener_error(finest.std, noise) * out
+        return haar.from_luma_chroma(haar.merge(level)) + self.centre
 
 
-class Prediction(NamedTuple):
-    """The law of one group of x_0, less the centre. Components lie on the first axis.
+@dataclass
+class Prediction:
+    """The law of one group of x_0, less the centre.
 
     Attributes:
-        log_weight, offset, variance: The components, with means relative to `mean`.
+        shape: Logits, offsets and log scales of the components, on the first axis.
+        unit: What those offsets and scales are measured in.
         mean: The mixture's mean.
         weak_mean: The same mean from a linear head that bypasses the decoder.
         noisy: The group's entries of X_next.
     """
 
-    log_weight: Tensor
-    offset: Tensor
-    variance: Tensor
+    shape: Tensor
+    unit: Tensor
     mean: Tensor
     weak_mean: Tensor
     noisy: Tensor
+
+    @functools.cached_property
+    def components(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Each component's log weight, its mean less the mixture's, and its variance."""
+        logits, offset, log_scale = self.shape.chunk(3)
+        log_weight = logits.log_softmax(0)
+        offset = self.unit * (offset - (log_weight.exp() * offset).sum(0))
+        return log_weight, offset, (self.unit * log_scale.clamp(-8, 3).exp()) ** 2
+
+    @torch.no_grad()
+    def variance(self) -> Tensor:
+        """The whole mixture's, without gradients. For those, read `components` before this."""
+        log_weight, offset, variance = self.components
+        return (log_weight.exp() * variance.addcmul(offset, offset)).sum(0) + LEAST_VARIANCE
 
 
 def wiener_error(std: Tensor, level: Tensor) -> Tensor:
@@ -155,40 +187,64 @@ class FirstState(HaarConditioner):
 class LadderStep(HaarConditioner):
     """The ladder's law of u for one step of the diffusion, or for another step for each image.
 
+    Guidance moves each mixture as a whole, so it stays a monotone cdf.
+
     Args:
         ladder: The network.
         diffusion: The step. Its levels are floats or have the shape (N, 1, 1, 1).
-        guidance: w. Each mixture moves by (w - 1)(mean - weak mean), and stays a monotone cdf.
+        guidance: w, for a move of (w - 1)(mean - weak mean).
         label: The number of the class, or one for each image. -1 is the null class.
+        class_guidance: c, for a move of c (mean - the null class's mean). It takes a second pass.
     """
 
     def __init__(
-        self, ladder: Ladder, diffusion: Diffusion, guidance: float = 1.0, label: Tensor | int = -1
+        self,
+        ladder: Ladder,
+        diffusion: Diffusion,
+        guidance: float = 1.0,
+        label: Tensor | int = -1,
+        class_guidance: float = 0.0,
     ) -> None:
-        self.ladder, self.guidance, self.label = ladder, guidance, label
+        self.ladder, self.diffusion, self.label = ladder, diffusion, label
+        self.guidance, self.class_guidance = guidance, class_guidance
         zero = ladder.centre.new_zeros(1, 1, 1, 1)
         self.s, self.t = zero + diffusion.s, zero + diffusion.t
         self.slope = (self.t**2 - self.s**2).sqrt() / self.t**2
         self.tau = self.s / (self.slope * self.t)
 
     def groups(self, x_next: Tensor) -> Groups[Law, Any]:
-        return self.climb(x_next, self._law_of_noise)
+        own = self.climb(x_next)
+        null = self.class_guidance and LadderStep(self.ladder, self.diffusion).climb(x_next)
+        u: Any = None
+        while True:
+            try:
+                index, p = own.send(u)
+            except StopIteration as end:
+                return end.value
+            mean = torch.lerp(p.weak_mean, p.mean, self.guidance)
+            if null:
+                mean = mean + self.class_guidance * (p.mean - null.send(u)[1].mean)
+            log_weight, offset, variance = p.components
+            factor = self.slope * self.ladder.temperature[index].where(self.s == 0, 1)
+            scale = factor * (variance + self.tau**2).sqrt()
+            u = yield index, Mixture(log_weight, self.slope * (p.noisy - mean - offset), scale)
 
     def denoise(self, x_next: Tensor, z: Tensor) -> Tensor:
-        """The mean of x_0 given the x that this step reaches from z, in the same network pass."""
+        """The mean of x_0 given the x that this step reaches from z, in the same network pass.
+
+        A ladder that is not autoregressive never sees that x, so gives the mean given x_next.
+        """
         return walk(self.groups(x_next), lambda index, law: law.decode(z[index]))()
 
-    def climb(
-        self, x_next: Tensor, law: Callable[[Index, Prediction], L]
-    ) -> Groups[L, Callable[..., Tensor]]:
-        """Yield `law` of each group's prediction, coarsest first, and take in its values of u.
+    def climb(self, x_next: Tensor) -> Groups[Prediction, Callable[..., Tensor]]:
+        """Yield each group's prediction, coarsest first, and take in its values of u.
 
         Returns:
             A function that gives the mean of x_0 given x, for all images or a slice of them.
         """
         ladder, t = self.ladder, self.t
         pyramid = haar.pyramid(x_next * (1 + t**2).sqrt() - ladder.centre)
-        embedding, skips = ladder.encode(pyramid, t, self.tau, self.label)
+        skips = ladder.encode(pyramid, t, self.tau, self.label)
         # What the groups so far say of x_0: its estimate, and y less that estimate, over tau.
         known = x_next.new_zeros(2, *x_next.shape)
         h = skips[-1]
@@ -196,53 +252,57 @@ class LadderStep(HaarConditioner):
             if level is not ladder.levels[-1]:
                 low = known[..., : level.grid[0], : level.grid[1]]
                 low.copy_(haar.merge(low))
-                low = torch.cat([low[0] / level.std[:, :1, :1], low[1]], 1)
-                skip = skip + level.read_low(low.permute(0, 2, 3, 1).contiguous())
+                skip = skip + level.read_low(*low)
                 h = skip + network.unfold(level.up(h), level.grid)
-            side = level.aside(skip.detach())  # The weak head must not shape the encoder.
-            unit = wiener_error(level.std, t)
-            wiener = (unit / t) ** 2 * noisy
-            for rung in cast(list[network.Rung], level.rungs):
-                at, h = rung.index, rung.block(h, embedding)
-                prediction = self._predict(rung.emit(h, side), unit[at], wiener[at], noisy[at])
-                u = yield at, law(at, prediction)
-                estimate, surprise, rest = self._update(prediction, u)
+            h = yield from self._climb_level(level, noisy, skip, h, known)
+
+        noise = self.s if ladder.autoregressive else t
+        return lambda rows=slice(None): ladder.finish(h[rows], known[0, rows], noise[rows])
+
+    def _climb_level(
+        self, level: network.Level, noisy: Tensor, skip: Tensor, h: Tensor, known: Tensor
+    ) -> Groups[Prediction, Tensor]:
+        """The bands of one level. Fills in `known`, and returns the decoder's features."""
+        channels, odds = noisy.shape[1], 2 * (level.std / self.t).log()
+        weak_unit, weak_wiener = wiener_error(level.std, self.t), odds.sigmoid() * noisy
+        weak = network.planes(level.weak, skip.detach())  # It must not shape the encoder.
+        for rung, to_weak in itertools.zip_longest(level.rungs, level.weak_seen):
+            h, (own, weak) = rung.block(h), weak.split([channels, len(weak) - channels])
+            seen = noisy.new_zeros(network.SEEN, channels, len(noisy), *level.grid)
+            surprise = None
+            for head in rung.heads:
+                at, here = head.index, noisy[head.index]
+                shape, unit, mean = self._predict(head(h).to(here), odds[at], here, surprise)
+                weak_mean = weak_wiener[at] + weak_unit[at] * head.crop(own[head.colours])
+                prediction = Prediction(shape, unit, mean, weak_mean, here)
+                estimate, surprise, rest = self._update(prediction, (yield at, prediction))
                 known[at] = torch.stack([estimate, rest])
-                seen = rung.as_features(
-                    torch.stack([estimate / level.std[at], surprise]), level.grid
-                )
-                h, side = h + rung.take(seen), torch.cat([side, seen], -1)
+                loudness = network.loudness(estimate, self.tau + BAND_FLOOR)
+                features = torch.stack([estimate / level.std[at], surprise, loudness])
+                head.crop(seen[:, head.colours]).copy_(features)
+            h = rung(h, seen := seen.flatten(0, 1))
+            if to_weak is not None:
+                weak = weak + (to_weak @ seen.flatten(1)).view_as(weak)
+        return h
 
-        def mean_of_x_0(rows: slice = slice(None)) -> Tensor:
-            finest = ladder.levels[0]
-            out = ladder.tail_head(ladder.tail(h[rows], embedding[rows]))
-            correction = wiener_error(finest.std, self.s[rows]) * network.unstack_bands(
-                out, finest.size
-            )
-            return haar.from_luma_chroma(haar.merge(known[0, rows] + correction)) + ladder.centre
-
-        return mean_of_x_0
-
-    def _predict(self, out: Tensor, unit: Tensor, wiener: Tensor, noisy: Tensor) -> Prediction:
-        """Read the heads' output as corrections to the Wiener estimate, in units of its error."""
-        logits, offset, log_scale, means = out.to(unit.dtype).split(
-            [self.ladder.components] * 3 + [2]
-        )
-        log_weight = logits.log_softmax(0)
-        offset = unit * (offset - (log_weight.exp() * offset).sum(0))
-        variance = unit**2 * (2 * log_scale.clamp(-8, 3)).exp()
-        mean, weak_mean = torch.addcmul(wiener, unit, means)
-        return Prediction(log_weight, offset, variance, mean, weak_mean, noisy)
-
-    def _law_of_noise(self, index: Index, p: Prediction) -> Law:
-        guided = torch.lerp(p.weak_mean, p.mean, self.guidance)
-        mean = self.slope * (p.noisy - guided - p.offset)
-        factor = self.slope * self.ladder.temperature[index].where(self.s == 0, 1)
-        return Mixture(p.log_weight, mean, factor * (p.variance + self.tau**2).sqrt())
+    def _predict(
+        self, out: Tensor, odds: Tensor, noisy: Tensor, luma_surprise: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """A head corrects a Wiener filter whose spread it sets, in units of that filter's error."""
+        count = 3 * self.ladder.components
+        shape, rest = out.split([count, len(out) - count])
+        correction, log_spread, *follows = rest.unbind()
+        if luma_surprise is not None:
+            correction = correction.addcmul(follows[0], luma_surprise)
+        gain = odds.add(log_spread, alpha=2).clamp(min=-50).sigmoid()
+        unit = self.t * gain.sqrt()
+        return shape, unit, (gain * noisy).addcmul(unit, correction)
 
     def _update(self, p: Prediction, u: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The linear estimate of x_0 from y; its move, in prior spreads; (y - estimate) / tau."""
-        log_weight, offset, variance, mean, _, noisy = (part.detach() for part in p)
-        prior = (log_weight.exp() * (variance + offset**2)).sum(0)
-        gap = (noisy - u / self.slope - mean) / (prior + self.tau**2)
-        return mean + prior * gap, prior.sqrt() * gap, self.tau * gap
+        mean, variance = p.mean.detach(), p.variance()
+        gap = (p.noisy - u / self.slope - mean) / (variance + self.tau**2)
+        if not self.ladder.autoregressive:
+            gap = torch.zeros_like(gap)
+        surprise = (variance.sqrt() * gap).clamp(-MOST_SURPRISE, MOST_SURPRISE)
+        return mean.addcmul(variance, gap), surprise, self.tau * gap

@@ -10,7 +10,7 @@ import json
 import unicodedata
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,14 +24,14 @@ from revgen.core.vectors import as_floats
 from revgen.errors import RevgenError, check_choice, check_integer
 from revgen.learned import codes, files
 from revgen.learned.ladder import FirstState, Ladder, LadderStep
-from revgen.learned.loss import DEFAULT_STEPS, ladder_loss
+from revgen.learned.loss import DEFAULT_STEPS, OBJECTIVES, ladder_loss
 from revgen.learned.network import check_architecture
 from revgen.learned.pixels import as_bytes, as_images
-from revgen.learned.sampling import GUIDANCE_FADE, Sampling
+from revgen.learned.sampling import Sampling
 from revgen.output import PathLike, unused_folder
 
-WIDTHS = (32, 48, 64)
-COMPONENTS = 3
+WIDTHS = (48, 80, 96)
+COMPONENTS = 2
 MAX_SIDE = 4096
 MEASURED_ENTRIES = 2**22
 """How much of the data its statistics are taken from."""
@@ -53,15 +53,17 @@ class ImageModel(nn.Module):
         components: int,
         schedule: Schedule,
         classes: Sequence[str] = (),
+        autoregressive: bool = True,
+        objective: str = "samples",
     ) -> None:
         super().__init__()
-        check_architecture(widths, components)
+        check_architecture(widths, components, autoregressive, objective)
         check_choice("channels", shape[0], (1, 3))
         for side in shape[1:]:
             check_integer("size", side, 1, MAX_SIDE)
         self.shape, self.widths, self.schedule = tuple(shape), tuple(widths), schedule
-        self.classes = tuple(classes)
-        self.ladder = Ladder(shape, widths, components, len(classes))
+        self.classes, self.objective = tuple(classes), objective
+        self.ladder = Ladder(shape, widths, components, len(classes), autoregressive)
 
     @classmethod
     def for_images(
@@ -71,6 +73,8 @@ class ImageModel(nn.Module):
         components: int = COMPONENTS,
         seed: int = 0,
         classes: Sequence[str] = (),
+        autoregressive: bool = True,
+        objective: str = "samples",
     ) -> "ImageModel":
         """An untrained model that is fitted to the shape and statistics of the images.
 
@@ -80,20 +84,27 @@ class ImageModel(nn.Module):
             components: Gaussians in each mixture.
             seed: For the first weights, and for the sample that gives the statistics.
             classes: The names of the classes that training will label images with.
+            autoregressive: Without it the entries of a step are independent. With one component
+                too, that is the textbook Gaussian kernel.
+            objective: What training is for, "samples" or "likelihood".
         """
         count = min(len(images), max(16, MEASURED_ENTRIES // int(np.prod(images.shape[1:]))))
         chosen = np.random.default_rng(seed).choice(len(images), count, replace=False)
         sample = as_images(torch.as_tensor(images[np.sort(chosen)]).cpu())
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            model = cls(images.shape[1:], widths, components, Schedule(1, 1, 1), classes)
-        model.schedule = model.ladder.measure(sample / 127.5 - 1)
+            shape, levels = images.shape[1:], Schedule(1, 1, 1)
+            model = cls(shape, widths, components, levels, classes, autoregressive, objective)
+        levels = model.ladder.measure(sample / 127.5 - 1)
+        model.schedule = dataclasses.replace(
+            levels, lowest=OBJECTIVES[objective].lowest or levels.lowest
+        )
         return model
 
     def with_classes(self, classes: Sequence[str]) -> "ImageModel":
         """A copy to fine-tune on these classes. A new class starts out as the null class."""
         model = copy.deepcopy(self)
-        rows = self.ladder.centre.new_zeros(len(classes), sum(self.ladder.label_sizes))
+        rows = self.ladder.centre.new_zeros(len(classes), sum(self.ladder.widths))
         if (old := self.ladder.labels) is not None:
             known = dict(zip(self.classes, old.detach(), strict=True))
             for name, row in zip(classes, rows, strict=True):
@@ -121,7 +132,8 @@ class ImageModel(nn.Module):
         pixels = as_images(images, self.shape).to(self.ladder.centre)
         jitter = torch.rand(pixels.shape, generator=generator, device=self.device) - 0.5
         x_0, labels = (pixels + jitter) / 127.5 - 1, labels if self.classes else None
-        return ladder_loss(self.ladder, self.schedule, x_0, generator, labels)
+        objective = OBJECTIVES[self.objective]
+        return ladder_loss(self.ladder, self.schedule, objective, x_0, generator, labels)
 
     def chain(
         self,
@@ -129,20 +141,20 @@ class ImageModel(nn.Module):
         guidance: float | None = None,
         exact: bool = False,
         label: str | None = None,
+        class_guidance: float = 0.0,
     ) -> Chain[LadderStep]:
         """The reverse steps, on states (N, C, H, W) whose pixels run from -1 to 1.
 
         With `exact` the chain has steps + 1 steps and ends on the image. Without, it ends at the
         lowest noise level, from where `reverse` goes on to the mean of the image.
         """
-        guidance = cast(float, Sampling(steps, guidance, exact).guidance)
+        sampling = Sampling(steps, guidance, exact, label=label, class_guidance=class_guidance)
         times = torch.arange(steps + 1, dtype=torch.float64, device="cpu") / steps
         levels = ([0.0] if exact else []) + self.schedule(times).tolist()
-        reverse, number = [], self._class_number(label)
+        reverse, number = [], self.class_number(label)
         for k, (s, t) in enumerate(itertools.pairwise(levels)):
-            share = float(np.interp(k / steps, GUIDANCE_FADE, (1, 0)))
             conditioner = LadderStep(
-                self.ladder, Diffusion(s, t), 1 + (guidance - 1) * share, number
+                self.ladder, Diffusion(s, t), sampling.guidance_at(k), number, class_guidance
             )
             reverse.append(ReverseStep(Diffusion(s, t), conditioner))
         return Chain(tuple(reverse), FirstState(self.ladder, levels[-1]))
@@ -164,7 +176,7 @@ class ImageModel(nn.Module):
         """Images number `first` to `first + n - 1` of a seed: uint8 (n, C, H, W), on the CPU.
 
         In float32 an image depends on its seed and number alone, to within one level.
-        The options are `steps`, `guidance`, `exact`, `precision` and `label`, as in `Sampling`.
+        The options are the attributes of `Sampling`, such as `steps`, `guidance` and `label`.
         """
         batches = self.batches(n, seed=seed, first=first, batch_size=batch_size, **options)
         return self._gather(n, batches)
@@ -205,7 +217,7 @@ class ImageModel(nn.Module):
     def states(self, n: int, *, seed: int = 0, first: int = 0, **options: Any) -> Tensor:
         """The way from noise to the images of `sample`, as uint8 (n, steps + 2, C, H, W)."""
         images, sampling = self.sample(n, seed=seed, first=first, **options), Sampling.of(options)
-        chain = self.chain(sampling.steps, sampling.guidance, sampling.exact, sampling.label)
+        chain = self._chain_of(sampling)
         v = noise.uniform(seed, range(first, first + n), self.noise_shape(sampling.steps))
         start, *blocks = normal.quantile(v).to(self.ladder.centre).unbind(1)
         with arithmetic(self.device, sampling.precision):
@@ -293,7 +305,7 @@ class ImageModel(nn.Module):
 
     def render(self, z: Tensor, sampling: Sampling) -> Tensor:
         """One batch of images from z = Phi^-1(v), as floats, with no CUDA graph."""
-        chain = self.chain(sampling.steps, sampling.guidance, sampling.exact, sampling.label)
+        chain = self._chain_of(sampling)
         blocks = z.unbind(1)
         with arithmetic(self.device, sampling.precision):
             if sampling.exact:
@@ -312,6 +324,8 @@ class ImageModel(nn.Module):
             "shape": list(self.shape),
             "widths": list(self.widths),
             "components": self.ladder.components,
+            "autoregressive": self.ladder.autoregressive,
+            "objective": self.objective,
             "schedule": dataclasses.asdict(self.schedule),
             "classes": list(self.classes),
         }
@@ -322,6 +336,9 @@ class ImageModel(nn.Module):
         for weight in self.state_dict().values():
             digest.update(weight.cpu().numpy().tobytes())
         return digest.hexdigest()
+
+    def _chain_of(self, how: Sampling) -> Chain[LadderStep]:
+        return self.chain(how.steps, how.guidance, how.exact, how.label, how.class_guidance)
 
     def _path(
         self, images: Any, steps: int, seed: int, first: int, dequantise: bool
@@ -337,7 +354,8 @@ class ImageModel(nn.Module):
         v = v.to(pixels).transpose(0, 1)
         return (pixels + dequantise * (v[0] - 0.5)) / 127.5 - 1, normal.quantile(v[1:])
 
-    def _class_number(self, label: str | None) -> int:
+    def class_number(self, label: str | None) -> int:
+        """The place of a label in `classes`, or -1 for no label."""
         if label is None:
             return -1
         names = [unicodedata.normalize("NFC", name) for name in (str(label), *self.classes)]
@@ -353,7 +371,7 @@ class ImageModel(nn.Module):
     def _run(
         self, n: int, v: Callable[[slice], Tensor], batch_size: int | None, sampling: Sampling
     ) -> Iterator[Tensor]:
-        self._class_number(sampling.label)
+        self.class_number(sampling.label)
         size = self._batch_size(n, batch_size)
         return (self._images(v(slice(i, i + size)), size, sampling) for i in range(0, n, size))
 

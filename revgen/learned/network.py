@@ -1,22 +1,28 @@
 """The layers of the ladder network. Features are channels last: (N, rows, columns, width)."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from revgen.core.walk import Index
-from revgen.errors import RevgenError, check_integer
+from revgen.errors import RevgenError, check_choice, check_integer
 from revgen.learned import haar
 
 EMBEDDING = 64
 FREQUENCIES = 8
-WEAK_FEATURES = 12
+SEEN = 3
+"""How many features describe each value that the decoder takes in."""
 
 
-def check_architecture(widths: Sequence[int], components: int) -> None:
+def check_architecture(
+    widths: Sequence[int], components: int, autoregressive: bool = True, objective: str = "samples"
+) -> None:
     """Refuse a network that cannot be built."""
+    check_choice("autoregressive", autoregressive, (True, False))
+    check_choice("objective", objective, ("samples", "likelihood"))
     if not isinstance(widths, list | tuple) or not widths:
         raise RevgenError(f"widths={widths!r} is not possible. Give a list such as [32,64].")
     for width in widths:
@@ -25,19 +31,34 @@ def check_architecture(widths: Sequence[int], components: int) -> None:
 
 
 class Conv(nn.Conv2d):
-    """A convolution of channels-last features."""
+    """A 3 by 3 convolution of channels-last features."""
+
+    def __init__(self, inputs: int, outputs: int, groups: int = 1) -> None:
+        super().__init__(inputs, outputs, 3, padding=1, groups=groups)
+        self.weight.data = self.weight.data.contiguous(memory_format=torch.channels_last)
 
     def forward(self, h: Tensor) -> Tensor:
         return super().forward(h.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
 
 
-def mixer(inputs: int, outputs: int, grid: tuple[int, int]) -> nn.Module:
-    """A linear map of each position and its neighbours on the grid, as far as it has any."""
-    if grid == (1, 1):
-        return nn.Linear(inputs, outputs)
-    rows, columns = (3 if length > 1 else 1 for length in grid)
-    layer = Conv(inputs, outputs, (rows, columns), padding=(rows // 2, columns // 2))
-    layer.weight.data = layer.weight.data.contiguous(memory_format=torch.channels_last)
+class Everywhere(nn.Module):
+    """A linear map between all the positions of a tiny grid, where a convolution is slow."""
+
+    def __init__(self, positions: int) -> None:
+        super().__init__()
+        spread = 0.5 / positions**0.5
+        self.weight = nn.Parameter(torch.eye(positions) / 2 + spread * torch.randn(2 * [positions]))
+
+    def forward(self, h: Tensor) -> Tensor:
+        return (self.weight @ h.flatten(1, 2)).view(h.shape)
+
+
+def mixer(width: int, grid: tuple[int, int]) -> nn.Module:
+    """A linear map that mixes each feature over its neighbours on the grid."""
+    if (positions := grid[0] * grid[1]) <= 4:
+        return Everywhere(positions) if positions > 1 else nn.Identity()
+    layer = Conv(width, width, groups=width)
+    layer.weight.data[:, 0, 1, 1] += 0.5
     return layer
 
 
@@ -62,22 +83,32 @@ def unfold(h: Tensor, grid: tuple[int, int]) -> Tensor:
     return h if h.shape[1:3] == grid else h[:, : grid[0], : grid[1]]
 
 
+def planes(layer: nn.Linear, h: Tensor) -> Tensor:
+    """A layer's outputs as whole planes, (outputs, N, rows, columns), with no copy to turn them."""
+    return torch.addmm(layer.bias[:, None], layer.weight, h.flatten(0, 2).T).view(-1, *h.shape[:3])
+
+
 def stack_bands(level: Tensor) -> Tensor:
-    """A Haar level (N, C, h, w) as features, with its four bands side by side in the channels."""
+    """A level (N, C, h, w) as features, with its four bands side by side in the channels."""
     level = F.pad(level, (0, level.shape[3] % 2, 0, level.shape[2] % 2))
     return level.unflatten(3, (2, -1)).unflatten(2, (2, -1)).permute(0, 3, 5, 1, 2, 4).flatten(3)
 
 
-def unstack_bands(h: Tensor, size: tuple[int, int]) -> Tensor:
-    """The inverse of `stack_bands`."""
-    level = h.unflatten(3, (-1, 2, 2)).permute(0, 3, 4, 1, 5, 2).flatten(4).flatten(2, 3)
+def unstack_bands(out: Tensor, size: tuple[int, int]) -> Tensor:
+    """4 C planes as a level (N, C, h, w), in the order of `stack_bands`."""
+    level = out.unflatten(0, (-1, 2, 2)).permute(3, 0, 1, 4, 2, 5).flatten(4).flatten(2, 3)
     return level[..., : size[0], : size[1]]
+
+
+def loudness(x: Tensor, noise: Tensor) -> Tensor:
+    """The log of x's size against the noise, by which flat regions differ from faint texture."""
+    return (x / noise).square().log1p() / 2
 
 
 class Embedding(nn.Module):
     """Features of a step's noise levels. The step down to the image has its own."""
 
-    def __init__(self) -> None:
+    def __init__(self, outputs: int) -> None:
         super().__init__()
         self.to_image = nn.Parameter(torch.randn(4 * FREQUENCIES))
         self.layers = nn.Sequential(
@@ -85,10 +116,11 @@ class Embedding(nn.Module):
             nn.SiLU(),
             nn.Linear(EMBEDDING, EMBEDDING),
             nn.SiLU(),
+            zero_linear(EMBEDDING, outputs),
         )
 
     def forward(self, t: Tensor, tau: Tensor) -> Tensor:
-        """Shapes (N, 1, 1, 1) to (N, 1, 1, EMBEDDING)."""
+        """Shapes (N, 1, 1, 1) to (N, 1, 1, outputs)."""
         frequencies = torch.arange(1, FREQUENCIES + 1, device=t.device) / 4
         angles = torch.cat([t.log() * frequencies, tau.log() * frequencies], -1)
         waves = torch.cat([angles.sin(), angles.cos()], -1)
@@ -96,52 +128,64 @@ class Embedding(nn.Module):
 
 
 class Block(nn.Module):
-    """A residual block whose hidden units the embedding scales."""
+    """A residual block in which each position gates what its neighbours say."""
 
     def __init__(self, width: int, grid: tuple[int, int]) -> None:
         super().__init__()
-        self.mix = mixer(width, width, grid)
-        self.gain = zero_linear(EMBEDDING, width)
-        self.out = zero_linear(width, width)
+        self.value = nn.Linear(width, width, bias=False)
+        self.mix = mixer(width, grid)
+        self.gate = nn.Linear(width, width)
+        self.out = nn.Linear(width, width, bias=False)
+        nn.init.zeros_(self.out.weight)
 
-    def forward(self, h: Tensor, embedding: Tensor) -> Tensor:
-        hidden = self.mix(F.layer_norm(h, h.shape[-1:])) * (1 + self.gain(embedding))
-        return h + self.out(F.silu(hidden))
+    def forward(self, h: Tensor) -> Tensor:
+        normed = F.layer_norm(h, h.shape[-1:])
+        hidden = self.mix(self.value(normed)) * self.gate(normed)
+        return torch.addmm(h.flatten(0, 2), hidden.flatten(0, 2), self.out.weight.T).view(h.shape)
+
+
+class Head(nn.Module):
+    """The outputs for one group: a band's luma, or its two chroma channels.
+
+    Each entry has K logits, K offsets and K log scales, the mean, and the log of the local
+    spread. Chroma has one more: how far it follows the luma of the same place.
+    """
+
+    def __init__(self, index: tuple[slice, ...], width: int, components: int) -> None:
+        super().__init__()
+        self.index: Index = (..., *index)
+        self.colours, is_chroma = index[0], index[0].start > 0
+        self.channels, self.rows, self.columns = (axis.stop - axis.start for axis in index)
+        self.layer = zero_linear(width, (3 * components + 2 + is_chroma) * self.channels)
+        # Components that start out alike would stay alike.
+        log_scales = self.layer.bias.data.view(-1, self.channels)[2 * components : 3 * components]
+        log_scales += torch.linspace(0, -2.5, components)[:, None]
+
+    def forward(self, h: Tensor) -> Tensor:
+        """(outputs, N, channels, rows, columns)."""
+        return self.crop(planes(self.layer, h).unflatten(0, (-1, self.channels)))
+
+    def crop(self, out: Tensor) -> Tensor:
+        """Planes (..., channels, N, *grid) in the group's shape, (..., N, channels, *band)."""
+        return out.transpose(-4, -3)[..., : self.rows, : self.columns]
 
 
 class Rung(nn.Module):
-    """The decoder's layers for one group: a band's luma, or its two chroma channels."""
+    """The decoder's layers for one band: a block, its heads, and the way back in for its values."""
 
     def __init__(
-        self,
-        index: tuple[slice, ...],
-        width: int,
-        grid: tuple[int, int],
-        components: int,
-        side: int,
+        self, channels: int, band: Index, width: int, grid: tuple[int, int], components: int
     ) -> None:
-        """`side` is the number of features that the weak head reads."""
         super().__init__()
-        self.index: Index = (..., *index)
-        self.channels, self.rows, self.columns = (axis.stop - axis.start for axis in index)
-        is_chroma = index[0].start > 0  # The luma's block has just looked at the neighbours.
-        self.block = Block(width, (1, 1) if is_chroma else grid)
-        self.head = zero_linear(width, (3 * components + 1) * self.channels)
-        self.weak = zero_linear(side, self.channels)
-        self.take = nn.Linear(2 * self.channels, width, bias=False)
-        # Components that start out alike would stay alike.
-        log_scales = self.head.bias.data.view(-1, self.channels)[2 * components : -1]
-        log_scales += torch.linspace(0, -2.5, components)[:, None]
+        self.block = Block(width, grid)
+        colours = [slice(0, 1), slice(1, 3)] if channels == 3 else [slice(0, 1)]
+        heads = (Head((colour, *band), width, components) for colour in colours)
+        self.heads = cast(list[Head], nn.ModuleList(heads))
+        self.take = nn.Parameter(torch.randn(SEEN * channels, width) / (2.5 * channels**0.5))
 
-    def emit(self, h: Tensor, side: Tensor) -> Tensor:
-        """K logits, K offsets, K log scales, the mean and the weak mean: (3K + 2, N, *group)."""
-        out = torch.cat([self.head(h), self.weak(side)], -1)[:, : self.rows, : self.columns]
-        return out.unflatten(3, (-1, self.channels)).permute(3, 0, 4, 1, 2).contiguous()
-
-    def as_features(self, seen: Tensor, grid: tuple[int, int]) -> Tensor:
-        """Two summaries of the group's values, (2, N, *group), laid on the level's grid."""
-        seen = F.pad(seen, (0, grid[1] - self.columns, 0, grid[0] - self.rows))
-        return seen.permute(1, 3, 4, 0, 2).flatten(3).contiguous()
+    def forward(self, h: Tensor, seen: Tensor) -> Tensor:
+        """Take in planes (SEEN C, N, *grid) that describe the band's values."""
+        return torch.addmm(h.flatten(0, 2), seen.flatten(1).T, self.take).view(h.shape)
 
 
 class Level(nn.Module):
@@ -149,6 +193,8 @@ class Level(nn.Module):
 
     Attributes:
         std: The spread of the data in each of the level's bands, entry by entry, (C, h, w).
+        weak, weak_seen: The weak head, which is linear in the encoder's features and in the
+            values of each earlier band.
     """
 
     std: Tensor
@@ -166,17 +212,29 @@ class Level(nn.Module):
         self.size, self.grid = size, (haar.half(size[0]), haar.half(size[1]))
         self.register_buffer("std", torch.ones(channels, *size))
         self.position = nn.Parameter(torch.zeros(*self.grid, width))
-        self.read = mixer(4 * channels, width, self.grid)
+        self.read = nn.Linear(8 * channels, width, bias=False)
         self.encoder = Block(width, self.grid)
         if finer:
-            self.down = nn.Linear(4 * finer, width)
+            self.down = nn.Linear(4 * finer, width, bias=False)
         if coarser:
             self.up = nn.Linear(coarser, 4 * width)
-            self.read_low = mixer(2 * channels, width, self.grid)
-        colours = [slice(0, 1), slice(1, 3)] if channels == 3 else [slice(0, 1)]
-        self.aside = nn.Linear(width, WEAK_FEATURES, bias=False)
-        self.rungs, side = nn.ModuleList(), WEAK_FEATURES
-        for band in haar.bands(*size)[1 if coarser else 0 :]:
-            for colour in colours:
-                self.rungs.append(rung := Rung((colour, *band), width, self.grid, components, side))
-                side += 2 * rung.channels
+            self.low = Conv(2 * channels, width)
+        bands = haar.bands(*size)[1 if coarser else 0 :]
+        rungs = (Rung(channels, band, width, self.grid, components) for band in bands)
+        self.rungs = cast(list[Rung], nn.ModuleList(rungs))
+        self.weak = zero_linear(width, len(bands) * channels)
+        self.weak_seen = nn.ParameterList(
+            torch.zeros(later * channels, SEEN * channels) for later in range(len(bands) - 1, 0, -1)
+        )
+
+    def encode(self, noisy: Tensor, t: Tensor, bias: Tensor, finer: Tensor | None) -> Tensor:
+        """The encoder's features, from this level of the noisy image and the finer features."""
+        both = torch.cat([noisy * (self.std**2 + t**2).rsqrt(), loudness(noisy, t)], 1)
+        h = self.read(stack_bands(both))
+        h = h + (self.position + bias).to(h.dtype)
+        return self.encoder(h if finer is None else h + self.down(fold(finer)))
+
+    def read_low(self, estimate: Tensor, rest: Tensor) -> Tensor:
+        """Features of what the coarser levels have drawn."""
+        both = torch.cat([estimate / self.std[:, :1, :1], rest], 1)
+        return self.low(both.permute(0, 2, 3, 1).contiguous())

@@ -1,13 +1,15 @@
 """The settings of sampling."""
 
 import dataclasses
-from typing import Any
+from typing import Any, cast
+
+import numpy as np
 
 from revgen.core.devices import PRECISIONS
 from revgen.errors import RevgenError, check_choice, check_integer, check_keys, check_number
 from revgen.learned.loss import DEFAULT_STEPS
 
-GUIDANCE = 1.4
+GUIDANCE = 1.5
 GUIDANCE_FADE = (0.5, 0.8)
 """Guidance fades out between these times of the schedule. In heavy noise it only adds contrast."""
 MAX_STEPS = 256
@@ -18,12 +20,13 @@ class Sampling:
     """How noise becomes images.
 
     Attributes:
-        steps: Network passes. Training covers 2 to 16.
-        guidance: 1 is the calibrated model. The default is 1.4, or 1 with `exact`.
+        steps: Network passes. Training covers 2 to 16, or 32 if it was for likelihood.
+        guidance: 1 is the calibrated model. The default is 1.5, or 1 with `exact`.
         exact: Run the unmodified chain, with one more pass for the step down to the image.
             Otherwise that step is replaced by its mean, which the pass before yields.
         precision: Of the network, "float32" or "bfloat16". The cdf is always in float32.
         label: The name of a class. By default images come from all classes.
+        class_guidance: How far to push images towards that class, at twice the passes.
     """
 
     steps: int = DEFAULT_STEPS
@@ -31,6 +34,7 @@ class Sampling:
     exact: bool = False
     precision: str = "float32"
     label: str | None = None
+    class_guidance: float = 0.0
 
     def __post_init__(self) -> None:
         check_integer("steps", self.steps, 1, MAX_STEPS)
@@ -39,10 +43,18 @@ class Sampling:
         if self.guidance is None:
             self.guidance = 1.0 if self.exact else GUIDANCE
         check_number("guidance", self.guidance, 0, 10)
-        if self.exact and self.guidance != 1:
+        check_number("class_guidance", self.class_guidance, 0, 10)
+        if self.class_guidance and self.label is None:
+            raise RevgenError("class_guidance pushes images towards a class. Name one with label.")
+        if self.exact and (self.guidance != 1 or self.class_guidance):
             raise RevgenError(
                 "The exact chain has no guidance. Leave out either guidance or exact."
             )
+
+    def guidance_at(self, k: int) -> float:
+        """The guidance of step k, counted from the image."""
+        share = float(np.interp(k / self.steps, GUIDANCE_FADE, (1, 0)))
+        return 1 + (cast(float, self.guidance) - 1) * share
 
     @classmethod
     def of(cls, options: dict[str, Any]) -> "Sampling":

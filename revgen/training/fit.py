@@ -113,10 +113,13 @@ def _first_model(run: Run, data: Data) -> Any:
     model = load(run.settings["init"], "cpu")
     if not isinstance(data, ImageDataModule) or model.describe()["kind"] != "images":
         raise RevgenError("init fine-tunes an image model on images. Leave it out for a system.")
-    for name in ("widths", "components"):
+    for name in group(run.settings, "model"):
         key, own = f"model.{name}", model.describe()[name]
         if run.given.get(key, own) != own:
-            raise RevgenError(f"The model of init has {key}={own}. Leave that key out.")
+            raise RevgenError(
+                f"The model of init has {key}={own}. Leave that key out, and any preset that "
+                "sets it."
+            )
         run.settings[key] = own
     return data.adapt(model)
 

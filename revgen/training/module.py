@@ -11,8 +11,6 @@ from lightning.pytorch.callbacks import Timer
 from torch import Tensor
 
 from revgen.errors import RevgenError, check_number
-from revgen.learned.mlp import VectorModel
-from revgen.learned.model import ImageModel
 from revgen.training.optimizer import MuonAdam
 
 LEARNING_RATE = 6e-3
@@ -49,7 +47,8 @@ class ReversalModule(LightningModule):
     """Trains a model under any Trainer, whose limit of time, steps or epochs shapes the rate.
 
     Args:
-        model: The model to train.
+        model: The model to train: one of revgen's, or any module with a method
+            `loss(examples, generator, labels)`.
         lr: The peak learning rate.
         seed: For the noise. A batch's noise depends on this, the rank and its place alone.
 
@@ -58,9 +57,7 @@ class ReversalModule(LightningModule):
         skipped: How many of the latest updates, in a row, were left out as not finite.
     """
 
-    def __init__(
-        self, model: ImageModel | VectorModel, lr: float = LEARNING_RATE, seed: int = 0
-    ) -> None:
+    def __init__(self, model: Any, lr: float = LEARNING_RATE, seed: int = 0) -> None:
         super().__init__()
         check_learning_rate(lr)
         self.model, self.lr, self.seed = model.requires_grad_(True).train(), lr, seed
@@ -94,7 +91,7 @@ class ReversalModule(LightningModule):
         loss = self.held_out_loss(self.average, batch, batch_idx)
         self.log("val/loss", loss, batch_size=len(_examples(batch)), sync_dist=True)
 
-    def held_out_loss(self, model: ImageModel | VectorModel, batch: Any, batch_idx: int) -> Tensor:
+    def held_out_loss(self, model: Any, batch: Any, batch_idx: int) -> Tensor:
         """The loss on a validation batch, with the same noise each time."""
         return self._loss(model, batch, 0, batch_idx)
 
@@ -134,16 +131,13 @@ class ReversalModule(LightningModule):
                     list(self.average.parameters()), list(self.model.parameters()), share
                 )
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["model"] = self.model.describe()
-
-    def _loss(self, model: ImageModel | VectorModel, batch: Any, *place: int) -> Tensor:
+    def _loss(self, model: Any, batch: Any, *place: int) -> Tensor:
         key = np.random.SeedSequence(self.seed, spawn_key=(self.global_rank, *place))
         generator = torch.Generator(self.device).manual_seed(
             int(key.generate_state(1, np.uint64)[0])
         )
         labelled = isinstance(batch, list | tuple) and len(batch) > 1
-        labels = batch[1] if labelled and isinstance(model, ImageModel) and model.classes else None
+        labels = batch[1] if labelled and getattr(model, "classes", ()) else None
         return model.loss(_examples(batch), generator, labels)
 
 

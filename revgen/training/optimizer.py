@@ -12,7 +12,7 @@ from revgen.core.devices import arithmetic
 MOMENTUM = 0.9
 NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
 """The quintic of Muon's authors, which drives singular values quickly to near 1."""
-SMALLEST_SIDE = 32
+SMALLEST_SIDE = 16
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:

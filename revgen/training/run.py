@@ -27,6 +27,7 @@ from revgen.training.snapshots import PREVIEWS, SAVE_MINUTES
 from revgen.training.trainer import TRAINER_KEYS
 
 DATA_KEYS = ("root", "cache", "size", "channels", "labels", "flip", "batch_size")
+MODEL_KEYS = ("widths", "components", "autoregressive", "objective")
 RUN_KEYS = ("minutes", "seed", "out", "resume", "init", "save_minutes", "previews")
 
 
@@ -47,6 +48,8 @@ def train(
     batch_size: int | None = None,
     widths: Sequence[int] = WIDTHS,
     components: int = COMPONENTS,
+    autoregressive: bool = True,
+    objective: str = "samples",
     lr: float = LEARNING_RATE,
     logger: str | dict[str, Any] = "tensorboard",
     save_minutes: float = SAVE_MINUTES,
@@ -66,7 +69,7 @@ def train(
         resume: A run to continue or extend. Arguments left at their defaults take the run's values.
         init: A model, or its run, to fine-tune.
         root, cache, size, channels, labels, flip, batch_size: As in `ImageDataModule`.
-        widths, components: As in `ImageModel.for_images`.
+        widths, components, autoregressive, objective: As in `ImageModel.for_images`.
         lr: The peak learning rate.
         logger: "wandb" adds Weights & Biases, as does {"kind": "wandb", "project": ...}.
         save_minutes: The longest time between checkpoints.
@@ -153,7 +156,7 @@ def _config(arguments: dict[str, Any], source: dict[str, Any]) -> dict[str, Any]
     logger = arguments["logger"]
     return {
         "data": source | {key: arguments[key] for key in DATA_KEYS if key in arguments},
-        "model": {"widths": arguments["widths"], "components": arguments["components"]},
+        "model": {key: arguments[key] for key in MODEL_KEYS if key in arguments},
         "optimizer": {"lr": arguments["lr"]},
         "trainer": arguments.get("trainer", {}),
         "logger": logger if isinstance(logger, dict) else {"kind": logger},

@@ -47,6 +47,9 @@ class Snapshots(Callback):
         self.stop, self.save_due, self.preview_due = 0, False, False
         self.monitor = Monitor()
 
+    def on_save_checkpoint(self, trainer: Trainer, module: Any, state: dict[str, Any]) -> None:
+        state["model"] = module.model.describe()
+
     def on_load_checkpoint(self, trainer: Trainer, module: Any, state: dict[str, Any]) -> None:
         self.state = state
         checkpoint.restore_counters(trainer, state)

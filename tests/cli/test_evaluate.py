@@ -183,3 +183,20 @@ def test_a_runs_data_that_have_changed_or_gone_are_refused(run):
     Path(NAME).unlink()
     with pytest.raises(SystemExit, match="no longer at"):
         evaluate(run)
+
+
+def test_a_label_scores_that_class_on_its_own_images():
+    images = random_images(9, SHAPE)
+    for i, image in enumerate(images):
+        folder = Path("photos", "train" if i < 4 else "val", "ab"[i % 2])
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image[0]).save(folder / f"{i}.png")
+    (model := random_model(SHAPE, classes=["b", "z"])).save("model")
+
+    scores = evaluate("model=model", "data.path=photos", "label=b", "features=none")
+    expected = float(model.bits_per_dim(images[[5, 7]], label="b").mean())
+    assert scores["bits_per_dim"]["bound"] == pytest.approx(expected, rel=1e-5)
+    assert expected != pytest.approx(float(model.bits_per_dim(images[[5, 7]]).mean()), rel=1e-4)
+    assert scores["memorisation"]["train"] == 2
+    with pytest.raises(SystemExit, match="no class 'z'"):
+        main(["evaluate", "model=model", "data.path=photos", "label=z"])

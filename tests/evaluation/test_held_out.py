@@ -52,8 +52,9 @@ def test_the_histogram_is_numpys_and_keeps_the_far_tails():
 @pytest.mark.parametrize("shape", [(1, 8, 8), (3, 5, 9), (3, 1, 1)])
 def test_the_groups_are_the_ladders(shape):
     ladder = random_model(shape).ladder
-    rungs = [(i, *rung.index[-3:]) for i, level in enumerate(ladder.levels) for rung in level.rungs]
-    assert list(groups(*shape)) == rungs
+    rungs = [(i, rung) for i, level in enumerate(ladder.levels) for rung in level.rungs]
+    heads = [(i, *head.index[-3:]) for i, rung in rungs for head in rung.heads]
+    assert list(groups(*shape)) == heads
 
 
 def test_independent_noise_shows_no_dependence():

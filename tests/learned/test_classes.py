@@ -24,6 +24,35 @@ def test_a_label_chooses_its_class_and_none_draws_from_all():
     assert light_share("dark") < 0.1 < 0.3 < light_share(None) < 0.7 < 0.9 < light_share("light")
 
 
+def test_class_guidance_moves_a_step_by_the_gap_to_the_null_class():
+    """A grey pixel is one group, so the two means do not depend on any drawn value."""
+    model = random_model((1, 1, 1), classes=["a", "b"], components=1).double()
+    x_next = torch.randn(5, 1, 1, 1, dtype=torch.float64)
+
+    def mean(**options):
+        return model.chain(guidance=1, **options)[1].decode(x_next, torch.zeros_like(x_next))
+
+    gap = mean(label="b") - mean()
+    assert gap.abs().min() > 1e-6
+    torch.testing.assert_close(mean(label="b", class_guidance=1.5), mean(label="b") + 1.5 * gap)
+
+
+def test_a_step_with_class_guidance_is_still_inverted_exactly():
+    model = random_model((3, 4, 5), classes=["a"]).double()
+    step, (x_next, z) = model.chain(label="a", class_guidance=2)[0], torch.randn(2, 3, 3, 4, 5)
+    u = step.decode(x_next.double(), z)
+    torch.testing.assert_close(step.encode(x_next.double(), u).float(), z)
+    assert levels_apart(model.sample(4, label="a", class_guidance=2), model.sample(4, label="a"))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"), [({}, "Name one with label"), ({"label": "a", "exact": True}, "exact")]
+)
+def test_class_guidance_needs_a_label_and_the_guided_chain(options, cause):
+    with pytest.raises(revgen.RevgenError, match=cause):
+        random_model((1, 4, 4), classes=["a"]).sample(1, class_guidance=1, **options)
+
+
 def test_new_classes_start_as_the_null_class_and_shared_ones_are_kept():
     old = random_model((1, 4, 4), classes=["a", "b"])
     new = old.with_classes(["b", "c"])

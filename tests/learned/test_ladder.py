@@ -5,7 +5,7 @@ from scipy import stats
 import revgen
 from revgen.core.diffusion import Schedule
 from revgen.learned import haar
-from revgen.learned.loss import draw_steps
+from revgen.learned.loss import OBJECTIVES, clipped_error, draw_steps
 from tests.models import random_images, random_model
 
 
@@ -71,11 +71,24 @@ def test_the_highest_level_drowns_the_widest_band(side):
     assert revgen.ImageModel.for_images(images, [4]).schedule.highest > 10 * widest
 
 
-def test_training_covers_every_step_of_the_chains_of_2_to_16_steps():
+def test_the_textbook_kernel_is_gaussian_with_independent_entries():
+    model = random_model((3, 3, 4), components=1, autoregressive=False).double()
+    step, (x_next, z) = model.chain(2)[0], torch.randn(2, 1, 3, 3, 4, dtype=torch.float64)
+    mean, unit = (haar.transform(step.decode(x_next, torch.full_like(z, c))) for c in (0, 1))
+    torch.testing.assert_close(haar.transform(step.decode(x_next, z)), mean + (unit - mean) * z)
+
+
+def test_only_overshooting_a_saturated_pixel_is_free():
+    mean, x_0 = torch.tensor([[1.5, 0.5, -1.5, -1.5, 1.5], [1, 1, -1, 1, 0.5]])
+    assert clipped_error(mean, x_0).tolist() == [0, -0.5, 0, -2.5, 1]
+
+
+@pytest.mark.parametrize(("objective", "most"), [("samples", 16), ("likelihood", 32)])
+def test_training_covers_every_step_of_every_chain_up_to_the_longest(objective, most):
     schedule = Schedule(0.1, 6, 150)
-    drawn = draw_steps(100_000, schedule, torch.Generator().manual_seed(0))
+    drawn = draw_steps(100_000, schedule, OBJECTIVES[objective], torch.Generator().manual_seed(0))
     pairs = torch.stack([drawn.s.flatten(), drawn.t.flatten()], 1).unique(dim=0)
-    for steps in range(2, 17):
+    for steps in range(2, most + 1):
         levels = torch.cat([torch.zeros(1), schedule(torch.arange(steps + 1) / steps)])
         for pair in levels.unfold(0, 2, 1):
             assert torch.isclose(pairs, pair, rtol=1e-4).all(1).any(), (steps, pair)

@@ -37,7 +37,7 @@ def test_a_seed_fixes_the_weights_whatever_the_validation():
     again = train(max_steps=6, out="b", val_check_interval=4, previews=2).state_dict()
     other = train(max_steps=6, out="c", seed=1).state_dict()
     assert all(torch.equal(first[name], again[name]) for name in first)
-    assert not torch.equal(first["ladder.tail.mix.weight"], other["ladder.tail.mix.weight"])
+    assert not torch.equal(first["ladder.tail.value.weight"], other["ladder.tail.value.weight"])
 
 
 def test_max_steps_counts_updates():

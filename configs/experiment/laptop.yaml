@@ -1,0 +1,7 @@
+# @package _global_
+# Your own images at 32 pixels, in half an hour on a CPU. Add data.path=FOLDER.
+minutes: 30
+data:
+  size: 32
+model:
+  widths: [64, 96, 128]
