@@ -28,6 +28,8 @@ from revgen.learned import haar, network
 BAND_FLOOR = 0.01
 """The least spread of a band, about one 8-bit level, so that constant bands divide safely."""
 PIXEL_FLOOR = 0.05
+LABEL_GAIN = 8
+"""Classes start out as the null class, and would take long to grow apart at the common rate."""
 LEAST_VARIANCE = 1e-12
 MOST_SURPRISE = 4
 """A value far from a narrow prediction would otherwise flood the decoder."""
@@ -92,7 +94,8 @@ class Ladder(nn.Module):
             float(torch.stack([level.std[0, -1, 0], level.std[0, 0, -1]]).max())
             for level in (self.levels[0], self.levels[max(0, len(self.levels) - 3)])
         )
-        return Schedule(max(fine / 3, spread / 30), max(2 * coarse, spread, fine), 25 * widest)
+        lowest = min(max(fine / 3, spread / 30), spread / 5.5)
+        return Schedule(lowest, max(2 * coarse, spread), 25 * widest)
 
     def encode(
         self, pyramid: list[Tensor], t: Tensor, tau: Tensor, label: Tensor | int
@@ -101,7 +104,7 @@ class Ladder(nn.Module):
         biases = self.embedding(t, tau)
         if self.labels is not None:
             row = F.pad(self.labels, (0, 0, 0, 1))[label]  # The null class, -1, adds nothing.
-            biases = biases + row.view(-1, 1, 1, row.shape[-1])
+            biases = biases + LABEL_GAIN * row.view(-1, 1, 1, row.shape[-1])
         skips: list[Tensor] = []
         each = zip(self.levels, pyramid, biases.split(self.widths, -1), strict=True)
         for level, noisy, bias in each:

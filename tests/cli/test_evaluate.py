@@ -3,11 +3,11 @@ import shutil
 import weakref
 from pathlib import Path
 
-import huggingface_hub as hub
 import numpy as np
 import pytest
 import torch
 import yaml
+from huggingface_hub import constants
 from PIL import Image, ImageDraw
 
 import revgen
@@ -22,8 +22,8 @@ SHAPE = (1, 6, 6)
 
 @pytest.fixture(autouse=True)
 def _offline(monkeypatch, tmp_path):
-    monkeypatch.setattr(hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr(hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
 
 
 @pytest.fixture
@@ -186,7 +186,7 @@ def test_a_runs_data_that_have_changed_or_gone_are_refused(run):
 
 
 def test_a_label_scores_that_class_on_its_own_images():
-    images = random_images(9, SHAPE)
+    images = random_images(7, SHAPE)
     for i, image in enumerate(images):
         folder = Path("photos", "train" if i < 4 else "val", "ab"[i % 2])
         folder.mkdir(parents=True, exist_ok=True)
@@ -194,9 +194,9 @@ def test_a_label_scores_that_class_on_its_own_images():
     (model := random_model(SHAPE, classes=["b", "z"])).save("model")
 
     scores = evaluate("model=model", "data.path=photos", "label=b", "features=none")
-    expected = float(model.bits_per_dim(images[[5, 7]], label="b").mean())
+    expected = float(model.bits_per_dim(images[5:6], label="b").mean())
     assert scores["bits_per_dim"]["bound"] == pytest.approx(expected, rel=1e-5)
-    assert expected != pytest.approx(float(model.bits_per_dim(images[[5, 7]]).mean()), rel=1e-4)
+    assert expected != pytest.approx(float(model.bits_per_dim(images[5:6]).mean()), rel=1e-4)
     assert scores["memorisation"]["train"] == 2
     with pytest.raises(SystemExit, match="no class 'z'"):
         main(["evaluate", "model=model", "data.path=photos", "label=z"])

@@ -4,12 +4,12 @@ import hashlib
 import socket
 from pathlib import Path
 
-import huggingface_hub as hub
 import numpy as np
 import pytest
 import safetensors.torch
 import timm
 import torch
+from huggingface_hub import constants
 from PIL import Image
 
 from revgen import RevgenError
@@ -21,9 +21,9 @@ CPU = torch.device("cpu")
 
 @pytest.fixture(autouse=True)
 def _empty_cache(monkeypatch, tmp_path):
-    monkeypatch.setattr(hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr(hub.constants, "HF_HUB_OFFLINE", True)
-    monkeypatch.setattr(hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
     monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
 
 
@@ -53,7 +53,7 @@ def test_a_hub_that_never_answers_is_given_up(monkeypatch):
         url = f"http://127.0.0.1:{server.getsockname()[1]}"
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setattr(hub, "hf_hub_url", lambda *_: url)
-        monkeypatch.setattr(hub.constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(features, "PATIENCE", 0.1)
         with pytest.raises(features.UnavailableError, match="Timeout"):
             features.load("dinov2", (3, 8, 8), CPU)

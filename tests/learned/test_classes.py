@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch import Trainer
+from torch.utils.data import DataLoader, TensorDataset
 
 import revgen
 from tests.models import levels_apart, random_model
@@ -12,11 +14,10 @@ def test_a_label_chooses_its_class_and_none_draws_from_all():
     labels = torch.arange(64) % 2
     images = (50 + 150 * labels.view(-1, 1, 1, 1) + torch.randint(9, (64, 1, 4, 4))).byte()
     model = revgen.ImageModel.for_images(images, [16], classes=["dark", "light"])
-    optimizer, generator = torch.optim.Adam(model.parameters(), 5e-3), torch.Generator()
-    for _ in range(200):
-        optimizer.zero_grad()
-        model.loss(images, generator, labels).backward()
-        optimizer.step()
+    module = revgen.ReversalModule(model)
+    batches = DataLoader(TensorDataset(images, labels), batch_size=64, shuffle=True)
+    Trainer(max_steps=200, accelerator="cpu", barebones=True).fit(module, batches)
+    model = module.average
 
     def light_share(label):
         return (model.sample(200, label=label).float().mean((1, 2, 3)) > 128).float().mean()

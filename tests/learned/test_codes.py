@@ -54,9 +54,8 @@ def test_the_bound_stays_above_a_known_entropy_and_nears_it_with_training():
         return bits.mean() - entropy
 
     untrained = gap(revgen.ImageModel.for_images(draw(1000), [16]))
-    trained = gap(
-        revgen.train(draw(50_000), widths=[32], batch_size=512, max_steps=1000, previews=0)
-    )
+    network = {"widths": [32], "components": 3}  # The sum of the two pixels has three modes.
+    trained = gap(revgen.train(draw(50_000), **network, batch_size=512, max_steps=1000, previews=0))
     assert trained < 0.15 < 0.5 < untrained
 
 
