@@ -31,8 +31,6 @@ PIXEL_FLOOR = 0.05
 LABEL_GAIN = 8
 """Classes start out as the null class, and would take long to grow apart at the common rate."""
 LEAST_VARIANCE = 1e-12
-MOST_SURPRISE = 4
-"""A value far from a narrow prediction would otherwise flood the decoder."""
 
 
 class Ladder(nn.Module):
@@ -281,7 +279,9 @@ class LadderStep(HaarConditioner):
                 estimate, surprise, rest = self._update(prediction, (yield at, prediction))
                 known[at] = torch.stack([estimate, rest])
                 loudness = network.loudness(estimate, self.tau + BAND_FLOOR)
-                features = torch.stack([estimate / level.std[at], surprise, loudness])
+                features = torch.stack(
+                    [network.bounded(estimate / level.std[at]), surprise, loudness]
+                )
                 head.crop(seen[:, head.colours]).copy_(features)
             h = rung(h, seen := seen.flatten(0, 1))
             if to_weak is not None:
@@ -307,5 +307,5 @@ class LadderStep(HaarConditioner):
         gap = (p.noisy - u / self.slope - mean) / (variance + self.tau**2)
         if not self.ladder.autoregressive:
             gap = torch.zeros_like(gap)
-        surprise = (variance.sqrt() * gap).clamp(-MOST_SURPRISE, MOST_SURPRISE)
+        surprise = network.bounded(variance.sqrt() * gap)
         return mean.addcmul(variance, gap), surprise, self.tau * gap

@@ -13,6 +13,7 @@ from revgen.learned import haar
 
 EMBEDDING = 64
 FREQUENCIES = 8
+REACH = 4
 SEEN = 3
 """How many features describe each value that the decoder takes in."""
 
@@ -98,6 +99,11 @@ def unstack_bands(out: Tensor, size: tuple[int, int]) -> Tensor:
     """4 C planes as a level (N, C, h, w), in the order of `stack_bands`."""
     level = out.unflatten(0, (-1, 2, 2)).permute(3, 0, 1, 4, 2, 5).flatten(4).flatten(2, 3)
     return level[..., : size[0], : size[1]]
+
+
+def bounded(features: Tensor) -> Tensor:
+    """Inputs within REACH. Without this, one rare draw can widen the next, and so on for ever."""
+    return features.clamp(-REACH, REACH)
 
 
 def loudness(x: Tensor, noise: Tensor) -> Tensor:
@@ -229,12 +235,12 @@ class Level(nn.Module):
 
     def encode(self, noisy: Tensor, t: Tensor, bias: Tensor, finer: Tensor | None) -> Tensor:
         """The encoder's features, from this level of the noisy image and the finer features."""
-        both = torch.cat([noisy * (self.std**2 + t**2).rsqrt(), loudness(noisy, t)], 1)
+        both = torch.cat([bounded(noisy * (self.std**2 + t**2).rsqrt()), loudness(noisy, t)], 1)
         h = self.read(stack_bands(both))
         h = h + (self.position + bias).to(h.dtype)
         return self.encoder(h if finer is None else h + self.down(fold(finer)))
 
     def read_low(self, estimate: Tensor, rest: Tensor) -> Tensor:
         """Features of what the coarser levels have drawn."""
-        both = torch.cat([estimate / self.std[:, :1, :1], rest], 1)
+        both = bounded(torch.cat([estimate / self.std[:, :1, :1], rest], 1))
         return self.low(both.permute(0, 2, 3, 1).contiguous())

@@ -52,7 +52,7 @@ def test_a_hub_that_never_answers_is_given_up(monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as server:
         url = f"http://127.0.0.1:{server.getsockname()[1]}"
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(hub, "hf_hub_url", lambda *_: url)
+        monkeypatch.setattr("huggingface_hub.hf_hub_url", lambda *_: url)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(features, "PATIENCE", 0.1)
         with pytest.raises(features.UnavailableError, match="Timeout"):

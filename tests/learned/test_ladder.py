@@ -4,7 +4,7 @@ from scipy import stats
 
 import revgen
 from revgen.core.diffusion import Schedule
-from revgen.learned import haar
+from revgen.learned import haar, network
 from revgen.learned.loss import OBJECTIVES, clipped_error, draw_steps
 from tests.models import random_images, random_model
 
@@ -76,6 +76,15 @@ def test_the_textbook_kernel_is_gaussian_with_independent_entries():
     step, (x_next, z) = model.chain(2)[0], torch.randn(2, 1, 3, 3, 4, dtype=torch.float64)
     mean, unit = (haar.transform(step.decode(x_next, torch.full_like(z, c))) for c in (0, 1))
     torch.testing.assert_close(haar.transform(step.decode(x_next, z)), mean + (unit - mean) * z)
+
+
+def test_one_wild_draw_cannot_widen_all_the_later_ones(monkeypatch):
+    step = random_model((3, 16, 16)).chain(guidance=1)[-1]
+    x_next, z = torch.randn(2, 8, 3, 16, 16)
+    z[:, :, 0, 0] = 30
+    assert step.back(x_next, z).abs().max() < 20
+    monkeypatch.setattr(network, "REACH", float("inf"))
+    assert not step.back(x_next, z).abs().max() < 200
 
 
 def test_only_overshooting_a_saturated_pixel_is_free():
