@@ -34,15 +34,16 @@ def targets(floor: Row, rows: list[Row]) -> str:
         return [row for row in rows if row["name"] == name and passes in (None, row["passes"])]
 
     four, two = some("revgen", 4), some("revgen", 2)
-    # The guided denoiser may use every setting up to the first that is slower than revgen.
+    # It may use every number of passes up to the first that is slower than revgen, guided or not.
     guided = some("guided denoiser")
     allowed = 1 + sum(row["rate"] > ours["rate"] for row in guided for ours in four)
+    in_time = [row for one in guided[:allowed] for row in (one, *some("denoiser", one["passes"]))]
     contests = [
         ("diffusers at 4 passes", four, some("diffusers", 4), 0.25),
         ("diffusers at its best", four, some("diffusers"), "0.5, 20 times as fast"),
         ("the denoiser at 4 passes", four, some("denoiser", 4), 0.5),
         ("the denoiser at its best", four, some("denoiser"), 1),
-        ("the guided denoiser, in as much time", four, guided[:allowed], 1),
+        ("the denoiser, guided or not, in as much time", four, in_time, 1),
         ("the denoiser at 4 passes, with 2 of revgen's", two, some("denoiser", 4), 1),
     ]
     lines = [f"| Against | Target | {' | '.join(NETWORKS)} |", "|---|---|---|---|"]
