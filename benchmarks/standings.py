@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from benchmarks.judge import NETWORKS
 
@@ -69,8 +70,11 @@ def plot(floor: Row, rows: list[Row], path: Path) -> None:
         axes.axhline(floor[network]["frechet"], color="grey", linestyle=":", label=floor["name"])
         axes.set(xscale="log", xlabel="Milliseconds an image (numbers are passes)")
         axes.set(ylabel=f"Frechet distance in {network}", ylim=(0, None))
-        axes.xaxis.set_major_formatter("{x:g}")
-    axes.legend(fontsize=8)
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axes.xaxis.set(major_formatter="{x:g}", minor_formatter="")
+    figure.legend(
+        *axes.get_legend_handles_labels(), loc="outside upper center", ncols=6, fontsize=8
+    )
     figure.savefig(path, dpi=110)
 
 
