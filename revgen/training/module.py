@@ -137,7 +137,7 @@ class ReversalModule(LightningModule):
             int(key.generate_state(1, np.uint64)[0])
         )
         labelled = isinstance(batch, list | tuple) and len(batch) > 1
-        labels = batch[1] if labelled and getattr(model, "classes", ()) else None
+        labels = batch[1] if labelled and getattr(model, "classes", None) else None
         return model.loss(_examples(batch), generator, labels)
 
 
