@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from revgen.learned import haar, network
-from revgen.learned.ladder import FirstState, wiener_error
+from revgen.learned.ladder import FirstState, corrected_wiener, wiener_error
 from revgen.learned.loss import WEAK_WEIGHT, clipped_error, stratified
 from revgen.learned.model import ImageModel
 from revgen.learned.pixels import as_bytes
@@ -55,9 +55,9 @@ class Denoiser(nn.Module):
             out = torch.cat([network.planes(head, h), network.planes(weak_head, skip.detach())])
             shift, log_spread, weak = network.unstack_bands(out.to(x), level.size).chunk(3, 1)
             odds = 2 * (level.std / t).log()
-            gain = odds.add(log_spread, alpha=2).clamp(min=-50).sigmoid()
+            _, mean = corrected_wiener(noisy, t, odds, log_spread, shift)
             weak = odds.sigmoid() * noisy + wiener_error(level.std, t) * weak
-            both = torch.stack([gain * noisy + t * gain.sqrt() * shift, weak])
+            both = torch.stack([mean, weak])
             if low is not None:
                 both[..., : level.grid[0], : level.grid[1]] = low
             low = haar.merge(both)

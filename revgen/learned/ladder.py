@@ -155,6 +155,18 @@ def wiener_error(std: Tensor, level: Tensor) -> Tensor:
     return std * level * (std**2 + level**2).rsqrt()
 
 
+def corrected_wiener(
+    noisy: Tensor, t: Tensor, odds: Tensor, log_spread: Tensor, correction: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The error of a Wiener filter, and its estimate plus `correction` times that error.
+
+    `odds` is the log of the band's variance over t^2, and `log_spread` widens the band locally.
+    """
+    gain = odds.add(log_spread, alpha=2).clamp(min=-50).sigmoid()
+    unit = t * gain.sqrt()
+    return unit, (gain * noisy).addcmul(unit, correction)
+
+
 class HaarConditioner(Conditioner):
     """A conditioner whose entries are the Haar coefficients of images (N, C, H, W)."""
 
@@ -212,6 +224,8 @@ class LadderStep(HaarConditioner):
         self.s, self.t = zero + diffusion.s, zero + diffusion.t
         self.slope = (self.t**2 - self.s**2).sqrt() / self.t**2
         self.tau = self.s / (self.slope * self.t)
+        # The level of the last state that the network sees, and so of its mean of x_0.
+        self.seen_level = self.s if ladder.autoregressive else self.t
 
     def groups(self, x_next: Tensor) -> Groups[Law, Any]:
         own = self.climb(x_next)
@@ -257,8 +271,9 @@ class LadderStep(HaarConditioner):
                 h = skip + network.unfold(level.up(h), level.grid)
             h = yield from self._climb_level(level, noisy, skip, h, known)
 
-        noise = self.s if ladder.autoregressive else t
-        return lambda rows=slice(None): ladder.finish(h[rows], known[0, rows], noise[rows])
+        return lambda rows=slice(None): ladder.finish(
+            h[rows], known[0, rows], self.seen_level[rows]
+        )
 
     def _climb_level(
         self, level: network.Level, noisy: Tensor, skip: Tensor, h: Tensor, known: Tensor
@@ -291,15 +306,13 @@ class LadderStep(HaarConditioner):
     def _predict(
         self, out: Tensor, odds: Tensor, noisy: Tensor, luma_surprise: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """A head corrects a Wiener filter whose spread it sets, in units of that filter's error."""
+        """The `shape`, `unit` and `mean` of a prediction, from a head's outputs."""
         count = 3 * self.ladder.components
         shape, rest = out.split([count, len(out) - count])
         correction, log_spread, *follows = rest.unbind()
         if luma_surprise is not None:
             correction = correction.addcmul(follows[0], luma_surprise)
-        gain = odds.add(log_spread, alpha=2).clamp(min=-50).sigmoid()
-        unit = self.t * gain.sqrt()
-        return shape, unit, (gain * noisy).addcmul(unit, correction)
+        return shape, *corrected_wiener(noisy, self.t, odds, log_spread, correction)
 
     def _update(self, p: Prediction, u: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The linear estimate of x_0 from y; its move, in prior spreads; (y - estimate) / tau."""

@@ -115,8 +115,9 @@ def ladder_loss(
 
     first = int(len(x_0) * objective.to_image_share)
     rows = slice(first, first + math.ceil(len(x_0) * FINISH_SHARE))
-    noise = (s if ladder.autoregressive else step.t)[rows]
-    weight = (wiener_error(ladder.spread, noise) ** -2).masked_fill(to_image[rows], 0)
+    weight = (wiener_error(ladder.spread, step.seen_level[rows]) ** -2).masked_fill(
+        to_image[rows], 0
+    )
     finish = weight * clipped_error(mean_of_x_0(rows), x_0[rows]) ** 2 / 2
     return loss.mean() + finish.sum() / x_0.numel()
 
