@@ -16,17 +16,19 @@ from typing import Any
 import torch
 
 import revgen
-from benchmarks import photographs, standings
+from benchmarks import colour, standings
 from benchmarks.contenders import CONTENDERS
 from benchmarks.judge import Judge
+from revgen.output import whole_file
 
 
 def source_of(options: argparse.Namespace) -> dict[str, Any]:
-    """The arguments of a data module. Crops of the photographs are written as a folder."""
-    if options.data != "photographs":
+    """The arguments of a data module. The colour sets are written as folders."""
+    if options.data not in colour.SETS:
         return {"data": options.data, "root": options.root, "size": options.size}
-    if not (folder := options.out / "crops").exists():
-        photographs.write(folder, options.size or 32)
+    if not (folder := options.out / "images").exists():
+        with whole_file(folder) as scratch:
+            colour.SETS[options.data](scratch, options.size or 32)
     return {"data": folder}
 
 
@@ -34,7 +36,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("data", help="photographs, a named set, a folder or a .npy file")
+    parser.add_argument("data", help="photographs, icons, a named set, a folder or a .npy file")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--root", help="a copy on disk of the named set")
     parser.add_argument("--size", type=int)
@@ -44,7 +46,7 @@ def main() -> None:
     parser.add_argument("--passes", nargs="+", type=int, help="score only these")
     options = parser.parse_args()
     torch.set_num_threads(1)
-    options.out.mkdir(parents=True, exist_ok=True)
+    (options.out / "scores").mkdir(parents=True, exist_ok=True)
 
     terms = json.dumps([options.data, options.size, options.minutes, options.samples])
     if (record := options.out / "terms.json").exists() and record.read_text() != terms:

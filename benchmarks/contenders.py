@@ -53,7 +53,7 @@ def denoiser(source: dict[str, Any], minutes: float, folder: Path) -> list[Famil
 
     data = revgen.ImageDataModule(**source, labels=False)
     model = _trained(revgen.ReversalModule(Denoiser(data.new_model())), data, minutes, folder)
-    options = {"solver": tuple(SOLVERS), "top": (2, 1, 4, 0.5), "bottom": (1, 2, 0.5)}
+    options = {"solver": tuple(SOLVERS), "top": (4, 2, 8, 1), "bottom": (1, 2, 0.5)}
     return [
         Family("denoiser", model.sample, (4, 8, 16), options),
         Family(
@@ -77,7 +77,7 @@ def peer(source: dict[str, Any], minutes: float, folder: Path) -> list[Family]:
     data = revgen.ImageDataModule(**source, labels=False, batch_size=batch_size)
     module = WithAdam(unet.UNet(data.images.train.shape[1:]), unet.LEARNING_RATE)
     model = _trained(module, data, minutes, folder)
-    return [Family("diffusers", model.sample, (4, 10, 20), {"solver": tuple(unet.SOLVERS)})]
+    return [Family("diffusers", model.sample, (4, 10, 20), unet.OPTIONS)]
 
 
 CONTENDERS = {"revgen": ours, "denoiser": denoiser, "diffusers": peer}

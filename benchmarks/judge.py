@@ -1,7 +1,6 @@
 """Scores of samples against held-out images, by the code of `revgen evaluate`."""
 
 import functools
-import json
 import math
 import time
 from pathlib import Path
@@ -28,23 +27,29 @@ SEARCHED = 256
 
 
 class Judge:
-    """Holds the real images' features, which it keeps in `folder`."""
+    """Holds features of held-out images and of two sets of training images, kept in `folder`."""
 
     def __init__(self, images: ImageSet, samples: int, folder: Path) -> None:
-        self.images, self.folder, self.device = images, folder, choose_device()
+        self.images, self.device = images, choose_device()
         self.shape = images.train.shape[1:]
         self.batch_size = max(1, BATCH_PIXELS[self.device.type] // math.prod(self.shape[1:]))
-        self.n = min(samples, len(images.val), len(images.train))
+        self.n = min(samples, len(images.val), len(images.train) // 2)
         sides = {"resnet18": self.shape[1], "dinov2": PATCH * math.ceil(self.shape[1] / PATCH)}
         self.networks = {
             name: features.from_hub(name, max(least, sides[name]), self.device)
             for name, least in NETWORKS.items()
         }
-        (folder / "scores").mkdir(exist_ok=True)
+        order = np.random.default_rng(0).permutation
+        train, val = order(len(images.train)), order(len(images.val))
+        rows = {"train": train[-self.n :], "floor": train[: self.n], "val": val[: self.n]}
+        self.rows = {part: np.sort(chosen) for part, chosen in rows.items()}
+        if not (path := folder / "features.pt").exists():
+            torch.save({part: self._features(self._images(part)) for part in rows}, path)
+        self.real = torch.load(path, weights_only=True)
 
     def best_of(self, family: Family, passes: int, path: Path) -> dict[str, Any]:
         """Tune one option after another, then score the best setting and save a grid of it."""
-        target = self._real("train")[1]["resnet18"]
+        target = self.real["train"]["resnet18"]
 
         @functools.cache
         def trial(**options: Any) -> float:
@@ -65,13 +70,14 @@ class Judge:
 
     def floor(self) -> dict[str, Any]:
         """The scores of training images, which are those of a perfect model."""
-        if not (path := self.folder / "floor.json").exists():
-            path.write_text(json.dumps(self._score(*self._real("train"), copies=False)))
-        return {"name": "training images"} | json.loads(path.read_text())
+        samples = self._images("floor")
+        return {"name": "training images"} | self._score(samples, self.real["floor"], copies=False)
 
     def _score(self, samples: Tensor, found: dict[str, Tensor], copies: bool) -> dict[str, Any]:
-        held_out, (real, known) = self._real("val")[1], self._real("train")
+        held_out, known, real = self.real["val"], self.real["train"], self._images("train")
         scores: dict[str, Any] = {key: quality.compare(found[key], held_out[key]) for key in found}
+        for key in found:
+            scores[key]["to_training"] = quality.compare(found[key], known[key])["frechet"]
         means = [images.double().mean((0, 2, 3)) for images in (samples, real)]
         scores["mean_gap"] = float((means[0] - means[1]).abs().max())
         if copies:
@@ -79,7 +85,7 @@ class Judge:
             scores["copies"] = float((ratios.ratios < memorisation.COPY).float().mean())
         if copies and self.images.classes:
             # A sample takes the class of the training image whose features are nearest.
-            labels = torch.tensor(self.images.train_labels[self._rows("train")])
+            labels = torch.tensor(self.images.train_labels[self.rows["train"]])
             guessed = labels[torch.cdist(found["dinov2"], known["dinov2"]).argmin(1)]
             counts = [(x + 1).bincount(minlength=int(labels.max()) + 2) for x in (guessed, labels)]
             scores["class_gap"] = float((counts[0] - counts[1]).abs().sum() / (2 * self.n))
@@ -93,12 +99,6 @@ class Judge:
     def _features(self, images: Tensor, names: Any = NETWORKS) -> dict[str, Tensor]:
         return {name: self.networks[name].features([images], len(images)) for name in names}
 
-    def _rows(self, split: str) -> np.ndarray:
-        count = len(getattr(self.images, split))
-        return np.sort(np.random.default_rng(0).choice(count, self.n, replace=False))
-
-    def _real(self, split: str) -> tuple[Tensor, dict[str, Tensor]]:
-        images = torch.tensor(getattr(self.images, split)[self._rows(split)])
-        if not (path := self.folder / f"{split} features.pt").exists():
-            torch.save(self._features(images), path)
-        return images, torch.load(path, weights_only=True)
+    def _images(self, part: str) -> Tensor:
+        split = self.images.val if part == "val" else self.images.train
+        return torch.tensor(split[self.rows[part]])

@@ -15,13 +15,14 @@ COLOURS = {"revgen": "C3", "denoiser": "C0", "diffusers": "C2"}
 def table(rows: list[Row]) -> str:
     """Markdown. Each network's cell has the Frechet distance, then precision and recall."""
     titles = ["Generator", "Passes", "Images a second", *NETWORKS]
-    lines = [[*titles, "Mean off by", "Classes off by", "Copies", "Tuned to"]]
+    lines = [[*titles, "To training images", "Mean off by", "Classes off by", "Copies", "Tuned to"]]
     lines.append(["---"] * len(lines[0]))
     for row in rows:
         cells = [row["name"], _cell(row, "passes", "d"), _cell(row, "rate", ".0f")]
         cells += [
             "{frechet:.1f} ({precision:.2f}, {recall:.2f})".format(**row[n]) for n in NETWORKS
         ]
+        cells.append(", ".join(f"{row[n]['to_training']:.0f}" for n in NETWORKS))
         cells += [_cell(row, "mean_gap", ".1f"), _cell(row, "class_gap", ".0%")]
         tuned = ", ".join(f"{key} {value}" for key, value in row.get("options", {}).items())
         lines.append([*cells, _cell(row, "copies", ".1%"), tuned])

@@ -1,8 +1,7 @@
 """The peer: diffusers' UNet2DModel, with its solvers.
 
 It predicts v on the cosine schedule, and its solvers clip each estimate of the image. Time steps
-are trailing, or for the solvers that take a list of them also EDM's, between ends that suit few
-passes.
+are trailing, or for the solvers that take a list of them also EDM's, from `top` to `bottom`.
 """
 
 import functools
@@ -28,13 +27,16 @@ PROCESS = {
 CLIP = {"thresholding": True, "sample_max_value": 1.0}
 DPM = functools.partial(diffusers.DPMSolverMultistepScheduler, **CLIP)
 SOLVERS = {
-    "DDIM": diffusers.DDIMScheduler,
     "DPM-Solver++": DPM,
     "SDE-DPM-Solver++": functools.partial(DPM, algorithm_type="sde-dpmsolver++"),
     "UniPC": functools.partial(diffusers.UniPCMultistepScheduler, **CLIP),
+    "DDIM": diffusers.DDIMScheduler,
 }
-SOLVERS |= {f"{name}, EDM levels": SOLVERS[name] for name in SOLVERS if "DPM" in name}
-EDM_ENDS = (8.0, 0.12)
+OPTIONS = {
+    "top": (8, 25, 80, "trailing"),
+    "solver": tuple(SOLVERS),
+    "bottom": (0.12, 0.04),
+}
 
 
 class UNet(nn.Module):
@@ -65,11 +67,11 @@ class UNet(nn.Module):
         return F.mse_loss(predicted, self.process.get_velocity(x_0, noise, times))
 
     @torch.inference_mode()
-    def sample(self, n: int, steps: int, solver: str) -> Tensor:
+    def sample(self, n: int, steps: int, solver: str, top: float | str, bottom: float) -> Tensor:
         scheduler = SOLVERS[solver](**PROCESS)
-        if solver.endswith("EDM levels"):
+        if "DPM" in solver and top != "trailing":
             levels = (1 / scheduler.alphas_cumprod - 1).sqrt()
-            times = torch.searchsorted(levels, edm_levels(*EDM_ENDS, steps)).tolist()
+            times = torch.searchsorted(levels, edm_levels(top, bottom, steps)).tolist()
             scheduler.set_timesteps(timesteps=times, device=self.network.device)
         else:
             scheduler.set_timesteps(steps, self.network.device)
