@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 import revgen
 from revgen.core.devices import choose_device, has_fast_bfloat16
+from revgen.learned.architecture import widths_for
 
 
 class Family(NamedTuple):
@@ -52,7 +53,8 @@ def denoiser(source: dict[str, Any], minutes: float, folder: Path) -> list[Famil
     from benchmarks.denoiser import SOLVERS, Denoiser
 
     data = revgen.ImageDataModule(**source, labels=False)
-    model = _trained(revgen.ReversalModule(Denoiser(data.new_model())), data, minutes, folder)
+    untrained = Denoiser(data.new_model(widths=widths_for(minutes, choose_device().type)))
+    model = _trained(revgen.ReversalModule(untrained), data, minutes, folder)
     options = {"solver": tuple(SOLVERS), "top": (4, 2, 8, 1), "bottom": (1, 2, 0.5)}
     return [
         Family("denoiser", model.sample, (4, 8, 16), options),

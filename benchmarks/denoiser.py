@@ -1,8 +1,8 @@
 """The strongest baseline: revgen's own layers as an EDM denoiser, with its usual solvers.
 
 It keeps what helps the ladder and does not need a sampled value: the gated blocks, a Wiener filter
-with a learned spread in each band, the clipped error, and the weak head for guidance. It skips the
-mixtures and their inverse, so a pass is cheaper.
+towards the smooth image, the features of saturated pixels, the clipped error, and the weak head for
+guidance. It skips the mixtures and their inverse, so a pass is cheaper.
 """
 
 import itertools
@@ -37,13 +37,13 @@ class Denoiser(nn.Module):
         outputs = 4 * self.shape[0]
         self.heads, self.weak_heads = (
             nn.ModuleList(network.zero_linear(w, k * outputs) for w in self.ladder.widths)
-            for k in (2, 1)
+            for k in (3, 1)
         )
 
     def forward(self, x: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
         """The mean of x_0 given x = x_0 + t n, and the weak head's."""
-        ladder, pyramid = self.ladder, haar.pyramid(x - self.ladder.centre)
-        skips = ladder.encode(pyramid, t, t, -1)
+        ladder = self.ladder
+        pyramid, skips = ladder.encode(x, t, t, -1)
         h, low = skips[-1], None
         parts = zip(ladder.levels, pyramid, skips, self.heads, self.weak_heads, strict=True)
         for level, noisy, skip, head, weak_head in reversed(list(parts)):
@@ -53,10 +53,11 @@ class Denoiser(nn.Module):
             for rung in level.rungs:
                 h = rung.block(h)
             out = torch.cat([network.planes(head, h), network.planes(weak_head, skip.detach())])
-            shift, log_spread, weak = network.unstack_bands(out.to(x), level.size).chunk(3, 1)
+            *outputs, weak = network.unstack_bands(out.to(x), level.size).chunk(4, 1)
             odds = 2 * (level.std / t).log()
-            _, mean = corrected_wiener(noisy, t, odds, log_spread, shift)
-            weak = odds.sigmoid() * noisy + wiener_error(level.std, t) * weak
+            smooth = 0 * noisy if low is None else haar.smooth(low[0].detach(), level.constant)
+            _, mean = corrected_wiener(noisy, t, odds, smooth, outputs)
+            weak = smooth.lerp(noisy, odds.sigmoid()) + wiener_error(level.std, t) * weak
             both = torch.stack([mean, weak])
             if low is not None:
                 both[..., : level.grid[0], : level.grid[1]] = low

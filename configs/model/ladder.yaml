@@ -1,4 +1,4 @@
-widths: [48, 80, 96] # at each level, finest first; the last one repeats
+widths: null # at each level, finest first, such as [48, 80, 96]; by default they follow the time
 components: 2 # Gaussians in each mixture
 autoregressive: true # each group of entries sees the earlier groups
 objective: samples # or likelihood

@@ -43,6 +43,18 @@ def merge(level: Tensor) -> Tensor:
     return _merge_columns(_merge_columns(level.mT).mT)
 
 
+def smooth(low: Tensor, constant: Tensor) -> Tensor:
+    """The level that has this low band, if the image is a plane around each of its entries.
+
+    `constant` is the same level of an image of ones. It weighs the unpaired rows and columns.
+    """
+    x = low / constant[: low.shape[-2], : low.shape[-1]]
+    for _ in range(2):
+        change = torch.gradient(x, dim=-1)[0] / 4 if x.shape[-1] > 1 else 0
+        x = torch.stack([x - change, x + change], -1).flatten(-2).mT
+    return split(x[..., : constant.shape[0], : constant.shape[1]] * merge(constant))
+
+
 def pyramid(images: Tensor) -> list[Tensor]:
     """Every level of images (..., C, H, W), finest first, each with its own low band."""
     levels = [_to_luma_chroma(images)]

@@ -57,8 +57,8 @@ class Ladder(nn.Module):
         autoregressive: bool,
     ) -> None:
         super().__init__()
-        channels, sizes = shape[0], haar.sizes(*shape[1:])
-        each = [widths[min(i, len(widths) - 1)] for i in range(len(sizes))]
+        channels, constants = shape[0], haar.pyramid(torch.ones(1, *shape[1:]))
+        each = [widths[min(i, len(widths) - 1)] for i in range(len(constants))]
         neighbours = zip([None, *each[:-1]], each, [*each[1:], None], strict=True)
         self.widths, self.components, self.autoregressive = each, components, autoregressive
         self.register_buffer("centre", torch.zeros(channels, 1, 1))
@@ -68,11 +68,12 @@ class Ladder(nn.Module):
         self.levels = cast(
             list[network.Level],
             nn.ModuleList(
-                network.Level(channels, size, trio, components)
-                for size, trio in zip(sizes, neighbours, strict=True)
+                network.Level(channels, constant[0].contiguous(), trio, components)
+                for constant, trio in zip(constants, neighbours, strict=True)
             ),
         )
         self.labels = nn.Parameter(torch.zeros(classes, sum(each))) if classes else None
+        self.saturation = nn.Linear(8 * channels, each[0], bias=False)
         self.tail = network.Block(each[0], self.levels[0].grid)
         self.tail_head = network.zero_linear(each[0], 4 * channels)
 
@@ -92,22 +93,23 @@ class Ladder(nn.Module):
             float(torch.stack([level.std[0, -1, 0], level.std[0, 0, -1]]).max())
             for level in (self.levels[0], self.levels[max(0, len(self.levels) - 3)])
         )
-        lowest = min(max(fine / 3, spread / 30), spread / 5.5)
+        lowest = min(max(fine / 2, spread / 30), spread / 5.5)
         return Schedule(lowest, max(2 * coarse, spread), 25 * widest)
 
     def encode(
-        self, pyramid: list[Tensor], t: Tensor, tau: Tensor, label: Tensor | int
-    ) -> list[Tensor]:
-        """The encoder's features at each level, finest first."""
-        biases = self.embedding(t, tau)
+        self, x: Tensor, t: Tensor, tau: Tensor, label: Tensor | int
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """The Haar levels of x = x_0 + t n, finest first, and the encoder's features at each."""
+        pyramid, biases = haar.pyramid(x - self.centre), self.embedding(t, tau)
         if self.labels is not None:
             row = F.pad(self.labels, (0, 0, 0, 1))[label]  # The null class, -1, adds nothing.
             biases = biases + LABEL_GAIN * row.view(-1, 1, 1, row.shape[-1])
         skips: list[Tensor] = []
-        each = zip(self.levels, pyramid, biases.split(self.widths, -1), strict=True)
-        for level, noisy, bias in each:
+        finest, *coarser = biases.split(self.widths, -1)
+        finest = finest + self.saturation(network.saturation(x, t))
+        for level, noisy, bias in zip(self.levels, pyramid, [finest, *coarser], strict=True):
             skips.append(level.encode(noisy, t, bias, skips[-1] if skips else None))
-        return skips
+        return pyramid, skips
 
     def finish(self, h: Tensor, estimate: Tensor, noise: Tensor) -> Tensor:
         """The mean of the image, from the decoder's last features and its finest level."""
@@ -143,9 +145,8 @@ class Prediction:
         offset = self.unit * (offset - (log_weight.exp() * offset).sum(0))
         return log_weight, offset, (self.unit * log_scale.clamp(-8, 3).exp()) ** 2
 
-    @torch.no_grad()
     def variance(self) -> Tensor:
-        """The whole mixture's, without gradients. For those, read `components` before this."""
+        """The whole mixture's."""
         log_weight, offset, variance = self.components
         return (log_weight.exp() * variance.addcmul(offset, offset)).sum(0) + LEAST_VARIANCE
 
@@ -156,15 +157,18 @@ def wiener_error(std: Tensor, level: Tensor) -> Tensor:
 
 
 def corrected_wiener(
-    noisy: Tensor, t: Tensor, odds: Tensor, log_spread: Tensor, correction: Tensor
+    noisy: Tensor, t: Tensor, odds: Tensor, smooth: Tensor, outputs: Sequence[Tensor]
 ) -> tuple[Tensor, Tensor]:
-    """The error of a Wiener filter, and its estimate plus `correction` times that error.
+    """The error of a Wiener filter, and its estimate plus a multiple of that error.
 
-    `odds` is the log of the band's variance over t^2, and `log_spread` widens the band locally.
+    The filter shrinks towards `smooth`, what the coarser levels imply, so that a flat region shows
+    no Haar blocks. `odds` is the log of the band's variance over t^2. The network's `outputs` are
+    that multiple, the log of a local factor on the band's spread, and what to add of `smooth`.
     """
+    correction, log_spread, more_smooth = outputs
     gain = odds.add(log_spread, alpha=2).clamp(min=-50).sigmoid()
     unit = t * gain.sqrt()
-    return unit, (gain * noisy).addcmul(unit, correction)
+    return unit, smooth.addcmul(smooth, more_smooth).lerp(noisy, gain).addcmul(unit, correction)
 
 
 class HaarConditioner(Conditioner):
@@ -258,8 +262,7 @@ class LadderStep(HaarConditioner):
             A function that gives the mean of x_0 given x, for all images or a slice of them.
         """
         ladder, t = self.ladder, self.t
-        pyramid = haar.pyramid(x_next * (1 + t**2).sqrt() - ladder.centre)
-        skips = ladder.encode(pyramid, t, self.tau, self.label)
+        pyramid, skips = ladder.encode(x_next * (1 + t**2).sqrt(), t, self.tau, self.label)
         # What the groups so far say of x_0: its estimate, and y less that estimate, over tau.
         known = x_next.new_zeros(2, *x_next.shape)
         h = skips[-1]
@@ -280,7 +283,8 @@ class LadderStep(HaarConditioner):
     ) -> Groups[Prediction, Tensor]:
         """The bands of one level. Fills in `known`, and returns the decoder's features."""
         channels, odds = noisy.shape[1], 2 * (level.std / self.t).log()
-        weak_unit, weak_wiener = wiener_error(level.std, self.t), odds.sigmoid() * noisy
+        smooth = haar.smooth(known[0, ..., : level.grid[0], : level.grid[1]], level.constant)
+        weak_unit, weak_wiener = wiener_error(level.std, self.t), smooth.lerp(noisy, odds.sigmoid())
         weak = network.planes(level.weak, skip.detach())  # It must not shape the encoder.
         for rung, to_weak in itertools.zip_longest(level.rungs, level.weak_seen):
             h, (own, weak) = rung.block(h), weak.split([channels, len(weak) - channels])
@@ -288,7 +292,8 @@ class LadderStep(HaarConditioner):
             surprise = None
             for head in rung.heads:
                 at, here = head.index, noisy[head.index]
-                shape, unit, mean = self._predict(head(h).to(here), odds[at], here, surprise)
+                shape, outputs = self._outputs(head(h).to(here), surprise)
+                unit, mean = corrected_wiener(here, self.t, odds[at], smooth[at], outputs)
                 weak_mean = weak_wiener[at] + weak_unit[at] * head.crop(own[head.colours])
                 prediction = Prediction(shape, unit, mean, weak_mean, here)
                 estimate, surprise, rest = self._update(prediction, (yield at, prediction))
@@ -303,20 +308,19 @@ class LadderStep(HaarConditioner):
                 weak = weak + (to_weak @ seen.flatten(1)).view_as(weak)
         return h
 
-    def _predict(
-        self, out: Tensor, odds: Tensor, noisy: Tensor, luma_surprise: Tensor | None
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The `shape`, `unit` and `mean` of a prediction, from a head's outputs."""
+    def _outputs(self, out: Tensor, luma_surprise: Tensor | None) -> tuple[Tensor, list[Tensor]]:
+        """A head's outputs for the mixture's shape, and those for `corrected_wiener`."""
         count = 3 * self.ladder.components
         shape, rest = out.split([count, len(out) - count])
-        correction, log_spread, *follows = rest.unbind()
+        correction, *others = rest.unbind()
         if luma_surprise is not None:
-            correction = correction.addcmul(follows[0], luma_surprise)
-        return shape, *corrected_wiener(noisy, self.t, odds, log_spread, correction)
+            correction = correction.addcmul(others.pop(), luma_surprise)
+        return shape, [correction, *others]
 
     def _update(self, p: Prediction, u: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The linear estimate of x_0 from y; its move, in prior spreads; (y - estimate) / tau."""
-        mean, variance = p.mean.detach(), p.variance()
+        with torch.no_grad():
+            mean, variance = p.mean.detach(), p.variance()
         gap = (p.noisy - u / self.slope - mean) / (variance + self.tau**2)
         if not self.ladder.autoregressive:
             gap = torch.zeros_like(gap)

@@ -108,7 +108,7 @@ def ladder_loss(
     likelihood = (law.log_prob(y) + law.log_prob(2 * x - y)) / 2
     # Less the entropy of tau xi, which no model can explain, the loss is a divergence.
     divergence = -likelihood - (tau.masked_fill(to_image, 1) * (2 * math.pi * math.e) ** 0.5).log()
-    weak = ((p.weak_mean - x) ** 2 / (p.variance() + tau**2)).masked_fill(to_image, 0)
+    weak = ((p.weak_mean - x) ** 2 / (p.variance().detach() + tau**2)).masked_fill(to_image, 0)
     loss = torch.where(to_image, objective.to_image_weight, 1) * divergence
     # The weak head falls further behind as the model improves, so it adds a gradient but no value.
     loss = loss + WEAK_WEIGHT * (weak - weak.detach())

@@ -22,7 +22,8 @@ from revgen.core.systems import Paths, VectorSystem, as_systems, seeded
 from revgen.core.vectors import VectorConditioner
 from revgen.core.walk import Groups, Index, Law, walk
 from revgen.errors import RevgenError
-from revgen.learned.network import check_architecture, zero_linear
+from revgen.learned.architecture import check_architecture
+from revgen.learned.network import zero_linear
 
 WIDTHS = (32, 32, 32)
 COMPONENTS = 8

@@ -23,15 +23,13 @@ from revgen.core.diffusion import Diffusion, Schedule
 from revgen.core.vectors import as_floats
 from revgen.errors import RevgenError, check_choice, check_integer
 from revgen.learned import codes, files
+from revgen.learned.architecture import COMPONENTS, WIDTHS, check_architecture
 from revgen.learned.ladder import FirstState, Ladder, LadderStep
 from revgen.learned.loss import DEFAULT_STEPS, OBJECTIVES, ladder_loss
-from revgen.learned.network import check_architecture
 from revgen.learned.pixels import as_bytes, as_images
 from revgen.learned.sampling import Sampling
 from revgen.output import PathLike, unused_folder
 
-WIDTHS = (48, 80, 96)
-COMPONENTS = 2
 MAX_SIDE = 4096
 MEASURED_ENTRIES = 2**22
 """How much of the data its statistics are taken from."""

@@ -1,6 +1,5 @@
 """The layers of the ladder network. Features are channels last: (N, rows, columns, width)."""
 
-from collections.abc import Sequence
 from typing import cast
 
 import torch
@@ -8,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from revgen.core.walk import Index
-from revgen.errors import RevgenError, check_choice, check_integer
 from revgen.learned import haar
 
 EMBEDDING = 64
@@ -16,19 +14,6 @@ FREQUENCIES = 8
 REACH = 4
 SEEN = 3
 """How many features describe each value that the decoder takes in."""
-
-
-def check_architecture(
-    widths: Sequence[int], components: int, autoregressive: bool = True, objective: str = "samples"
-) -> None:
-    """Refuse a network that cannot be built."""
-    check_choice("autoregressive", autoregressive, (True, False))
-    check_choice("objective", objective, ("samples", "likelihood"))
-    if not isinstance(widths, list | tuple) or not widths:
-        raise RevgenError(f"widths={widths!r} is not possible. Give a list such as [32,64].")
-    for width in widths:
-        check_integer("widths", width, 4, 2048)
-    check_integer("components", components, 1, 32)
 
 
 class Conv(nn.Conv2d):
@@ -111,6 +96,17 @@ def loudness(x: Tensor, noise: Tensor) -> Tensor:
     return (x / noise).square().log1p() / 2
 
 
+def saturation(x: Tensor, t: Tensor) -> Tensor:
+    """Features of noisy pixels (N, C, H, W) that may be black or white: their noise, and which.
+
+    Many pixels of real images are, and in faint noise no linear layer could tell them.
+    """
+    black, white = (x + 1) / t, (x - 1) / t
+    dark, light = ((z.square().clamp(max=400) / -12).exp() / (1 + 4 * t**2) for z in (black, white))
+    both = torch.cat([black * dark + white * light, light - dark], 1)
+    return fold(both.permute(0, 2, 3, 1))
+
+
 class Embedding(nn.Module):
     """Features of a step's noise levels. The step down to the image has its own."""
 
@@ -153,8 +149,8 @@ class Block(nn.Module):
 class Head(nn.Module):
     """The outputs for one group: a band's luma, or its two chroma channels.
 
-    Each entry has K logits, K offsets and K log scales, the mean, and the log of the local
-    spread. Chroma has one more: how far it follows the luma of the same place.
+    Each entry has K logits, K offsets and K log scales, and the three outputs that
+    `corrected_wiener` takes. Chroma has one more: how far it follows the luma just drawn.
     """
 
     def __init__(self, index: tuple[slice, ...], width: int, components: int) -> None:
@@ -162,7 +158,7 @@ class Head(nn.Module):
         self.index: Index = (..., *index)
         self.colours, is_chroma = index[0], index[0].start > 0
         self.channels, self.rows, self.columns = (axis.stop - axis.start for axis in index)
-        self.layer = zero_linear(width, (3 * components + 2 + is_chroma) * self.channels)
+        self.layer = zero_linear(width, (3 * components + 3 + is_chroma) * self.channels)
         # Components that start out alike would stay alike.
         log_scales = self.layer.bias.data.view(-1, self.channels)[2 * components : 3 * components]
         log_scales += torch.linspace(0, -2.5, components)[:, None]
@@ -199,23 +195,27 @@ class Level(nn.Module):
 
     Attributes:
         std: The spread of the data in each of the level's bands, entry by entry, (C, h, w).
+        constant: This level of an image of ones, (h, w).
         weak, weak_seen: The weak head, which is linear in the encoder's features and in the
             values of each earlier band.
     """
 
     std: Tensor
+    constant: Tensor
 
     def __init__(
         self,
         channels: int,
-        size: tuple[int, int],
+        constant: Tensor,
         widths: tuple[int | None, int, int | None],
         components: int,
     ) -> None:
         """`widths` are those of the finer level, this level and the coarser level."""
         super().__init__()
         finer, width, coarser = widths
-        self.size, self.grid = size, (haar.half(size[0]), haar.half(size[1]))
+        size = self.size = constant.shape[0], constant.shape[1]
+        self.grid = haar.half(size[0]), haar.half(size[1])
+        self.register_buffer("constant", constant, persistent=False)
         self.register_buffer("std", torch.ones(channels, *size))
         self.position = nn.Parameter(torch.zeros(*self.grid, width))
         self.read = nn.Linear(8 * channels, width, bias=False)

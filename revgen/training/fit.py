@@ -18,8 +18,8 @@ from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
 from revgen.data import seen
 from revgen.errors import RevgenError, check_integer, check_number
+from revgen.learned.architecture import check_architecture, widths_for
 from revgen.learned.loading import KINDS, load
-from revgen.learned.network import check_architecture
 from revgen.output import command_line
 from revgen.training import checkpoint, ranks
 from revgen.training.batches import own_rows
@@ -49,12 +49,15 @@ def fit(run: Run, data: Data, objects: dict[str, Any]) -> Result:
     check_integer("seed", settings["seed"], 0, 2**63 - 1)
     check_integer("previews", settings["previews"], 0)
     check_number("save_minutes", settings["save_minutes"], 1e-6, 10**6)
-    check_architecture(**group(settings, "model"))
     check_learning_rate(settings["optimizer.lr"])
     check_logger(group(settings, "logger"))
 
     with _quiet(), _explained(run), contextlib.ExitStack() as stack:
         trainer, snapshots = make_trainer(run, objects, small=isinstance(data, PathDataModule))
+        if settings["model.widths"] is None:
+            seconds, device = snapshots.clock.time_remaining(), trainer.strategy.root_device
+            settings["model.widths"] = widths_for(seconds and seconds / 60, device.type)
+        check_architecture(**group(settings, "model"))
         if ranks.is_first() and run.record.data is not None:
             stack.enter_context(run.locked())
         state = _last_checkpoint(run)

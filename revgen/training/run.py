@@ -15,7 +15,8 @@ from revgen.data.images import Size
 from revgen.data.named import NAMES
 from revgen.errors import RevgenError, check_keys
 from revgen.learned import mlp
-from revgen.learned.model import COMPONENTS, WIDTHS, ImageModel
+from revgen.learned.architecture import COMPONENTS
+from revgen.learned.model import ImageModel
 from revgen.output import PathLike
 from revgen.training.datamodule import ImageDataModule
 from revgen.training.fit import fit
@@ -46,7 +47,7 @@ def train(
     labels: bool = True,
     flip: bool = False,
     batch_size: int | None = None,
-    widths: Sequence[int] = WIDTHS,
+    widths: Sequence[int] | None = None,
     components: int = COMPONENTS,
     autoregressive: bool = True,
     objective: str = "samples",
@@ -69,7 +70,8 @@ def train(
         resume: A run to continue or extend. Arguments left at their defaults take the run's values.
         init: A model, or its run, to fine-tune.
         root, cache, size, channels, labels, flip, batch_size: As in `ImageDataModule`.
-        widths, components, autoregressive, objective: As in `ImageModel.for_images`.
+        widths, components, autoregressive, objective: As in `ImageModel.for_images`. By default
+            the widths follow the time limit and the device.
         lr: The peak learning rate.
         logger: "wandb" adds Weights & Biases, as does {"kind": "wandb", "project": ...}.
         save_minutes: The longest time between checkpoints.
