@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from revgen.learned import haar, network
-from revgen.learned.ladder import FirstState, corrected_wiener, wiener_error
+from revgen.learned.conditioner import LadderStart, corrected_wiener
+from revgen.learned.ladder import wiener_error
 from revgen.learned.loss import WEAK_WEIGHT, clipped_error, stratified
 from revgen.learned.model import ImageModel
 from revgen.learned.pixels import as_bytes
@@ -43,7 +44,7 @@ class Denoiser(nn.Module):
     def forward(self, x: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
         """The mean of x_0 given x = x_0 + t n, and the weak head's."""
         ladder = self.ladder
-        pyramid, skips = ladder.encode(x, t, t, -1)
+        pyramid, skips = ladder.features(x, t, t, -1)
         h, low = skips[-1], None
         parts = zip(ladder.levels, pyramid, skips, self.heads, self.weak_heads, strict=True)
         for level, noisy, skip, head, weak_head in reversed(list(parts)):
@@ -84,7 +85,7 @@ class Denoiser(nn.Module):
         levels = edm_levels(top * knee, bottom * self.schedule.lowest, steps).tolist()
         # The start has each band's own spread, so it need not be very noisy.
         z = torch.randn(n, *self.shape, device=self.ladder.centre.device)
-        x = FirstState(self.ladder, levels[0]).decode(None, z) * math.hypot(1, levels[0])
+        x = LadderStart(self.ladder, levels[0]).decode(None, z) * math.hypot(1, levels[0])
         earlier = None
         for t, s in itertools.pairwise([*levels, 0]):
             mean, weak = self(x, x.new_full((1, 1, 1, 1), t))

@@ -15,4 +15,3 @@ data:
   cache: null # ~/.cache/revgen
   labels: true # false ignores the classes
   flip: false # true mirrors half of the images
-  batch_size: null # accepted, so that the data keys of any training command work here

@@ -23,9 +23,5 @@ data:
   path: null # a folder of images or a .npy file, in place of a named set
   root: null # a copy on disk of the named set
   cache: null # where decoded images are kept; the user's cache folder
-  # Accepted, so that the data keys of any training command work here:
-  size: null # the model's
-  channels: null # the model's
-  labels: null
-  flip: null
-  batch_size: null
+  size: null # must be the model's
+  channels: null # must be the model's

@@ -14,9 +14,10 @@ from revgen.errors import RevgenError
 if TYPE_CHECKING:
     from revgen.core.chain import Chain, ReverseStep
     from revgen.core.diffusion import Diffusion
-    from revgen.core.laws import gaussian_mixture
     from revgen.core.mixture import Mixture
-    from revgen.core.systems import LinearSystem, NonlinearSystem, simulate
+    from revgen.core.vectors.laws import gaussian_mixture
+    from revgen.core.vectors.paths import simulate
+    from revgen.core.vectors.systems import LinearSystem, NonlinearSystem
     from revgen.core.walk import Conditioner
     from revgen.data.sources import read_images
     from revgen.evaluation.checks import (
@@ -50,9 +51,10 @@ __version__ = "0.1.0"
 _HOMES = {
     "core.chain": "Chain ReverseStep",
     "core.diffusion": "Diffusion",
-    "core.laws": "gaussian_mixture",
+    "core.vectors.laws": "gaussian_mixture",
     "core.mixture": "Mixture",
-    "core.systems": "LinearSystem NonlinearSystem simulate",
+    "core.vectors.systems": "LinearSystem NonlinearSystem",
+    "core.vectors.paths": "simulate",
     "core.walk": "Conditioner",
     "data.sources": "read_images",
     "evaluation.checks": "check_affine check_characteristic check_density_ratio "

@@ -1,6 +1,7 @@
 """Where results go. Earlier results are never replaced, and files appear whole or not at all."""
 
 import contextlib
+import json
 import os
 import secrets
 import shlex
@@ -16,13 +17,26 @@ from revgen.errors import RevgenError
 PathLike = str | os.PathLike[str]
 
 
+def as_path(path: PathLike) -> Path:
+    """The path with `~` expanded. Path's own method fails on a name like ~draft."""
+    return Path(os.path.expanduser(path))
+
+
+def run_of(model: PathLike) -> Path | None:
+    """The run's folder, given that or one of the models that the run wrote."""
+    path = as_path(model).resolve()
+    part = path.parent if path.parent.name == "checkpoints" else path
+    places = [path, part.parent] if part.name.startswith(("model", "checkpoints")) else [path]
+    return next((place for place in places if (place / "run.json").is_file()), None)
+
+
 def unused_folder(
     out: PathLike | None, default_parent: str = ".", ignored: Collection[str] = ()
 ) -> Path:
     """`out` if it holds nothing but `ignored` names, or by default a new name. Nothing is made."""
     if out is None:
         return Path(default_parent, time.strftime("%Y-%m-%d_%H-%M-%S_") + secrets.token_hex(2))
-    folder = Path(os.path.expanduser(out))  # Path's own fails on a name like ~draft.
+    folder = as_path(out)
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not existing.is_dir():
         raise RevgenError(f"Cannot write to {folder}: {existing} is a file. Name a new folder.")
@@ -56,6 +70,11 @@ def write_whole(path: Path, content: bytes) -> None:
         file.write(content)
         file.flush()
         os.fsync(file.fileno())
+
+
+def write_json(path: Path, value: object) -> None:
+    """Write or replace a JSON file, whole."""
+    write_whole(path, (json.dumps(value, indent=2) + "\n").encode())
 
 
 def command_line(program: str, *arguments: str) -> str:

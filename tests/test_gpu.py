@@ -75,6 +75,12 @@ def test_a_graph_follows_changed_and_moved_weights(model):
     assert levels_apart(model.cpu().cuda().sample(4), changed) <= 1
 
 
+def test_a_graph_outlasts_a_fit(model):
+    before = model.sample(8)
+    revgen.train("demo", size=8, max_steps=2).sample(8)
+    assert model.sample(8).equal(before)
+
+
 def test_sampling_works_without_triton(model, trained, monkeypatch):
     monkeypatch.setattr(cuda, "_kernel", lambda device: None)
     assert levels_apart(model.sample(8), trained.sample(8)) <= 1
@@ -91,4 +97,4 @@ def test_memory_does_not_grow_with_n(model):
 
 def test_training_chooses_the_gpu_and_bfloat16(capsys):
     assert revgen.train("demo", size=8, max_steps=20).device.type == "cuda"
-    assert "cuda:0 in precision bf16-mixed" in capsys.readouterr().out
+    assert "cuda in precision bf16-mixed" in capsys.readouterr().out

@@ -53,7 +53,7 @@ def main(argv: list[str] | None = None) -> None:
             return
         from revgen.cli.config import launch
 
-        launch(name, command.run, command.TEXT_KEYS, arguments)
+        launch(name, command.run, arguments)
     except (RevgenError, OSError) as error:
         sys.exit(f"revgen: {error}")
     except KeyboardInterrupt:

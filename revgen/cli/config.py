@@ -4,7 +4,7 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, cast
 from unittest import mock
@@ -22,14 +22,15 @@ from revgen.errors import RevgenError, check_keys
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+TEXT_KEYS = {
+    *("out", "resume", "init", "model.path", "images", "to", "codes", "label", "shard", "features"),
+    *("data.path", "data.root", "data.cache", "trainer.default_root_dir"),
+    *("logger.project", "logger.entity", "logger.name", "logger.group"),
+}
+"""Their values are taken as typed."""
 
 
-def launch(
-    name: str,
-    run: Callable[[dict[str, Any]], Any],
-    text_keys: Collection[str],
-    arguments: list[str],
-) -> None:
+def launch(name: str, run: Callable[[dict[str, Any]], Any], arguments: list[str]) -> None:
     """Call `run` on the config `name` with the command line's overrides, once for each job."""
 
     mistakes: list[Exception] = []
@@ -64,7 +65,7 @@ def launch(
             handler.setFormatter(None)  # Hydra would sign revgen's warnings with its own name.
         return run(plain)
 
-    argv = [f"revgen {name}", *(_override(argument, text_keys) for argument in arguments)]
+    argv = [f"revgen {name}", *(_override(argument, name) for argument in arguments)]
     try:
         with (
             mock.patch.object(sys, "argv", argv),
@@ -77,18 +78,25 @@ def launch(
         raise mistakes[0]
 
 
-def _override(argument: str, text_keys: Collection[str]) -> str:
+def _override(argument: str, command: str) -> str:
     """Quote a path or a name against Hydra's grammar, and let any Trainer argument through."""
     key, equals, value = argument.partition("=")
-    if key == "model" and "model.path" in text_keys:
+    if key == "model" and command != "train":
         key = "model.path"  # Hydra would take a bare `model` for the config group of that name.
     already_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
-    if equals and key.lstrip("+") in text_keys and not already_quoted:
+    if equals and key.lstrip("+") in TEXT_KEYS and not already_quoted:
         if not value:
             raise RevgenError(f"{argument} is empty. Give it a value, or leave it out.")
-        uninterpolated = re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
-        value = QuotedString(uninterpolated, Quote.double).with_quotes()
+        value = _quoted(value)
+    if key == "logger.tags" and not {"'", '"'} & set(value):  # A tag such as 1e3 stays text too.
+        tags = filter(None, map(str.strip, value.strip("[]").split(",")))
+        value = f"[{','.join(map(_quoted, tags))}]"
     return ("++" if key.startswith("trainer.") else "") + key + equals + value
+
+
+def _quoted(text: str) -> str:
+    uninterpolated = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+    return QuotedString(uninterpolated, Quote.double).with_quotes()
 
 
 def _known_keys(name: str) -> list[str]:

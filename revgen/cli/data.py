@@ -33,7 +33,6 @@ from revgen.data.named import NAMES
 from revgen.errors import RevgenError, check_choice
 from revgen.output import unused_folder
 
-TEXT_KEYS = ("out", "data.path", "data.root", "data.cache")
 LISTED = 20
 
 

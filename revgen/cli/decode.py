@@ -17,8 +17,6 @@ from typing import Any
 from revgen.cli import shared
 from revgen.output import unused_folder
 
-TEXT_KEYS = shared.TEXT_KEYS
-
 
 def run(config: dict[str, Any]) -> None:
     """Write `images/`, `grid.png` and `samples.json`, which has each image's first name."""

@@ -23,16 +23,13 @@ Examples:
 """
 
 import dataclasses
-import json
 import logging
 import os
 from typing import Any
 
 import revgen
 from revgen.cli import shared
-from revgen.output import unused_folder, whole_file, write_whole
-
-TEXT_KEYS = ("model.path", "out", "label", "features", "data.path", "data.root", "data.cache")
+from revgen.output import unused_folder, whole_file, write_json
 
 
 def run(config: dict[str, Any]) -> None:
@@ -41,7 +38,7 @@ def run(config: dict[str, Any]) -> None:
     logging.root.setLevel(logging.WARNING)  # Or timm and the hub narrate every step.
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
-    from revgen.evaluation import figures, origin, report
+    from revgen.evaluation import origin, report, score_plots
     from revgen.evaluation.table import table
     from revgen.learned import files
 
@@ -63,11 +60,14 @@ def run(config: dict[str, Any]) -> None:
     } | measured
 
     print(table(scores))
-    plots = {"bits.png": figures.bits(scores), "calibration.png": figures.calibration(scores)}
+    plots = {
+        "bits.png": score_plots.bits(scores),
+        "calibration.png": score_plots.calibration(scores),
+    }
     if pairs is not None:
-        plots["nearest.png"] = figures.nearest(scores, pairs)
+        plots["nearest.png"] = score_plots.nearest(scores, pairs)
     unused_folder(folder)  # Another command may have taken it meanwhile.
-    write_whole(folder / "scores.json", (json.dumps(scores, indent=2) + "\n").encode())
+    write_json(folder / "scores.json", scores)
     for name, figure in plots.items():
         with whole_file(folder / name) as scratch:
             figure.savefig(scratch, format="png")

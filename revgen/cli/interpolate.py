@@ -19,8 +19,6 @@ from typing import Any
 from revgen.cli import shared
 from revgen.output import unused_folder
 
-TEXT_KEYS = shared.TEXT_KEYS
-
 
 def run(config: dict[str, Any]) -> None:
     """Write `images/`, `strip.png` and `samples.json`."""

@@ -15,8 +15,6 @@ from typing import Any
 from revgen.errors import check_integer
 from revgen.output import unused_folder
 
-TEXT_KEYS = ("out",)
-
 
 def run(config: dict[str, Any]) -> None:
     """Write a PNG for each part, and `table.md`."""

@@ -27,24 +27,20 @@ import re
 from typing import Any
 
 import revgen
-from revgen.cli import shared
+from revgen.cli import ranges, shared
 from revgen.errors import RevgenError, check_choice, check_integer
-from revgen.evaluation import collection
-from revgen.output import whole_file
-
-TEXT_KEYS = ("model.path", "out", "label", "shard")
 
 
 def run(config: dict[str, Any]) -> None:
     """Write `images/`, `grid.png` and `samples.json`, a batch at a time."""
-    indices, folder = _indices(config), collection.choose(config["out"])
+    indices, folder = _indices(config), ranges.choose(config["out"])
     check_choice("strip", config["strip"], (True, False))
     model, source = shared.image_model(config), config["model"]["path"]
 
     import torch
     from tqdm import tqdm
 
-    from revgen.evaluation.pictures import grid, grid_capacity, picture
+    from revgen.evaluation.pictures import grid, grid_capacity, picture, write_png
     from revgen.learned.sampling import Sampling
 
     keys = [field.name for field in dataclasses.fields(Sampling)]
@@ -55,23 +51,21 @@ def run(config: dict[str, Any]) -> None:
     )
     origin = {"revgen": revgen.__version__, "model": source, "device": str(model.device)}
 
-    with collection.adding(folder, indices, settings | {"weights": model.digest()}, origin):
+    with ranges.adding(folder, indices, settings | {"weights": model.digest()}, origin):
         shown: list[torch.Tensor] = []
         images = (image for batch in batches for image in batch)
         progress = tqdm(images, total=len(indices), unit="image", delay=1, mininterval=1)
         for index, image in enumerate(progress, indices.start):
             if not (path := folder / "images" / f"{index:06d}.png").exists():
-                with whole_file(path) as scratch:
-                    picture(image).save(scratch, "PNG")
+                write_png(path, picture(image))
             if len(shown) < grid_capacity(model.shape):
                 shown.append(image)
-        with collection.locked(folder):
+        with ranges.locked(folder):
             if not (folder / "grid.png").exists():
-                with whole_file(folder / "grid.png") as scratch:
-                    grid(torch.stack(shown)).save(scratch, "PNG")
+                write_png(folder / "grid.png", grid(torch.stack(shown)))
             if config["strip"] and not (folder / "chain.png").exists():
                 states = model.states(min(8, len(indices)), first=indices.start, **settings)
-                grid(states.flatten(0, 1), states.shape[1]).save(folder / "chain.png")
+                write_png(folder / "chain.png", grid(states.flatten(0, 1), states.shape[1]))
     print(f"Wrote {len(indices):,} images to {folder / 'images'}\nGrid: {folder / 'grid.png'}")
 
 

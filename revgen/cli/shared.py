@@ -2,20 +2,19 @@
 
 import contextlib
 import json
+import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import revgen
 from revgen.errors import RevgenError
-from revgen.output import write_whole
+from revgen.output import as_path, run_of, write_json
 
 if TYPE_CHECKING:
     import numpy as np
     from torch import Tensor
 
     from revgen.learned.model import ImageModel
-
-TEXT_KEYS = ("model.path", "out", "label", "images", "to", "codes")
 
 
 def required(value: Any, key: str, what: str) -> Any:
@@ -41,11 +40,9 @@ def image_model(config: dict[str, Any]) -> "ImageModel":
 
 def run_id(source: str) -> str | None:
     """The id of the run that holds this model, which outlasts its weights."""
-    given = Path(source).expanduser().resolve()
-    for record in given / "run.json", given.parent / "run.json":
-        if record.is_file():
-            with contextlib.suppress(KeyError, TypeError, ValueError):
-                return str(json.loads(record.read_bytes())["id"])
+    if run := run_of(source):
+        with contextlib.suppress(KeyError, TypeError, ValueError):
+            return str(json.loads((run / "run.json").read_bytes())["id"])
     return None
 
 
@@ -53,12 +50,13 @@ def read_pictures(source: str | None, model: "ImageModel") -> tuple["np.ndarray"
     """One file's or a folder's images, prepared as in training, and their names."""
     from revgen.data import sources
 
-    path = Path(required(source, "images=PATH", "an image file or a folder of them")).expanduser()
+    path = as_path(required(source, "images=PATH", "an image file or a folder of them"))
     channels, height, width = model.shape
     if path.is_file():
         return sources.read_file(path, (height, width), channels)[None], [path.name]
-    found = sources.read_images(path, (height, width), channels)
-    return found.images, found.files
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:  # Keep no copy of them.
+        found = sources.read_images(path, (height, width), channels, cache=cache)
+        return found.images.copy(), found.files
 
 
 def write_pictures(
@@ -71,5 +69,5 @@ def write_pictures(
     for index, image in enumerate(images):
         picture(image).save(folder / "images" / f"{index:06d}.png")
     grid(images[: (columns or 1) * grid_capacity(images.shape[1:])], columns).save(folder / sheet)
-    write_whole(folder / "samples.json", json.dumps(record, indent=2).encode())
+    write_json(folder / "samples.json", record)
     print(f"Wrote {len(images):,} images to {folder / 'images'}\nTogether: {folder / sheet}")

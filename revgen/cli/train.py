@@ -34,10 +34,6 @@ from unittest import mock
 
 from revgen.errors import RevgenError, check_choice
 
-TEXT_KEYS = (
-    *("out", "resume", "init", "data.path", "data.root", "data.cache", "trainer.default_root_dir"),
-    *("logger.project", "logger.entity", "logger.name", "logger.group"),
-)
 COMMAND_LINE = list(sys.argv)
 """As typed, before it is rewritten for Hydra."""
 
@@ -62,6 +58,10 @@ def run(config: dict[str, Any]) -> float:
     typed = {override.partition("=")[0].lstrip("+") for override in state.overrides.task}
     sweep = state.mode == RunMode.MULTIRUN
     run = plan(config, defaults, {"data.name" if key == "data" else key for key in typed}, sweep)
+    if "init" in run.given and not (
+        config["resume"] or run.given.keys() & {"data.name", "data.path"}
+    ):
+        raise RevgenError("Fine-tune on which images? Add data.path=FOLDER, or data=NAME.")
     if sweep and run.settings.get("trainer.devices") not in (None, 1):
         raise RevgenError(
             "Under -m, the process of each device would start the whole sweep. Leave out "

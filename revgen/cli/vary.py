@@ -22,8 +22,6 @@ from revgen.cli import shared
 from revgen.errors import check_integer
 from revgen.output import unused_folder
 
-TEXT_KEYS = shared.TEXT_KEYS
-
 
 def run(config: dict[str, Any]) -> None:
     """Write `images/`, `samples.json` and `grid.png`, which has a row for each given image."""

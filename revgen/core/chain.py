@@ -1,5 +1,6 @@
 """The reverse step x = a(x_next, v), and chains of such steps."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
@@ -76,15 +77,18 @@ class Chain(Generic[C]):
 
     def decode(self, z: Sequence[Tensor]) -> Tensor:
         """x_0 from blocks of z. This replays the path that `encode` was given."""
+        return deque(self.states(z), maxlen=1)[0]
+
+    def states(self, z: Sequence[Tensor]) -> Iterator[Tensor]:
+        """x_K and each earlier state in turn, from blocks of z."""
         if len(z) != len(self) + 1:
             raise RevgenError(
                 f"A chain of {len(self)} steps takes {len(self) + 1} blocks of noise, not "
                 f"{len(z)}. Put the blocks on the first axis, or in a list."
             )
-        x = self.start.decode(None, z[0])
+        yield (x := self.start.decode(None, z[0]))
         for step, block in zip(reversed(self.steps), z[1:], strict=True):
-            x = step.back(x, block)
-        return x
+            yield (x := step.back(x, block))
 
     def encode(self, x: Tensor, u: Sequence[Tensor]) -> list[Tensor]:
         """The blocks of z of the forward path that starts at x and has the noise u_0, u_1, ..."""

@@ -1,9 +1,12 @@
 """The CUDA path: when the Triton kernel is used, and the replay of a function as a CUDA graph."""
 
+import contextlib
 import functools
+import gc
 import importlib.util
 import warnings
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -44,7 +47,10 @@ class Graph:
                 function(self.input)  # Compiles the kernels, which a recording must not do.
             torch.cuda.current_stream().wait_stream(stream)
             # Other threads, such as a data loader's, may go on using CUDA meanwhile.
-            with torch.cuda.graph(self.graph, stream=stream, capture_error_mode="thread_local"):
+            with (
+                _own_memory(),
+                torch.cuda.graph(self.graph, stream=stream, capture_error_mode="thread_local"),
+            ):
                 self.output = function(self.input)
 
     def __call__(self, batch: Tensor) -> Tensor:
@@ -52,3 +58,37 @@ class Graph:
         self.input[: len(batch)] = batch
         self.graph.replay()
         return self.output[: len(batch)].clone()  # The next replay overwrites the output.
+
+
+_graphs: weakref.WeakKeyDictionary[object, tuple[object, Graph]] = weakref.WeakKeyDictionary()
+"""Each owner's latest graph. It lives outside the owner, which can then be copied and pickled."""
+
+
+def replay(
+    owner: torch.nn.Module, key: object, function: Callable[[Tensor], Tensor], batch: Tensor
+) -> Tensor:
+    """function(batch), recorded anew if the key has changed or the owner's tensors have moved."""
+    key = key, [part.data_ptr() for part in (*owner.parameters(), *owner.buffers())]
+    if (
+        owner not in _graphs
+        or _graphs[owner][0] != key
+        or len(batch) > len(_graphs[owner][1].input)
+    ):
+        _graphs.pop(owner, None)  # Free the last graph's memory first.
+        _graphs[owner] = key, Graph(function, batch)
+    return _graphs[owner][1](batch)
+
+
+@contextlib.contextmanager
+def _own_memory() -> Iterator[None]:
+    """Give a recording its own cuBLAS workspace, since Lightning frees the shared ones in a fit.
+
+    The collector waits meanwhile: freeing an older graph would abort the recording.
+    """
+    with contextlib.ExitStack() as stack:
+        if gc.isenabled():
+            gc.disable()
+            stack.callback(gc.enable)
+        torch._C._cuda_clearCublasWorkspaces()
+        stack.callback(torch._C._cuda_clearCublasWorkspaces)
+        yield

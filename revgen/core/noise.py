@@ -6,7 +6,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from revgen.errors import check_integer
+
 MAX_KEY = 2**64 - 1
+MAX_INDEX = 2**61
+PURPOSES = {"sample": 0, "encode": 2**63, "vary": 2**63 + 2**62}
+"""Where each purpose's streams start, so that none of them shares a stream with another."""
+
+
+def streams(purpose: str, first: int, n: int) -> range:
+    """The streams of images number `first` to `first + n - 1`."""
+    check_integer("first", first, 0, MAX_INDEX)
+    check_integer("n", n, 1, MAX_INDEX)
+    start = PURPOSES[purpose] + int(first)
+    return range(start, start + int(n))
 
 
 def uniform(seed: int, indices: range, shape: tuple[int, ...]) -> Tensor:
@@ -15,6 +28,7 @@ def uniform(seed: int, indices: range, shape: tuple[int, ...]) -> Tensor:
     Row i is the start of the Philox stream with the key (seed, i), so it depends on nothing
     else, and no two pairs share a stream.
     """
+    check_integer("seed", seed, 0, MAX_KEY)
     size = math.prod(shape)
     words = np.empty((len(indices), (size + 1) // 2), "<u8")
     for row, index in zip(words, indices, strict=True):

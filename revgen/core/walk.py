@@ -92,11 +92,11 @@ class Conditioner(ABC):
 
     def encode(self, x_next: Tensor | None, u: Tensor) -> Tensor:
         """z = Phi^-1(h(x_next, u))."""
-        return self._read(x_next, u, lambda law, values: law.encode(values))
+        return self.read(x_next, u, lambda law, values: law.encode(values))[0]
 
     def log_prob(self, x_next: Tensor | None, u: Tensor) -> Tensor:
         """log p(u | x_next), summed over the entries of each u."""
-        terms = self._read(x_next, u, lambda law, values: law.log_prob(values))
+        (terms,) = self.read(x_next, u, lambda law, values: law.log_prob(values))
         return terms.flatten(-self.event_dims).sum(-1)
 
     def decode(self, x_next: Tensor | None, z: Tensor) -> Tensor:
@@ -111,13 +111,15 @@ class Conditioner(ABC):
         walk(self.groups(x_next), invert)
         return self.from_entries(entries)
 
-    def _read(
-        self, x_next: Tensor | None, u: Tensor, of: Callable[[Law, Tensor], Tensor]
-    ) -> Tensor:
-        entries, results = self.to_entries(u), torch.empty_like(u)
+    def read(
+        self, x_next: Tensor | None, u: Tensor, *measures: Callable[[Any, Tensor], Tensor]
+    ) -> list[Tensor]:
+        """Each measure of a group's law and values, for all the entries of u, in one walk."""
+        entries, results = self.to_entries(u), [torch.empty_like(u) for _ in measures]
 
         def tell(index: Index, law: Law) -> Tensor:
-            results[index] = of(law, entries[index])
+            for result, measure in zip(results, measures, strict=True):
+                result[index] = measure(law, entries[index])
             return entries[index]
 
         walk(self.groups(x_next), tell)

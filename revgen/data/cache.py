@@ -25,7 +25,7 @@ from numpy.typing import ArrayLike
 from revgen.data.images import Size, asked_size
 from revgen.data.pixels import Pixels, digest, mapped, measure, pieces
 from revgen.errors import RevgenError
-from revgen.output import PathLike, whole_file
+from revgen.output import PathLike, as_path, whole_file
 
 RECIPE = f"revgen 1, Pillow {PIL.__version__}"
 """Count up with any change to how pixels are prepared or stored."""
@@ -49,7 +49,7 @@ def cache_folder(cache: PathLike | None) -> Path:
     """`cache`, or by default revgen's folder in the user's cache."""
     if cache is None:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "revgen")
-    return Path(cache).expanduser().resolve()
+    return as_path(cache).resolve()
 
 
 def cached(source: Path, size: Size, version: int, build: Build, cache: PathLike | None) -> Entry:

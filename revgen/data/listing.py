@@ -24,7 +24,7 @@ OWN_OUTPUT = {
     REPORT: {"grid.png"},
 }
 """A folder is revgen's own if it holds one of these files beside one of that file's companions."""
-OWN_PICTURES = {"previews", "grid.png", "strip.png"}
+OWN_PICTURES = {"previews", "grid.png", "strip.png", "chain.png"}
 
 
 class Listing(NamedTuple):

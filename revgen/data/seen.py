@@ -12,20 +12,18 @@ import numpy as np
 
 from revgen.data.images import ImageSet, Rows
 from revgen.errors import RevgenError
-from revgen.output import write_whole
+from revgen.output import run_of, write_whole
 
 NAME = "trained_on.npy"
 
 
 def read(folder: Path) -> np.ndarray:
     """Those of this run, or of the run that holds this model. Outside a run there are none."""
-    folder = folder.resolve()
-    for run in (folder, *folder.parents[:2]):
-        if (run / NAME).is_file():
-            try:
-                return np.load(run / NAME, allow_pickle=False)
-            except (EOFError, ValueError) as error:
-                raise RevgenError(f"{run / NAME} is damaged. Copy the run again.") from error
+    if (run := run_of(folder)) and (run / NAME).is_file():
+        try:
+            return np.load(run / NAME, allow_pickle=False)
+        except (EOFError, ValueError) as error:
+            raise RevgenError(f"{run / NAME} is damaged. Copy the run again.") from error
     return np.empty(0, np.uint64)
 
 

@@ -19,7 +19,7 @@ from revgen.data.named import NAMES, TORCHVISION, read_named
 from revgen.data.pictures import WHITE_16
 from revgen.data.pixels import with_channels
 from revgen.errors import RevgenError
-from revgen.output import PathLike
+from revgen.output import PathLike, as_path
 
 log = logging.getLogger(__name__)
 
@@ -151,7 +151,7 @@ def read(
 
 def _collect(data: Any, root: PathLike | None, size: Size, cache: PathLike | None) -> Collection:
     if isinstance(data, str) and data in NAMES:
-        return read_named(data, None if root is None else Path(root).expanduser(), size, cache)
+        return read_named(data, None if root is None else as_path(root), size, cache)
     if not isinstance(data, str | os.PathLike):
         return read_arrays(data, size)
     if (path := _existing(data)).is_dir():
@@ -161,7 +161,7 @@ def _collect(data: Any, root: PathLike | None, size: Size, cache: PathLike | Non
 
 def _existing(data: PathLike) -> Path:
     """The path, if it is that of a folder or a .npy file."""
-    path = Path(data).expanduser()
+    path = as_path(data)
     suffix = path.suffix.lower()
     if not os.fspath(data) or not path.exists():
         kind = "file" if suffix == ".npy" else "folder"

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from revgen.core import newton, normal
 from revgen.core.chain import ReverseStep
-from revgen.core.systems import Paths, seeded
-from revgen.core.vectors import as_floats
+from revgen.core.vectors import newton, normal
+from revgen.core.vectors.paths import Paths, seeded
+from revgen.core.vectors.rows import as_floats
 from revgen.errors import RevgenError, check_integer
 from revgen.exact.posterior import Posterior
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from revgen.core.devices import arithmetic
 from revgen.errors import RevgenError
+from revgen.output import as_path
 
 HUB = {"resnet18": ("resnet18.a1_in1k", 64), "dinov2": ("vit_small_patch14_dinov2.lvd142m", 112)}
 """timm's name for each network, and the side at which it sees images that are no larger."""
@@ -71,7 +72,7 @@ def load(features: str, shape: tuple[int, ...], device: torch.device) -> Network
     if features == "inception":
         return _inception(Path(torch.hub.get_dir(), "checkpoints", INCEPTION), device)
     if Path(features).suffix == ".pth":
-        return _inception(Path(features).expanduser(), device)
+        return _inception(as_path(features), device)
     raise RevgenError(
         f"features={features!r} is not possible. Choose from: {', '.join(HUB)}, inception, none, "
         f"or the path of {INCEPTION}."

@@ -12,6 +12,7 @@ from revgen.data import seen, sources
 from revgen.data.images import ImageSet, Rows, asked_size, check_format
 from revgen.data.named import NAMES
 from revgen.errors import RevgenError, check_choice
+from revgen.output import run_of
 
 SPLITS = ("held_out", "all")
 SOURCE = ("name", "path", "root", "cache")
@@ -84,7 +85,7 @@ def read(
 def _of_class(images: ImageSet, label: str | None, source: object) -> tuple[Rows, Rows]:
     if label is None:
         return images.train, images.val
-    name, *names = (unicodedata.normalize("NFC", text) for text in (label, *images.classes))
+    name, names = unicodedata.normalize("NFC", label), images.classes
     if name not in names:
         raise RevgenError(f"{source} has no class {label!r}. Leave out label, or give other data.")
     train, val = (
@@ -105,15 +106,10 @@ def _check_shape(shape: tuple[int, ...], size: Any, channels: Any) -> None:
 
 def _run(model: Path) -> tuple[dict[str, Any], str | None]:
     """The data keys and the fingerprint of the run whose model or checkpoint this is, if any."""
-    model = model.resolve()
-    part = model.parent if model.parent.name == "checkpoints" else model
-    config, record = part.parent / "config.yaml", part.parent / "run.json"
-    if not part.name.startswith(("model", "checkpoints")) or not (
-        config.is_file() and record.is_file()
-    ):
+    if (run := run_of(model)) is None or not (config := run / "config.yaml").is_file():
         return {}, None
     try:
         keys = dict(yaml.safe_load(config.read_bytes())["data"])
-        return keys, json.loads(record.read_bytes())["data"]
+        return keys, json.loads((run / "run.json").read_bytes())["data"]
     except (LookupError, TypeError, ValueError, yaml.YAMLError) as error:
-        raise RevgenError(f"{config} or {record.name} is damaged. Copy the run again.") from error
+        raise RevgenError(f"{config} or run.json is damaged. Copy the run again.") from error

@@ -1,10 +1,13 @@
 """Images as Pillow pictures, alone or in a grid."""
 
 import math
+from pathlib import Path
 
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
+
+from revgen.output import whole_file
 
 GRID_SIDE = 2048
 SMALLEST_CELL = 56
@@ -13,6 +16,12 @@ SMALLEST_CELL = 56
 def picture(image: Tensor) -> Image.Image:
     """One uint8 image (C, H, W)."""
     return Image.fromarray(image.permute(1, 2, 0).squeeze(2).numpy())
+
+
+def write_png(path: Path, drawn: Image.Image) -> None:
+    """Write a picture whole, or not at all."""
+    with whole_file(path) as scratch:
+        drawn.save(scratch, "PNG")
 
 
 def grid_capacity(shape: tuple[int, ...]) -> int:

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from revgen.core.chain import Chain
-from revgen.core.systems import Paths
+from revgen.core.vectors.paths import Paths
 
 
 def panels(rows: int, columns: int, side: float = 3.4, **options: Any) -> tuple[Figure, Any]:

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from revgen.core import normal
-from revgen.core.laws import Gaussians
 from revgen.core.mixture import Mixture
-from revgen.core.systems import LinearSystem
-from revgen.core.vectors import VectorConditioner
+from revgen.core.vectors.laws import Gaussians
+from revgen.core.vectors.rows import VectorConditioner
+from revgen.core.vectors.systems import LinearSystem
 from revgen.core.walk import Groups, Law
 from revgen.exact.posterior import Moments, Posterior
 

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, Normal
 
-from revgen.core.laws import Gaussians, VectorLaw
-from revgen.core.systems import LinearSystem, as_systems, simulate
-from revgen.core.vectors import as_floats, as_rows
+from revgen.core.vectors.laws import Gaussians, VectorLaw
+from revgen.core.vectors.paths import as_systems, simulate
+from revgen.core.vectors.rows import as_floats, as_rows
+from revgen.core.vectors.systems import LinearSystem
 from revgen.errors import RevgenError
 from revgen.exact import closed
 from revgen.exact.posterior import Moments

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from revgen.core.chain import ReverseStep
-from revgen.core.laws import VectorLaw
-from revgen.core.systems import PROBE_PATHS, seeded
-from revgen.core.vectors import as_floats
+from revgen.core.vectors.laws import VectorLaw
+from revgen.core.vectors.paths import PROBE_PATHS, seeded
+from revgen.core.vectors.rows import as_floats
 from revgen.errors import RevgenError
 from revgen.exact.closed import ClosedForm
 from revgen.exact.posterior import Posterior

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from revgen.core.vectors import VectorConditioner
+from revgen.core.vectors.rows import VectorConditioner
 
 
 class Moments(NamedTuple):

@@ -5,18 +5,17 @@
 The law of entry i integrates this over the later entries, with the earlier ones fixed.
 """
 
-import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol, cast
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from revgen.core import normal
-from revgen.core.laws import bulk
-from revgen.core.systems import VectorSystem
+from revgen.core.vectors.laws import bulk
+from revgen.core.vectors.systems import VectorSystem
 from revgen.core.walk import Groups, Law, with_gradient
 from revgen.errors import RevgenError
 from revgen.exact.cubature import ROUNDING, Axes, Integral, log_sum_by
@@ -106,8 +105,7 @@ class Quadrature(Posterior):
 
     def error(self, x_next: Tensor | None, u: Tensor) -> Tensor:
         """An estimate of the error in each entry of `encode(x_next, u)`, meant to be too large."""
-        on_rows = functools.partial(self._read, of=cast(Any, _Entry.error))
-        return self.by_rows(on_rows, x_next, u=u)
+        return self.by_rows(lambda *rows: self.read(*rows, _Entry.error)[0], x_next, u=u)
 
     def check_floor(self, log_density: Tensor) -> Tensor:
         """The relative error that the state's table adds to such a density, if it is tolerable."""

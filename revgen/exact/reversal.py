@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from revgen.core.chain import Chain, ReverseStep
-from revgen.core.laws import Gaussians, VectorLaw
-from revgen.core.systems import LinearSystem, VectorSystem, as_systems, probe
-from revgen.core.vectors import VectorConditioner
+from revgen.core.vectors.laws import Gaussians, VectorLaw
+from revgen.core.vectors.paths import as_systems, probe
+from revgen.core.vectors.rows import VectorConditioner
+from revgen.core.vectors.systems import LinearSystem, VectorSystem
 from revgen.core.walk import Groups, Law
 from revgen.errors import RevgenError, check_number
 from revgen.exact import closed, table
@@ -80,7 +81,7 @@ def exact_reversal(
         if k + 1 < len(systems):
             state = tabulated = table.Table(step, x)
             accuracy = tabulated.accuracy
-    return Chain(tuple(steps), _LastState(len(systems) - 1, step, x))
+    return Chain(tuple(steps), _Start(len(systems) - 1, step, x))
 
 
 def moment_matched(chain: Chain[Posterior]) -> Chain[VectorConditioner]:
@@ -94,7 +95,7 @@ def moment_matched(chain: Chain[Posterior]) -> Chain[VectorConditioner]:
     return Chain(tuple(steps), chain.start)
 
 
-class _LastState(VectorConditioner):
+class _Start(VectorConditioner):
     """The law of the state after a step by quadrature. It is tabulated on first use."""
 
     def __init__(self, k: int, step: Quadrature, sample: Tensor) -> None:

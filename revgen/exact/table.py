@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from revgen.core.laws import bulk
+from revgen.core.vectors.laws import bulk
 from revgen.errors import RevgenError
 from revgen.exact.quadrature import Accuracy, Quadrature
 

@@ -10,8 +10,9 @@ from torch import Tensor
 from torch import distributions as D
 
 from revgen.core.diffusion import Diffusion
-from revgen.core.laws import gaussian_mixture
-from revgen.core.systems import LinearSystem, NonlinearSystem, seeded
+from revgen.core.vectors.laws import gaussian_mixture
+from revgen.core.vectors.paths import seeded
+from revgen.core.vectors.systems import LinearSystem, NonlinearSystem
 
 
 class Example(NamedTuple):

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from revgen.core.laws import gaussian_mixture
-from revgen.core.systems import LinearSystem
+from revgen.core.vectors.laws import gaussian_mixture
+from revgen.core.vectors.systems import LinearSystem
 from revgen.exact.linear import score_from_moments
 from revgen.exact.reversal import exact_reversal
 from revgen.experiments.examples import section8

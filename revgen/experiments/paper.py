@@ -9,8 +9,9 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from revgen.core.chain import Chain
-from revgen.core.laws import gaussian_mixture
-from revgen.core.systems import LinearSystem, seeded, simulate
+from revgen.core.vectors.laws import gaussian_mixture
+from revgen.core.vectors.paths import seeded, simulate
+from revgen.core.vectors.systems import LinearSystem
 from revgen.evaluation import checks
 from revgen.evaluation.distances import sliced_wasserstein
 from revgen.evaluation.plots import panels

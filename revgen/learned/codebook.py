@@ -11,7 +11,7 @@ from torch import Tensor
 
 from revgen.errors import RevgenError
 from revgen.learned.model import ImageModel
-from revgen.output import PathLike, write_whole
+from revgen.output import PathLike, as_path, write_whole
 
 FORMAT_VERSION = 1
 NAME = "codes.safetensors"
@@ -77,7 +77,7 @@ def write(folder: Path, codes: Codes, model: ImageModel) -> Path:
 
 def find(codes: PathLike) -> Path:
     """The codes' file, given that or its folder."""
-    given = Path(codes).expanduser()
+    given = as_path(codes)
     if not (path := given / NAME if given.is_dir() else given).is_file():
         raise RevgenError(f"There are no codes at {given}. Give what `revgen encode` printed.")
     return path

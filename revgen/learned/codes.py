@@ -13,10 +13,7 @@ from revgen.core import normal
 from revgen.core.chain import Chain, ReverseStep
 from revgen.core.diffusion import Diffusion
 from revgen.core.mixture import Mixture
-from revgen.core.walk import Index, Law, walk
 
-FORWARD_STREAMS = 2**63
-"""Where a seed's streams of forward noise start, above those that sampling uses."""
 TEMPERATURES = [1.04**power for power in range(-10, 6)]
 
 
@@ -45,38 +42,23 @@ def trace(chain: Chain[Any], x_0: Tensor, u: Tensor) -> Trace:
     for step, forward in zip(chain, u, strict=True):
         system = cast(Diffusion, step.system)
         x, scale = system(x, forward), system.t / math.hypot(1, system.t)
-        z, log_p = _read(step.conditioner, x, forward)
+        z, log_p = step.conditioner.read(x, forward, Mixture.encode, Mixture.log_prob)
         log_q_next = normal.log_pdf((x - x_0 / math.hypot(1, system.t)) / scale) - math.log(scale)
         nats = log_q + normal.log_pdf(forward) - log_q_next - log_p - math.log(system.decay)
         blocks.append((z, x, nats))
         log_q = log_q_next
-    z, log_p = _read(chain.start, None, x)
+    z, log_p = chain.start.read(None, x, Mixture.encode, Mixture.log_prob)
     blocks.append((z, torch.zeros_like(x), log_q - log_p))
     z, x_next, nats = (torch.stack(part[::-1], 1) for part in zip(*blocks, strict=True))
     return Trace(z, x_next, nats.mean((2, 3, 4)) / math.log(2))
 
 
-def _read(conditioner: Any, x_next: Tensor | None, u: Tensor) -> tuple[Tensor, Tensor]:
-    """z and the log density of each entry, from one network pass."""
-    entries, z, log_p = conditioner.to_entries(u), torch.empty_like(u), torch.empty_like(u)
-
-    def tell(index: Index, law: Law) -> Tensor:
-        z[index], log_p[index] = law.encode(entries[index]), law.log_prob(entries[index])
-        return entries[index]
-
-    walk(conditioner.groups(x_next), tell)
-    return z, log_p
-
-
 def best_temperature(step: ReverseStep[Any], x_0: Tensor, u: Tensor) -> Tensor:
     """The factor on each group's scales that spreads v as a uniform law is spread."""
-    entries, best = step.conditioner.to_entries(u), torch.empty_like(u[0])
 
-    def tell(index: Index, law: Mixture) -> Tensor:
+    def best(law: Mixture, values: Tensor) -> Tensor:
         laws = (Mixture(law.log_weight, law.mean, factor * law.scale) for factor in TEMPERATURES)
-        spreads = [(tried.encode(entries[index]) / 2**0.5).erf().abs().mean() for tried in laws]
-        best[index] = TEMPERATURES[int((torch.stack(spreads) - 0.5).abs().argmin())]
-        return entries[index]
+        spreads = [(tried.encode(values) / 2**0.5).erf().abs().mean() for tried in laws]
+        return values.new_tensor(TEMPERATURES)[(torch.stack(spreads) - 0.5).abs().argmin()]
 
-    walk(step.conditioner.groups(step.system(x_0, u)), tell)
-    return best
+    return step.conditioner.read(step.system(x_0, u), u, best)[0][0].clone()

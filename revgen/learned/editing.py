@@ -13,8 +13,6 @@ from revgen.learned.loss import DEFAULT_STEPS
 from revgen.learned.model import ImageModel
 from revgen.learned.pixels import as_bytes
 
-FRESH_STREAMS = 2**63 + 2**62
-"""Where a seed's streams for redrawn steps start, above those of sampling and of encoding."""
 MAX_FRAMES = 1024
 
 
@@ -48,27 +46,30 @@ def vary(
 
     def redraw(batch: Any, place: int) -> Tensor:
         z = model.encode(batch, seed=seed, first=first + place, steps=steps, label=label)
-        start = FRESH_STREAMS + first + place
-        fresh = normal.quantile(noise.uniform(seed, range(start, start + len(z)), z.shape[1:]))
-        return as_bytes(chain.decode(_between(z, fresh, by_block).to(model.device).unbind(1)))
+        streams = noise.streams("vary", first + place, len(z))
+        fresh = normal.quantile(noise.uniform(seed, streams, z.shape[1:]))
+        return as_bytes(chain.decode(_between(z, fresh, by_block).unbind(1)))
 
     return model.by_batch(redraw, images)
 
 
 def interpolate(
-    model: ImageModel, images: Any, n: int = 8, *, label: str | None = None, **options: Any
+    model: ImageModel,
+    images: Any,
+    n: int = 8,
+    *,
+    steps: int = DEFAULT_STEPS,
+    seed: int = 0,
+    label: str | None = None,
 ) -> Tensor:
-    """n frames from each uint8 image to the next, the images themselves included.
-
-    The options are `steps` and `seed`, as in `ImageModel.encode`.
-    """
+    """n frames from each uint8 image to the next, the images themselves included."""
     check_integer("n", n, 2, MAX_FRAMES)
     if not 2 <= len(images) <= 1 + (MAX_FRAMES - 1) // (n - 1):
         raise RevgenError(
             f"A strip needs two images or more, and has at most {MAX_FRAMES} frames. "
             f"There are {len(images)} images, with n={n}."
         )
-    z = model.encode(images, label=label, **options)
+    z = model.encode(images, steps=steps, seed=seed, label=label)
     shares = torch.linspace(0, 1, n, dtype=z.dtype)[:-1].view(-1, 1, 1, 1, 1)
     frames = _between(z[:-1, None], z[1:, None], shares).flatten(0, 1)
     return model.decode(torch.cat([frames, z[-1:]]), label=label)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from revgen.errors import RevgenError
-from revgen.output import PathLike, whole_file, write_whole
+from revgen.output import PathLike, as_path, whole_file, write_whole
 
 FORMAT_VERSION = 1
 DESCRIPTION, WEIGHTS = "model.json", "model.safetensors"
@@ -41,7 +41,7 @@ def write(folder: Path, description: dict[str, Any], weights: dict[str, Tensor])
 
 def find(model: PathLike) -> Path:
     """The model's own folder, given that or the folder of its run."""
-    given = Path(model).expanduser()
+    given = as_path(model)
     for folder in (given, given / "model"):
         if (folder / DESCRIPTION).is_file():
             return folder

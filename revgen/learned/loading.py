@@ -19,6 +19,12 @@ KINDS: dict[str, Any] = {
 }
 
 
+def build(kind: str, **description: Any) -> Any:
+    """The untrained model that `describe` described."""
+    with torch.random.fork_rng(devices=[]):
+        return KINDS[kind](**description)
+
+
 def load(model: PathLike, device: str | torch.device | None = None) -> Any:
     """Read the `ImageModel` or `VectorModel` in a run's folder, or in one that `save` wrote.
 
@@ -30,8 +36,7 @@ def load(model: PathLike, device: str | torch.device | None = None) -> Any:
     faults = OSError, ValueError, TypeError, LookupError, RuntimeError, SafetensorError
     try:
         description, weights = files.read(folder)
-        with torch.random.fork_rng(devices=[]):
-            loaded = KINDS[description.pop("kind")](**description)
+        loaded = build(**description)
         loaded.load_state_dict(weights)
     except faults as error:
         raise RevgenError(

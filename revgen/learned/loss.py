@@ -11,7 +11,8 @@ from revgen.core.diffusion import Diffusion, Schedule
 from revgen.core.mixture import Mixture
 from revgen.core.walk import Index, walk
 from revgen.learned import haar
-from revgen.learned.ladder import Ladder, LadderStep, Prediction, wiener_error
+from revgen.learned.conditioner import LadderConditioner, Prediction
+from revgen.learned.ladder import Ladder, wiener_error
 
 DEFAULT_STEPS = 4
 LOW_NOISE_BIAS = 0.2
@@ -85,7 +86,7 @@ def ladder_loss(
     if labels is not None:
         hidden = torch.rand(len(x_0), generator=generator, device=x_0.device) < NULL_SHARE
         labels = labels.masked_fill(hidden, -1)
-    step = LadderStep(ladder, diffusion, label=-1 if labels is None else labels)
+    step = LadderConditioner(ladder, diffusion, label=-1 if labels is None else labels)
     s, tau, to_image = step.s, step.tau, step.s == 0
     n, u = torch.randn(2, *x_0.shape, generator=generator, device=x_0.device, dtype=x_0.dtype)
     x_next = diffusion((x_0 + s * n) * (1 + s**2).rsqrt(), u)

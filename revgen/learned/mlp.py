@@ -16,10 +16,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from revgen.core.chain import Chain, ReverseStep
-from revgen.core.laws import bulk
 from revgen.core.mixture import Mixture
-from revgen.core.systems import Paths, VectorSystem, as_systems, seeded
-from revgen.core.vectors import VectorConditioner
+from revgen.core.vectors.laws import bulk
+from revgen.core.vectors.paths import Paths, as_systems, seeded
+from revgen.core.vectors.rows import VectorConditioner
+from revgen.core.vectors.systems import VectorSystem
 from revgen.core.walk import Groups, Index, Law, walk
 from revgen.errors import RevgenError
 from revgen.learned.architecture import check_architecture
@@ -94,10 +95,8 @@ class VectorModel(nn.Module):
             tril[..., :n, :n].mT, x_next - centre[..., :n], upper=True, left=False
         )
         for i in range(n, n + entries):
-            mean, unit = (
-                centre[..., i] + (white @ tril[..., i, :i, None])[..., 0],
-                tril[..., i, i, None],
-            )
+            mean = centre[..., i] + (white @ tril[..., i, :i, None])[..., 0]
+            unit = tril[..., i, i, None]
             h = F.pad(2 * (white / 2).asinh(), (0, 2 * n - i)).to(self.head.weight)
             for depth, (layer, settings) in enumerate(zip(self.layers, self.settings, strict=True)):
                 gain, bias = settings[i - n, :, rows]
@@ -105,10 +104,8 @@ class VectorModel(nn.Module):
                 h = h + new if depth and new.shape == h.shape else new
             logits, offset, log_scale = self.head(h).movedim(-1, 0).contiguous().chunk(3)
             scale = unit * log_scale.clamp(-12, 8).exp()
-            u = yield (
-                (..., i - n),
-                Mixture(logits.log_softmax(0).to(unit), mean + unit * offset, scale),
-            )
+            law = Mixture(logits.log_softmax(0).to(unit), mean + unit * offset, scale)
+            u = yield (..., i - n), law
             white = torch.cat([white, ((u - mean) / unit)[..., None]], -1)
 
     def loss(self, table: Tensor, *_: Any, **__: Any) -> Tensor:
@@ -125,7 +122,7 @@ class VectorModel(nn.Module):
             walk(self.groups(slice(None), x_next, self.n), teach)
         return -torch.stack(terms, 1)[used].mean()
 
-    def chain(self, systems: Sequence[VectorSystem]) -> Chain["MlpStep"]:
+    def chain(self, systems: Sequence[VectorSystem]) -> Chain["MlpConditioner"]:
         """The reverse steps, for the systems that the model was trained on."""
         systems = as_systems(systems)
         if (sizes := [system.noise.size for system in systems]) != self.sizes:
@@ -135,9 +132,10 @@ class VectorModel(nn.Module):
             )
         model = copy.deepcopy(self).to("cpu", torch.float64).requires_grad_(False)
         steps = (
-            ReverseStep(f, MlpStep(model, k, self.n, f.noise.size)) for k, f in enumerate(systems)
+            ReverseStep(f, MlpConditioner(model, k, self.n, f.noise.size))
+            for k, f in enumerate(systems)
         )
-        return Chain(tuple(steps), MlpStep(model, len(systems), 0, self.n))
+        return Chain(tuple(steps), MlpConditioner(model, len(systems), 0, self.n))
 
     def describe(self) -> dict[str, Any]:
         """All that rebuilds the model, its weights aside, as plain values."""
@@ -145,7 +143,7 @@ class VectorModel(nn.Module):
         return {"kind": "vectors", **{key: getattr(self, key) for key in keys}}
 
 
-class MlpStep(VectorConditioner):
+class MlpConditioner(VectorConditioner):
     """One row of a `VectorModel`."""
 
     chunk = 8192

@@ -8,7 +8,6 @@ import hashlib
 import itertools
 import json
 import unicodedata
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -20,11 +19,12 @@ from revgen.core import cuda, noise, normal
 from revgen.core.chain import Chain, ReverseStep
 from revgen.core.devices import arithmetic
 from revgen.core.diffusion import Diffusion, Schedule
-from revgen.core.vectors import as_floats
+from revgen.core.vectors.rows import as_floats
 from revgen.errors import RevgenError, check_choice, check_integer
 from revgen.learned import codes, files
 from revgen.learned.architecture import COMPONENTS, WIDTHS, check_architecture
-from revgen.learned.ladder import FirstState, Ladder, LadderStep
+from revgen.learned.conditioner import LadderConditioner, LadderStart
+from revgen.learned.ladder import Ladder
 from revgen.learned.loss import DEFAULT_STEPS, OBJECTIVES, ladder_loss
 from revgen.learned.pixels import as_bytes, as_images
 from revgen.learned.sampling import Sampling
@@ -140,22 +140,14 @@ class ImageModel(nn.Module):
         exact: bool = False,
         label: str | None = None,
         class_guidance: float = 0.0,
-    ) -> Chain[LadderStep]:
+    ) -> Chain[LadderConditioner]:
         """The reverse steps, on states (N, C, H, W) whose pixels run from -1 to 1.
 
         With `exact` the chain has steps + 1 steps and ends on the image. Without, it ends at the
         lowest noise level, from where `reverse` goes on to the mean of the image.
         """
         sampling = Sampling(steps, guidance, exact, label=label, class_guidance=class_guidance)
-        times = torch.arange(steps + 1, dtype=torch.float64, device="cpu") / steps
-        levels = ([0.0] if exact else []) + self.schedule(times).tolist()
-        reverse, number = [], self.class_number(label)
-        for k, (s, t) in enumerate(itertools.pairwise(levels)):
-            conditioner = LadderStep(
-                self.ladder, Diffusion(s, t), sampling.guidance_at(k), number, class_guidance
-            )
-            reverse.append(ReverseStep(Diffusion(s, t), conditioner))
-        return Chain(tuple(reverse), FirstState(self.ladder, levels[-1]))
+        return self._chain_of(sampling)
 
     def noise_shape(self, steps: int = DEFAULT_STEPS, exact: bool = False) -> tuple[int, ...]:
         """(blocks, C, H, W) of one image's v: a block for the first state and one for each step."""
@@ -189,10 +181,8 @@ class ImageModel(nn.Module):
         **options: Any,
     ) -> Iterator[Tensor]:
         """The images of `sample`, a batch at a time, in memory that does not grow with n."""
-        check_integer("n", n, 1, 2**62)
         check_integer("seed", seed, 0, noise.MAX_KEY)
-        check_integer("first", first, 0, 2**62)
-        sampling, indices = Sampling.of(options), range(first, first + n)
+        sampling, indices = Sampling.of(options), noise.streams("sample", first, n)
         shape = self.noise_shape(sampling.steps, sampling.exact)
         return self._run(
             n, lambda part: noise.uniform(seed, indices[part], shape), batch_size, sampling
@@ -215,13 +205,10 @@ class ImageModel(nn.Module):
     def states(self, n: int, *, seed: int = 0, first: int = 0, **options: Any) -> Tensor:
         """The way from noise to the images of `sample`, as uint8 (n, steps + 2, C, H, W)."""
         images, sampling = self.sample(n, seed=seed, first=first, **options), Sampling.of(options)
-        chain = self._chain_of(sampling)
-        v = noise.uniform(seed, range(first, first + n), self.noise_shape(sampling.steps))
-        start, *blocks = normal.quantile(v).to(self.ladder.centre).unbind(1)
+        shape = self.noise_shape(sampling.steps, sampling.exact)
+        z = normal.quantile(noise.uniform(seed, noise.streams("sample", first, n), shape))
         with arithmetic(self.device, sampling.precision):
-            states = [chain.start.decode(None, start)]
-            for step, z in zip(reversed(chain.steps), blocks, strict=False):
-                states.append(step.back(states[-1], z))
+            states = list(self._chain_of(sampling).states(z.unbind(1)))[: sampling.steps + 1]
         return torch.stack([*map(as_bytes, states), images], 1)
 
     @torch.no_grad()
@@ -258,30 +245,39 @@ class ImageModel(nn.Module):
         return model
 
     def bits_per_dim(
-        self, images: Any, *, first: int = 0, batch_size: int | None = None, **options: Any
+        self,
+        images: Any,
+        *,
+        steps: int = DEFAULT_STEPS,
+        seed: int = 0,
+        first: int = 0,
+        label: str | None = None,
+        batch_size: int | None = None,
     ) -> Tensor:
-        """An estimate for each uint8 image, whose expectation bounds -log2 P(image) / (C H W).
-
-        The options are `steps`, `seed` and `label`, as in `trace`.
-        """
-        return self.by_batch(
-            lambda batch, i: self.trace(batch, first=first + i, **options).bits.sum(1),
-            images,
-            batch_size,
-        )
+        """An estimate for each uint8 image, whose expectation bounds -log2 P(image) / (C H W)."""
+        trace = functools.partial(self.trace, steps=steps, seed=seed, label=label)
+        return self.by_batch(lambda x, i: trace(x, first=first + i).bits.sum(1), images, batch_size)
 
     def encode(
-        self, images: Any, *, first: int = 0, batch_size: int | None = None, **options: Any
+        self,
+        images: Any,
+        *,
+        steps: int = DEFAULT_STEPS,
+        seed: int = 0,
+        first: int = 0,
+        label: str | None = None,
+        batch_size: int | None = None,
     ) -> Tensor:
         """Codes (N, steps + 2, C, H, W) of uint8 images. Each seed gives an image another code.
 
         They are computed and kept in float64, so that `decode` returns every 8-bit value on any
-        device and in any batch. The options are `steps`, `seed` and `label`, as in `trace`.
+        device and in any batch.
         """
-        precise, options = copy.deepcopy(self).double(), options | {"dequantise": False}
-        return self.by_batch(
-            lambda batch, i: precise.trace(batch, first=first + i, **options).z, images, batch_size
+        precise = copy.deepcopy(self).double()
+        trace = functools.partial(
+            precise.trace, steps=steps, seed=seed, label=label, dequantise=False
         )
+        return self.by_batch(lambda x, i: trace(x, first=first + i).z, images, batch_size)
 
     @torch.no_grad()
     def decode(self, z: Any, *, label: str | None = None, batch_size: int | None = None) -> Tensor:
@@ -291,15 +287,9 @@ class ImageModel(nn.Module):
             raise RevgenError(
                 f"Codes have the shape (N, steps + 2, {str(self.shape)[1:]}, not {tuple(z.shape)}."
             )
-        model, sampling = (
-            copy.deepcopy(self).double(),
-            Sampling(z.shape[1] - 2, exact=True, label=label),
-        )
-        return self.by_batch(
-            lambda batch, _: as_bytes(model.render(batch.to(model.ladder.centre), sampling)),
-            z,
-            batch_size,
-        )
+        precise = copy.deepcopy(self).double()
+        chain = precise.chain(z.shape[1] - 2, exact=True, label=label)
+        return self.by_batch(lambda x, _: as_bytes(chain.decode(x.unbind(1))), z, batch_size)
 
     def render(self, z: Tensor, sampling: Sampling) -> Tensor:
         """One batch of images from z = Phi^-1(v), as floats, with no CUDA graph."""
@@ -335,20 +325,23 @@ class ImageModel(nn.Module):
             digest.update(weight.cpu().numpy().tobytes())
         return digest.hexdigest()
 
-    def _chain_of(self, how: Sampling) -> Chain[LadderStep]:
-        return self.chain(how.steps, how.guidance, how.exact, how.label, how.class_guidance)
+    def _chain_of(self, how: Sampling) -> Chain[LadderConditioner]:
+        times = torch.arange(how.steps + 1, dtype=torch.float64, device="cpu") / how.steps
+        levels = ([0.0] if how.exact else []) + self.schedule(times).tolist()
+        steps, number = [], self.class_number(how.label)
+        for k, forward in enumerate(itertools.starmap(Diffusion, itertools.pairwise(levels))):
+            guidance = how.guidance_at(k)
+            law = LadderConditioner(self.ladder, forward, guidance, number, how.class_guidance)
+            steps.append(ReverseStep(forward, law))
+        return Chain(tuple(steps), LadderStart(self.ladder, levels[-1]))
 
     def _path(
         self, images: Any, steps: int, seed: int, first: int, dequantise: bool
     ) -> tuple[Tensor, Tensor]:
         """x_0, and the forward noise of each step."""
-        check_integer("seed", seed, 0, noise.MAX_KEY)
-        check_integer("first", first, 0, 2**61)
-        pixels, start = (
-            as_images(images, self.shape).to(self.ladder.centre),
-            codes.FORWARD_STREAMS + first,
-        )
-        v = noise.uniform(seed, range(start, start + len(pixels)), self.noise_shape(steps, True))
+        pixels = as_images(images, self.shape).to(self.ladder.centre)
+        streams = noise.streams("encode", first, len(pixels))
+        v = noise.uniform(seed, streams, self.noise_shape(steps, exact=True))
         v = v.to(pixels).transpose(0, 1)
         return (pixels + dequantise * (v[0] - 0.5)) / 127.5 - 1, normal.quantile(v[1:])
 
@@ -388,18 +381,11 @@ class ImageModel(nn.Module):
 
     @torch.inference_mode()
     def _images(self, v: Tensor, full_size: int, sampling: Sampling) -> Tensor:
-        z = LadderStep.to_normal(v.to(self.device)).to(self.ladder.centre)
-        # The torch inverse waits for the device, so only the kernel's chain can be recorded.
-        x = self._graph(z, full_size, sampling)(z) if cuda.solver(z) else self.render(z, sampling)
-        return as_bytes(x)
-
-    def _graph(self, z: Tensor, full_size: int, sampling: Sampling) -> cuda.Graph:
-        addresses = [part.data_ptr() for part in (*self.parameters(), *self.buffers())]
-        key = full_size, sampling, self.schedule, addresses
-        if self not in _graphs or _graphs[self][0] != key or len(z) > len(_graphs[self][1].input):
-            _graphs.pop(self, None)  # Free the last graph's memory first.
-            _graphs[self] = key, cuda.Graph(functools.partial(self.render, sampling=sampling), z)
-        return _graphs[self][1]
+        z = LadderConditioner.to_normal(v.to(self.device)).to(self.ladder.centre)
+        render = functools.partial(self.render, sampling=sampling)
+        if cuda.solver(z) is None:  # The torch inverse waits for the device, so cannot be recorded.
+            return as_bytes(render(z))
+        return as_bytes(cuda.replay(self, (full_size, sampling, self.schedule), render, z))
 
     def _gather(self, n: int, batches: Iterator[Tensor]) -> Tensor:
         images, done = torch.empty(n, *self.shape, dtype=torch.uint8, device="cpu"), 0
@@ -407,9 +393,3 @@ class ImageModel(nn.Module):
             images[done : done + len(batch)] = batch
             done += len(batch)
         return images
-
-
-_graphs: weakref.WeakKeyDictionary[ImageModel, tuple[object, cuda.Graph]] = (
-    weakref.WeakKeyDictionary()
-)
-"""Each model's latest graph. It lives outside the model, which can then be copied and pickled."""

@@ -233,7 +233,7 @@ class Level(nn.Module):
             torch.zeros(later * channels, SEEN * channels) for later in range(len(bands) - 1, 0, -1)
         )
 
-    def encode(self, noisy: Tensor, t: Tensor, bias: Tensor, finer: Tensor | None) -> Tensor:
+    def features(self, noisy: Tensor, t: Tensor, bias: Tensor, finer: Tensor | None) -> Tensor:
         """The encoder's features, from this level of the noisy image and the finer features."""
         both = torch.cat([bounded(noisy * (self.std**2 + t**2).rsqrt()), loudness(noisy, t)], 1)
         h = self.read(stack_bands(both))

@@ -19,7 +19,7 @@ from lightning.pytorch.utilities.warnings import PossibleUserWarning
 from revgen.data import seen
 from revgen.errors import RevgenError, check_integer, check_number
 from revgen.learned.architecture import check_architecture, widths_for
-from revgen.learned.loading import KINDS, load
+from revgen.learned.loading import build, load
 from revgen.output import command_line
 from revgen.training import checkpoint, ranks
 from revgen.training.batches import own_rows
@@ -67,7 +67,7 @@ def fit(run: Run, data: Data, objects: dict[str, Any]) -> Result:
                 checkpoint.export(folder, state)
         else:
             data.trainer = trainer
-            model = _rebuild(state) if state else _first_model(run, data)
+            model = build(**state["model"]) if state else _first_model(run, data)
             module = ReversalModule(model, settings["optimizer.lr"], settings["seed"])
             _check_continues(run, data, state, trainer, snapshots)
             trained_on = None
@@ -102,12 +102,6 @@ def _last_checkpoint(run: Run) -> Checkpoint | None:
             f"from the model, with init={run.folder}"
         )
     return state
-
-
-def _rebuild(state: Checkpoint) -> Any:
-    description = dict(state["model"])
-    with torch.random.fork_rng(devices=[]):
-        return KINDS[description.pop("kind")](**description)
 
 
 def _first_model(run: Run, data: Data) -> Any:
@@ -196,7 +190,8 @@ def _train(
         print(f"Stopped at step {trainer.global_step}.")
         if snapshots.state:
             _report(run, data, snapshots.state)
-        print(f"Resume:    {run.resume_command()}")
+        if snapshots.checkpoints:
+            print(f"Resume:    {run.resume_command()}")
         raise
     if not (snapshots.state and snapshots.state["finished"] == limits(run.settings)):
         raise RevgenError("The trainer's limits allowed no update. Raise them.")
@@ -204,7 +199,7 @@ def _train(
 
 
 def _result(state: Checkpoint, device: torch.device) -> Result:
-    model = _rebuild(state)
+    model = build(**state["model"])
     model.load_state_dict(checkpoint.chosen_weights(state))
     key = "loss" if checkpoint.has_worsened(state) else "latest"
     return Result(

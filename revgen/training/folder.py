@@ -6,7 +6,6 @@ Nothing here imports torch, so that a refusal comes at once.
 import contextlib
 import dataclasses
 import json
-import os
 import secrets
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
@@ -16,7 +15,7 @@ import filelock
 import yaml
 
 from revgen.errors import RevgenError
-from revgen.output import command_line, unused_folder, write_whole
+from revgen.output import as_path, command_line, unused_folder, write_json, write_whole
 from revgen.training import ranks
 from revgen.training.settings import Settings, amend, flatten, names_code, nest
 
@@ -71,9 +70,8 @@ class Run:
 
     def save(self) -> None:
         """Write the record, and then the settings."""
-        record = json.dumps(dataclasses.asdict(self.record), indent=2) + "\n"
         config = yaml.safe_dump(nest(self.settings), allow_unicode=True, sort_keys=False)
-        write_whole(self.folder / RECORD, record.encode())
+        write_json(self.folder / RECORD, dataclasses.asdict(self.record))
         write_whole(self.folder / CONFIG, config.encode())
 
 
@@ -103,7 +101,7 @@ def plan(
             key: None for key in typed if key.startswith("trainer.") and settings.get(key) is None
         }
     named = out if resume is None else resume
-    folder = unused_folder(None, "runs") if named is None else Path(os.path.expanduser(str(named)))
+    folder = unused_folder(None, "runs") if named is None else as_path(str(named))
     record = _read_record(folder)
     if ranks.is_first() and (folder / LOCK).exists():
         _lock(folder).lock.release()
@@ -120,7 +118,7 @@ def plan(
     if resume is None:
         _check_same_command(folder, record, settings, sweep)
         given = {key: value for key, value in given.items() if names_code(value)}
-    elif out is not None and Path(out).expanduser().resolve() != folder.resolve():
+    elif out is not None and as_path(out).resolve() != folder.resolve():
         raise RevgenError("A resumed run stays in its folder. Leave out `out`, or resume a copy.")
     return Run(folder, record, amend(settings | _read_settings(folder, record), given), given)
 

@@ -19,7 +19,7 @@ from revgen.errors import RevgenError, check_choice, check_keys
 from revgen.output import command_line
 from revgen.training.folder import Run
 from revgen.training.metrics import MetricsFile
-from revgen.training.settings import nest
+from revgen.training.settings import PATHS, nest
 
 WANDB_KEYS = ("project", "entity", "name", "tags", "group")
 START_SECONDS = 30
@@ -66,7 +66,9 @@ def _wandb_logger(run: Run) -> Iterator[Logger]:
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb
 
-    folder, config = run.folder.absolute(), nest(run.settings)
+    # A whole path would show the user's name.
+    names = {key: Path(run.settings[key]).name for key in PATHS if run.settings.get(key)}
+    folder, config = run.folder.absolute(), nest(run.settings | names)
     options = {key: config["logger"].get(key) for key in WANDB_KEYS}
     options["project"] = options["project"] or os.environ.get("WANDB_PROJECT", "revgen")
     options |= {"id": run.record.id, "resume": "allow", "allow_val_change": True}
@@ -104,12 +106,19 @@ def _wandb_logger(run: Run) -> Iterator[Logger]:
         raise RevgenError(
             f"Weights & Biases did not start: {error} Set WANDB_MODE=offline to record locally."
         ) from error
-    with remote:
+    status = 1
+    try:
         remote.define_metric("*", step_metric="trainer/global_step")
         yield (logger := WandbLogger(experiment=remote))
         if config["logger"].get("artifact"):
             with _survived(logger):
                 remote.log_artifact(folder / "model", f"model-{run.record.id}", "model")
+        status = 0
+    except SystemExit:  # The run was stopped, and can be resumed.
+        status = 0
+        raise
+    finally:
+        remote.finish(status)  # wandb's own `with` would print a traceback.
 
 
 @contextlib.contextmanager

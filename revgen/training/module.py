@@ -89,7 +89,7 @@ class ReversalModule(LightningModule):
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         loss = self.held_out_loss(self.average, batch, batch_idx)
-        self.log("val/loss", loss, batch_size=len(_examples(batch)), sync_dist=True)
+        self.log("val/loss", loss, batch_size=len(examples_of(batch)), sync_dist=True)
 
     def held_out_loss(self, model: Any, batch: Any, batch_idx: int) -> Tensor:
         """The loss on a validation batch, with the same noise each time."""
@@ -138,8 +138,9 @@ class ReversalModule(LightningModule):
         )
         labelled = isinstance(batch, list | tuple) and len(batch) > 1
         labels = batch[1] if labelled and getattr(model, "classes", None) else None
-        return model.loss(_examples(batch), generator, labels)
+        return model.loss(examples_of(batch), generator, labels)
 
 
-def _examples(batch: Any) -> Tensor:
+def examples_of(batch: Any) -> Tensor:
+    """A batch without its labels."""
     return batch[0] if isinstance(batch, list | tuple) else batch

@@ -12,6 +12,7 @@ from revgen.evaluation.pictures import grid
 from revgen.learned.model import ImageModel
 from revgen.training.datamodule import ImageDataModule
 from revgen.training.loggers import log_histogram, log_picture
+from revgen.training.module import examples_of
 
 MEASURED_PIXELS = 2**16
 TIME_SHARE = 0.02
@@ -28,7 +29,7 @@ class Throughput(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, module: Any, _: Any, batch: Any, __: int
     ) -> None:
-        self.count += len(batch[0] if isinstance(batch, tuple | list) else batch)
+        self.count += len(examples_of(batch))
         if (seconds := time.monotonic() - self.since) > THROUGHPUT_SECONDS:
             _log(trainer, {"train/examples_per_second": trainer.world_size * self.count / seconds})
             self.on_train_start()

@@ -64,15 +64,11 @@ class MuonAdam(torch.optim.Adam):
                     # Adam looks for a step in each state that it loads.
                     self.state[p] = {"momentum": torch.zeros_like(p), "step": torch.zeros(())}
         for weights in by_shape.values():
-            gradients, momenta = (
-                [p.grad for p in weights],
-                [self.state[p]["momentum"] for p in weights],
-            )
+            gradients = [p.grad for p in weights]
+            momenta = [self.state[p]["momentum"] for p in weights]
             torch._foreach_lerp_(momenta, gradients, 1 - MOMENTUM)
             torch._foreach_lerp_(gradients, momenta, MOMENTUM)
-            nesterov = torch.stack(
-                [g.movedim(1, -1) for g in gradients]
-            )  # channels last, as stored
+            nesterov = torch.stack([g.movedim(1, -1) for g in gradients])  # as they are stored
             updates = orthogonalise(nesterov.flatten(2))
             rate = 0.2 * max(updates.shape[1:]) ** 0.5 * group["lr"]
             torch._foreach_sub_(

@@ -12,8 +12,9 @@ from PIL import Image
 from torch import Tensor
 from torch.distributions import Distribution
 
-from revgen.core.laws import VectorLaw
-from revgen.core.systems import VectorSystem, as_samples, as_systems, probe, run_forward, seeded
+from revgen.core.vectors.laws import VectorLaw
+from revgen.core.vectors.paths import as_samples, as_systems, probe, run_forward, seeded
+from revgen.core.vectors.systems import VectorSystem
 from revgen.errors import check_integer
 from revgen.learned.mlp import VectorModel, as_table
 from revgen.training.batches import Batches, own_rows

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from revgen.core.chain import Chain
-from revgen.core.systems import VectorSystem
+from revgen.core.vectors.systems import VectorSystem
 from revgen.data.images import Size
 from revgen.data.named import NAMES
 from revgen.errors import RevgenError, check_keys
@@ -30,6 +30,13 @@ from revgen.training.trainer import TRAINER_KEYS
 DATA_KEYS = ("root", "cache", "size", "channels", "labels", "flip", "batch_size")
 MODEL_KEYS = ("widths", "components", "autoregressive", "objective")
 RUN_KEYS = ("minutes", "seed", "out", "resume", "init", "save_minutes", "previews")
+CHANGEABLE = {
+    "lr": LEARNING_RATE,
+    "logger": "tensorboard",
+    "save_minutes": SAVE_MINUTES,
+    "previews": PREVIEWS,
+}
+"""The defaults of a new run. A resumed run keeps its own values unless others are given."""
 
 
 def train(
@@ -51,10 +58,10 @@ def train(
     components: int = COMPONENTS,
     autoregressive: bool = True,
     objective: str = "samples",
-    lr: float = LEARNING_RATE,
-    logger: str | dict[str, Any] = "tensorboard",
-    save_minutes: float = SAVE_MINUTES,
-    previews: int = PREVIEWS,
+    lr: float | None = None,
+    logger: str | dict[str, Any] | None = None,
+    save_minutes: float | None = None,
+    previews: int | None = None,
     **trainer: Any,
 ) -> ImageModel:
     """Train a model, as `revgen train` does, and return it.
@@ -67,15 +74,15 @@ def train(
         seed: For the first weights, the order of the images and the noise.
         out: A new or empty folder, or that of this same call, unfinished. By default, a new one
             under `runs/`.
-        resume: A run to continue or extend. Arguments left at their defaults take the run's values.
+        resume: A run to continue or extend. Arguments that are left out take the run's values.
         init: A model, or its run, to fine-tune.
         root, cache, size, channels, labels, flip, batch_size: As in `ImageDataModule`.
         widths, components, autoregressive, objective: As in `ImageModel.for_images`. By default
             the widths follow the time limit and the device.
-        lr: The peak learning rate.
+        lr: The peak learning rate, by default 0.006.
         logger: "wandb" adds Weights & Biases, as does {"kind": "wandb", "project": ...}.
-        save_minutes: The longest time between checkpoints.
-        previews: How many grids of samples to draw, beside one every ten minutes. 0 draws none.
+        save_minutes: The longest time between checkpoints, by default 1.
+        previews: Grids of samples to draw, by default 5, beside one every ten minutes. 0 is none.
         **trainer: Any argument of Lightning's Trainer, such as `max_steps`.
     """
     arguments = dict(locals())
@@ -87,6 +94,8 @@ def train(
             "and for the data set rename the folder or give it as root=."
         )
     if data is None and resume is None:
+        if init is not None:
+            raise RevgenError('Fine-tune on which images? Give them first, or "demo".')
         name = "demo"
     run = _plan(train, arguments, name=name, path=path)
     return fit(run, image_data(run, None if name or path else data), trainer).model
@@ -103,12 +112,12 @@ def learn_reversal(
     batch_size: int | None = None,
     widths: Sequence[int] = mlp.WIDTHS,
     components: int = mlp.COMPONENTS,
-    lr: float = LEARNING_RATE,
-    logger: str | dict[str, Any] = "tensorboard",
-    save_minutes: float = SAVE_MINUTES,
-    previews: int = PREVIEWS,
+    lr: float | None = None,
+    logger: str | dict[str, Any] | None = None,
+    save_minutes: float | None = None,
+    previews: int | None = None,
     **trainer: Any,
-) -> Chain[mlp.MlpStep]:
+) -> Chain[mlp.MlpConditioner]:
     """Learn the reverse steps of systems from simulated paths. No density is needed.
 
     Args:
@@ -120,7 +129,11 @@ def learn_reversal(
     """
     arguments = dict(locals())
     with contextlib.ExitStack() as stack:
-        if out is None and resume is None and logger in ("tensorboard", {"kind": "tensorboard"}):
+        if (
+            out is None
+            and resume is None
+            and logger in (None, "tensorboard", {"kind": "tensorboard"})
+        ):
             arguments |= {"out": stack.enter_context(tempfile.TemporaryDirectory()), "previews": 0}
             stack.enter_context(contextlib.redirect_stdout(io.StringIO()))  # It names the folder.
         run = _plan(learn_reversal, arguments, name=None, path=None)
@@ -151,10 +164,12 @@ def path_data(run: Run, systems: Sequence[VectorSystem], initial: Any) -> PathDa
 
 def _plan(function: Callable[..., Any], arguments: dict[str, Any], **source: Any) -> Run:
     check_keys(arguments["trainer"], (*TRAINER_KEYS, *inspect.signature(function).parameters))
-    return plan(_config(arguments, source), _config(function.__kwdefaults__ or {}, {}))
+    typed = [{"lr": "optimizer"}.get(key, key) for key in CHANGEABLE if arguments[key] is not None]
+    return plan(_config(arguments, source), _config(function.__kwdefaults__ or {}, {}), typed)
 
 
 def _config(arguments: dict[str, Any], source: dict[str, Any]) -> dict[str, Any]:
+    arguments = arguments | {k: v for k, v in CHANGEABLE.items() if arguments[k] is None}
     logger = arguments["logger"]
     return {
         "data": source | {key: arguments[key] for key in DATA_KEYS if key in arguments},

@@ -3,10 +3,10 @@
 import os
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 from revgen.errors import RevgenError
+from revgen.output import as_path
 
 Settings = dict[str, Any]
 
@@ -25,7 +25,7 @@ def flatten(config: Mapping[str, Any]) -> Settings:
         settings |= _plain(inner)
     for key in PATHS:
         if settings.get(key) is not None:
-            settings[key] = str(Path(str(settings[key])).expanduser().absolute())
+            settings[key] = str(as_path(str(settings[key])).absolute())
     return settings
 
 

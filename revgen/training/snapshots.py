@@ -1,7 +1,6 @@
 """When a run validates, previews, saves and stops: between updates, and on all ranks at once."""
 
 import copy
-import io
 import signal
 import sys
 import threading
@@ -12,8 +11,8 @@ import torch
 from lightning.pytorch import Callback, Trainer
 
 from revgen.errors import RevgenError
+from revgen.evaluation.pictures import write_png
 from revgen.learned.model import ImageModel
-from revgen.output import write_whole
 from revgen.training import checkpoint
 from revgen.training.callbacks import Clock
 from revgen.training.datamodule import ImageDataModule
@@ -28,7 +27,7 @@ SAVE_MINUTES = 1
 LONGEST_PREVIEW_GAP_SECONDS = 600
 UPDATES_PER_VALIDATION_BATCH = 50
 """This spacing keeps validation near 1% of a run, and makes it frequent on few images."""
-SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
+SIGNALS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1")]
 SAME_KEYPRESS_SECONDS = 1
 """Launchers pass Ctrl-C on to a process that has had it already."""
 
@@ -147,8 +146,7 @@ class Snapshots(Callback):
         if trainer.is_global_zero and self.run.settings["previews"]:
             data = trainer.datamodule  # type: ignore[attr-defined]
             picture = data.preview(module.average)
-            picture.save(png := io.BytesIO(), "PNG")
-            write_whole(self.run.folder / "previews" / f"{self.step:07d}.png", png.getvalue())
+            write_png(self.run.folder / "previews" / f"{self.step:07d}.png", picture)
             log_picture(trainer, "samples", picture)
             if isinstance(data, ImageDataModule):
                 self.monitor.report(trainer, data, module.average, last)

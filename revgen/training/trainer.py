@@ -1,11 +1,17 @@
 """A run's Lightning Trainer: the user's arguments, over defaults chosen for the machine."""
 
 import inspect
+import os
 from datetime import timedelta
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
+from lightning.pytorch.plugins.environments import (
+    ClusterEnvironment,
+    LightningEnvironment,
+    SLURMEnvironment,
+)
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from revgen.core.devices import choose_device, has_fast_bfloat16
@@ -48,7 +54,9 @@ def make_trainer(run: Run, objects: dict[str, Any], small: bool) -> tuple[Traine
         bar = [Progress()] if given.pop("enable_progress_bar", True) and ranks.is_first() else []
         defaults: dict[str, Any] = {
             **ranks.launched(),
+            **({} if device.index is None else {"devices": [device.index]}),
             "accelerator": device.type,
+            "plugins": _cluster(),
             "precision": "bf16-mixed" if has_fast_bfloat16(device) and not small else "32-true",
             "default_root_dir": run.folder,
             "logger": False,
@@ -72,6 +80,14 @@ def make_trainer(run: Run, objects: dict[str, Any], small: bool) -> tuple[Traine
         print("This machine emulates bfloat16, slowly. trainer.precision=32-true is faster.")
     run.settings["trainer.precision"] = trainer.precision
     return trainer, snapshots
+
+
+def _cluster() -> ClusterEnvironment | None:
+    """Under SLURM, Lightning would take it that srun ran, and would requeue with its own files."""
+    if "SLURM_NTASKS" not in os.environ or "LOCAL_WORLD_SIZE" in os.environ:
+        return None
+    several = max(ranks.launched().values()) > 1
+    return SLURMEnvironment(auto_requeue=False) if several else LightningEnvironment()
 
 
 def _arguments(run: Run, objects: dict[str, Any]) -> dict[str, Any]:

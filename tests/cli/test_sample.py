@@ -80,3 +80,8 @@ def test_what_does_not_belong_in_a_folder_is_refused(change, message, saved_mode
     with pytest.raises(SystemExit, match=message):
         main(["sample", "model=saved", "out=drawn", *change.split()])
     assert contents("drawn") == before
+
+
+def test_training_on_samples_reads_only_the_images(saved_model):
+    main(["sample", "model=saved", "n=3", "strip=true", "out=drawn"])
+    assert revgen.read_images("drawn").images.shape == (3, 1, 6, 6)

@@ -16,7 +16,7 @@ def test_a_label_chooses_its_class_and_none_draws_from_all():
     model = revgen.ImageModel.for_images(images, [16], classes=["dark", "light"])
     module = revgen.ReversalModule(model)
     batches = DataLoader(TensorDataset(images, labels), batch_size=64, shuffle=True)
-    Trainer(max_steps=200, accelerator="cpu", barebones=True).fit(module, batches)
+    Trainer(max_steps=300, accelerator="cpu", barebones=True).fit(module, batches)
     model = module.average
 
     def light_share(label):

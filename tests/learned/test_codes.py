@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from scipy import stats
@@ -107,3 +108,9 @@ def test_codes_from_a_gpu_decode_on_the_cpu():
     model, images = random_model((3, 12, 12)), torch.tensor(random_images(64, (3, 12, 12), 1))
     z = model.cuda().encode(images)
     assert model.cpu().decode(z).equal(images)
+
+
+def test_the_models_own_chain_takes_its_codes_and_numpys_numbers():
+    model, images = random_model((1, 4, 4)), torch.tensor(random_images(2, (1, 4, 4)))
+    x = model.chain(exact=True).decode(model.encode(images, first=np.int64(3)).unbind(1))
+    assert (127.5 * (x + 1) - images).abs().max() < 0.5

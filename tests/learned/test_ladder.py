@@ -5,6 +5,7 @@ from scipy import stats
 import revgen
 from revgen.core.diffusion import Schedule
 from revgen.learned import haar, network
+from revgen.learned.architecture import widths_for
 from revgen.learned.loss import OBJECTIVES, clipped_error, draw_steps
 from tests.models import random_images, random_model
 
@@ -29,10 +30,13 @@ def test_h_is_triangular_and_its_determinant_is_the_density(shape, k):
 
 
 def test_a_gaussian_ladder_reverses_gaussian_data_exactly():
-    """With silent heads and one component, the ladder is the Wiener filter of each band."""
+    """With one component and no smooth image, the ladder is the Wiener filter of each band."""
     shape, n = (3, 4, 6), 20_000
     pixels = (torch.randn(n, *shape) * 20 + torch.randn(n, 3, 1, 1) * 15 + 140).round().byte()
     model = revgen.ImageModel.for_images(pixels, [4], components=1).requires_grad_(False)
+    for level in model.ladder.levels:
+        for head in (head for rung in level.rungs for head in rung.heads):
+            head.layer.bias.view(-1, head.channels)[5] = -1
     x = model.chain(2, exact=True)(torch.rand(4, n, *shape))
     drawn, true = haar.transform(x), haar.transform(pixels / 127.5 - 1)
     for band in [(0, 0, 0), (1, 0, 0), (0, slice(2, 4), slice(3, 6)), (2, slice(2, 4), slice(3))]:
@@ -101,3 +105,17 @@ def test_training_covers_every_step_of_every_chain_up_to_the_longest(objective, 
         levels = torch.cat([torch.zeros(1), schedule(torch.arange(steps + 1) / steps)])
         for pair in levels.unfold(0, 2, 1):
             assert torch.isclose(pairs, pair, rtol=1e-4).all(1).any(), (steps, pair)
+
+
+def test_saturation_shows_the_noise_of_black_and_white_pixels_only():
+    x_0, t = torch.tensor([[[[-1.0, 1], [0.3, -0.8]]]]), torch.tensor(0.01)
+    features = network.saturation(x_0 + 0.1 * t, t).view(4, 2)
+    expected = torch.tensor([[0.1, -1], [0.1, 1], [0, 0], [0, 0]])
+    torch.testing.assert_close(features, expected, atol=2e-3, rtol=0)
+
+
+def test_widths_follow_the_time_between_limits():
+    assert widths_for(None, "cuda") == widths_for(10, "cpu") == [48, 80, 96]
+    assert widths_for(160, "cpu") == [96, 160, 192]
+    assert widths_for(0.001, "cpu") == [32, 56, 64]
+    assert widths_for(10**6, "cpu") == widths_for(60, "cuda") == [128, 216, 256]

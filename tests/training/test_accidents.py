@@ -94,10 +94,10 @@ def test_a_model_that_was_handed_on_is_exported_again(run):
 def test_a_requeued_sweep_goes_on_past_its_finished_jobs():
     sweep = [*TRAIN, "data.size=4", "seed=0,1", "out=~draft", "-m"]
     main(sweep)
-    first = revgen.load(Path("~draft/0").absolute()).digest()
+    first = revgen.load("~draft/0").digest()
     shutil.rmtree("~draft/1")
     main(sweep)
-    assert revgen.load(Path("~draft/0").absolute()).digest() == first
+    assert revgen.load("~draft/0").digest() == first
     assert Path("~draft/1/model").is_dir()
 
 

@@ -9,7 +9,9 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import revgen
+from revgen.cli import main
 from revgen.training.monitor import few_of
+from tests.training.runs import config, stopped_run
 
 IMAGES = (
     np.array([60, 120, 200])[:, None, None]
@@ -87,3 +89,26 @@ def test_a_finished_run_exports_a_calibrated_model(trained):
 
     assert (trained.ladder.temperature != 1).any()
     assert spread_of_v(trained) == pytest.approx(0.5, abs=0.015)
+
+
+def test_wandb_gets_no_paths_and_a_stop_is_no_failure(capfd):
+    pytest.importorskip("wandb")
+    np.save("images.npy", IMAGES)
+    stopped_run(2, data="images.npy", max_steps=4, previews=0, logger="wandb")
+    records = list(wandb_records("run"))
+    (sent,) = (str(record.run.config) for record in records if record.HasField("run"))
+    assert "images.npy" in sent
+    assert str(Path.cwd()) not in sent
+    assert [record.exit.exit_code for record in records if record.HasField("exit")] == [0]
+    assert "Traceback" not in capfd.readouterr().err
+
+    revgen.train(resume="run", logger="tensorboard")
+    assert len(list(Path("run/wandb").glob("offline-run-*"))) == 1
+    assert config("run")["logger"] == {"kind": "tensorboard"}
+
+
+def test_tags_stay_text():
+    pytest.importorskip("wandb")
+    tags = ["logger=wandb", "logger.tags=[1e3, 007,été]"]
+    main(["train", "experiment=smoke", "data.size=2", "previews=0", *tags, "out=run"])
+    assert config("run")["logger"]["tags"] == ["1e3", "007", "été"]

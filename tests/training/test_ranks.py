@@ -10,7 +10,7 @@ import torch
 
 import revgen
 from revgen.training import ranks
-from tests.training.runs import checkpoint, column, config
+from tests.training.runs import before_step, checkpoint, column, config, train
 
 pytest.importorskip("hydra")
 TRAIN = ["-m", "revgen", "train", "data.size=2", "model.widths=[32]", "trainer=cpu"]
@@ -63,3 +63,11 @@ def test_a_launcher_sets_the_devices_and_the_machines(environment, monkeypatch):
         monkeypatch.setenv(name, value)
     assert ranks.launched() == {"devices": 4, "num_nodes": 2}
     assert not ranks.is_first()
+
+
+def test_a_batch_job_without_srun_starts_its_own_processes(monkeypatch):
+    monkeypatch.setenv("SLURM_NTASKS", "4")
+    seen = []
+    spy = before_step(0, lambda trainer, _: seen.append(trainer.strategy))
+    train(max_steps=1, callbacks=[spy])
+    assert seen[0].world_size == 1

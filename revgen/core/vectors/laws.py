@@ -9,7 +9,7 @@ from torch import Tensor
 from torch import distributions as D
 
 from revgen.core import normal
-from revgen.core.vectors import as_floats
+from revgen.core.vectors.rows import as_floats
 from revgen.errors import RevgenError
 
 

@@ -66,10 +66,8 @@ def solve(f: Function, target: Tensor, start: Tensor, given: Tensor) -> Tensor:
         done = (_length(step) <= short) & started
         # From a point without a slope, move aside, to a number that is unlikely to be special.
         flat = ~_length(step).isfinite()
-        step, distance = (
-            step.where(~flat, (1 + x.abs()) / math.e),
-            distance.where(~flat, 1 / eps**2),
-        )
+        step = step.where(~flat, (1 + x.abs()) / math.e)
+        distance = distance.where(~flat, 1 / eps**2)
         keep = (~done & started & (share > eps)).squeeze(1).nonzero().squeeze(1)
         if len(keep) < len(rows):
             answer[rows] = (x + step).where(done, torch.nan)

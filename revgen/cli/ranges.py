@@ -5,7 +5,6 @@
 
 import contextlib
 import json
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,17 +12,15 @@ from typing import Any
 from filelock import FileLock
 
 from revgen.errors import RevgenError
-from revgen.output import unused_folder, whole_file
+from revgen.output import as_path, unused_folder, write_json
 
 RECORD, LOCK = "samples.json", ".samples.lock"
 
 
 def choose(out: str | None) -> Path:
     """`out` if it is new, empty or a folder of samples. By default, a new name."""
-    if out is not None and any(
-        Path(os.path.expanduser(out), name).exists() for name in (LOCK, RECORD)
-    ):
-        return Path(os.path.expanduser(out))
+    if out is not None and any((as_path(out) / name).exists() for name in (LOCK, RECORD)):
+        return as_path(out)
     return unused_folder(out, "samples")
 
 
@@ -40,14 +37,14 @@ def adding(
     folder.mkdir(parents=True, exist_ok=True)
     with locked(folder):
         if not (folder / RECORD).exists():
-            _write(folder, settings | {"ranges": []})
+            write_json(folder / RECORD, settings | {"ranges": []})
         _check(folder, indices, settings)
     yield
     with locked(folder):
         record = _read(folder)
         ranges = [*record["ranges"], {"first": indices.start, "n": len(indices), **origin}]
         first, n = min(part["first"] for part in ranges), sum(part["n"] for part in ranges)
-        _write(folder, settings | {"first": first, "n": n, "ranges": ranges})
+        write_json(folder / RECORD, settings | {"first": first, "n": n, "ranges": ranges})
 
 
 def _check(folder: Path, indices: range, settings: dict[str, Any]) -> None:
@@ -67,8 +64,3 @@ def _read(folder: Path) -> dict[str, Any]:
         return dict(json.loads((folder / RECORD).read_bytes()))
     except (ValueError, TypeError):
         return {}  # Not ours, so no settings match.
-
-
-def _write(folder: Path, record: dict[str, Any]) -> None:
-    with whole_file(folder / RECORD) as path:
-        path.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")

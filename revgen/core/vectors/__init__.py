@@ -1,0 +1,1 @@
+"""Forward systems on vectors, their laws, and what their conditioners share."""
