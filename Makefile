@@ -19,6 +19,7 @@ lint: $(VENV)/installed-dev
 benchmark: $(VENV)/installed-benchmarks
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.reversal
+	$(BIN)/python -m benchmarks.interfaces
 
 # Compiling every module of every dependency would double the wait.
 $(VENV)/installed: pyproject.toml

@@ -1,4 +1,4 @@
-"""The sampler's speed and memory, each beside its target. Needs neither Hydra nor wandb.
+"""The sampler's speed and memory, each beside its target. Only --memory needs Hydra.
 
     python -m benchmarks.speed [MODEL]
 
@@ -118,17 +118,8 @@ def sampler(model: revgen.ImageModel) -> None:
         report("Graph replay against the eager chain, batch 16", f"{ratio:.1f} times", "target 3")
 
 
-def commands(folder: Path, scratch: Path, memory: bool) -> None:
-    def python(*arguments: str) -> None:
-        subprocess.run([sys.executable, *arguments], check=True, capture_output=True, cwd=scratch)
-
-    for name, arguments, target in [
-        ("revgen train --help", ("-m", "revgen", "train", "--help"), "target 1"),
-        ("import torch", ("-c", "import torch"), ""),
-        ("revgen sample n=16", ("-m", "revgen", "sample", f"model={folder}", "n=16"), ""),
-    ]:
-        report(name, f"{seconds(functools.partial(python, *arguments), 3):.2f} s", target)
-    for n in (1000, 50_000) if memory else ():
+def memory(folder: Path, scratch: Path) -> None:
+    for n in 1000, 50_000:
         peak = peak_megabytes("sample", f"model={folder}", f"n={n}", f"out={scratch / str(n)}")
         report(f"Peak memory of revgen sample n={n}", f"{peak:.0f} MB", "target: no growth")
 
@@ -148,8 +139,8 @@ def main() -> None:
         machine = torch.cuda.get_device_name() if gpu else f"CPU, {torch.get_num_threads()} threads"
         print(f"\n{machine}, torch {torch.__version__}, images {model.shape}")
         sampler(model)
-        if importlib.util.find_spec("hydra"):
-            commands(folder, Path(scratch), options.memory)
+        if options.memory:
+            memory(folder, Path(scratch))
 
 
 if __name__ == "__main__":

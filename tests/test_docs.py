@@ -1,46 +1,114 @@
-"""The docs' Python runs, with training cut short, and the tests that they name exist."""
+"""The commands and the Python of the docs and notebooks run, with training cut short."""
 
 import functools
+import inspect
 import json
 import re
+import shlex
+from importlib import import_module
 from pathlib import Path
 
 import pytest
+import yaml
+from PIL import Image
 
 import revgen
-from tests.models import random_model
+from revgen.cli import COMMANDS, main
+from tests.models import random_images, random_model
 
 ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+TESTED_ELSEWHERE = r"revgen paper|trainer\.devices|revgen train -m"
 
 
-def code_of(path):
+def blocks_of(path, language):
     text = path.read_text(encoding="utf-8")
     if path.suffix == ".md":
-        return re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+        return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
     return ["".join(c["source"]) for c in json.loads(text)["cells"] if c["cell_type"] == "code"]
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "docs/architecture.md",
-        "docs/systems.md",
-        "docs/sampling.md",
-        "docs/codes.md",
-        "docs/training.md",
-        "notebooks/idea.ipynb",
-    ],
-)
-def test_the_python_runs(name, monkeypatch):
-    learn = functools.partial(revgen.learn_reversal, max_steps=3)
-    monkeypatch.setattr(
-        revgen, "learn_reversal", lambda systems, initial, **_: learn(systems, initial)
-    )
+def commands_of(path):
+    lines = "".join(blocks_of(path, "sh")).splitlines()
+    return [x for x in lines if x.startswith("revgen ") and not re.search(TESTED_ELSEWHERE, x)]
+
+
+def each(paths):
+    return pytest.mark.parametrize("path", paths, ids=lambda path: path.name)
+
+
+@pytest.fixture
+def _photos():
+    """The files that the docs take a reader to have."""
+    pictures = [Image.fromarray(x.transpose(1, 2, 0)) for x in random_images(24, (3, 4, 4))]
+    for folder in Path("photos"), *(Path.home() / name for name in ("photos", "shoes", "holiday")):
+        for i, picture in enumerate(pictures):
+            (place := folder / ("cat", "dog")[i % 2]).mkdir(parents=True, exist_ok=True)
+            picture.save(place / f"{i}.png")
+    pictures[0].save("cat.jpg")
+    pictures[1].save("dog.jpg")
+
+
+@pytest.mark.usefixtures("_photos")
+@each([p for p in (*PAGES, *sorted(ROOT.glob("notebooks/*.ipynb"))) if blocks_of(p, "python")])
+def test_the_python_runs(path, monkeypatch):
+    def briefly(function, *arguments, minutes=None, **options):
+        if minutes and arguments[0] == "demo":
+            options["size"] = 4
+        if minutes or options["max_steps"] > 100:
+            options["max_steps"] = 3
+        return function(*arguments, **options)
+
+    for name in "train", "learn_reversal":
+        monkeypatch.setattr(revgen, name, functools.partial(briefly, getattr(revgen, name)))
     monkeypatch.setenv("MPLBACKEND", "agg")
     random_model((1, 4, 4)).save("runs/photos")
-    blocks = code_of(ROOT / name)
-    assert blocks
-    exec("\n".join(blocks), {})
+    exec("\n".join(blocks_of(path, "python")), {})
+
+
+@pytest.mark.usefixtures("_photos")
+@each([path for path in PAGES if commands_of(path)])
+def test_the_commands_run(path, monkeypatch):
+    """Each update takes an hour on Lightning's clock, so that time limits end a run at once."""
+    pytest.importorskip("hydra")
+    updates, step = [], revgen.ReversalModule.optimizer_step
+    clock = type("Clock", (), {"monotonic": lambda: 3600.0 * len(updates)})
+    monkeypatch.setattr("lightning.pytorch.callbacks.timer.time", clock)
+    monkeypatch.setattr(
+        revgen.ReversalModule, "optimizer_step", lambda *a: (step(*a), updates.append(1))
+    )
+    if not any("out=runs/photos" in line for line in commands_of(path)):
+        main(["train", "data.path=~/photos", "previews=0", "out=runs/photos"])
+    for line in commands_of(path):
+        line = re.sub(r"cuda:\d", "cpu", line).replace("n=50000", "n=50").removesuffix("&")
+        before = set(Path().rglob("*"))
+        main(shlex.split(line, comments=True)[1:])
+        assert set(Path().rglob("*")) > before or "resume=" in line, line
+
+
+@each(PAGES)
+def test_links_lead_somewhere(path):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", path.read_text("utf-8")):
+        linked = path.parent / target if target else path
+        assert linked.exists(), target
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", linked.read_text("utf-8").lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles]
+
+
+def test_the_reference_has_every_public_name():
+    reference = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
+    assert not [name for name in revgen.__all__ if not re.search(f"`{name}[`(]", reference)]
+    assert not [name for name in COMMANDS if f"`revgen {name}`" not in reference]
+    for name in re.findall(r"`model\.(\w+)\(", reference):
+        assert inspect.getdoc(getattr(revgen.ImageModel, name))
+
+
+@pytest.mark.parametrize("command", [name for name in COMMANDS if name != "train"])
+def test_a_commands_help_names_its_keys(command):
+    keys = yaml.safe_load((ROOT / f"configs/{command}.yaml").read_text(encoding="utf-8"))
+    usage = import_module(f"revgen.cli.{command}").__doc__
+    assert not [key for key in keys if key != "defaults" and f"{key}=" not in usage]
 
 
 def test_the_papers_map_names_real_tests():

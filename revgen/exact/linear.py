@@ -157,9 +157,8 @@ def _shaped(**named: tuple[Any, ...]) -> list[Tensor]:
     batches = (
         x.flatten(1 - len(given))[..., :1] for x, given in zip(tensors, named.values(), strict=True)
     )
-    as_rows(
-        **{name: (x, 1) for name, x in zip(named, batches, strict=True)}
-    )  # They must broadcast.
+    # Their batch shapes must broadcast.
+    as_rows(**{name: (x, 1) for name, x in zip(named, batches, strict=True)})
     return tensors
 
 

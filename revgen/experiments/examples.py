@@ -50,12 +50,12 @@ def ring(steps: int = 2) -> Example:
     return Example(diffusion(steps), initial)
 
 
-def moons(steps: int = 2) -> Example:
+def moons() -> Example:
     """Process (1) from two interlocking arcs, which are known only by samples."""
     with seeded(0):
         angle, side = math.pi * torch.rand(100_000), 2 * torch.randint(2, (100_000, 1)) - 1
         arcs = side * torch.stack([angle.cos() - 0.5, angle.sin() - 0.25], 1)
-        return Example(diffusion(steps), 1.5 * arcs + 0.08 * torch.randn_like(arcs))
+        return Example(diffusion(2), 1.5 * arcs + 0.08 * torch.randn_like(arcs))
 
 
 def diffusion(steps: int) -> list[LinearSystem]:
