@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from revgen.core import normal
 from revgen.core.chain import ReverseStep
-from revgen.core.vectors import newton, normal
+from revgen.core.vectors import newton
 from revgen.core.vectors.paths import Paths, seeded
 from revgen.core.vectors.rows import as_floats
 from revgen.errors import RevgenError, check_integer
