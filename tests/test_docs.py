@@ -88,7 +88,8 @@ def test_the_commands_run(path, monkeypatch):
 
 @each(PAGES)
 def test_links_lead_somewhere(path):
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", path.read_text("utf-8")):
+    prose = re.sub(r"(?s)```.*?```|`.*?`", "", path.read_text("utf-8"))
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
         linked = path.parent / target if target else path
         assert linked.exists(), target
         if anchor:

@@ -277,7 +277,7 @@ def _rule_error(terms: Tensor) -> Tensor:
 def _lobatto() -> tuple[Tensor, Tensor, Tensor]:
     """Nodes and weights on [0, 1], and the map from weighted values to Legendre coefficients."""
     top = legendre.Legendre.basis(NODES - 1)
-    inner = top.deriv().roots()
+    inner = top.deriv().roots().real
     inner = inner - top.deriv()(inner) / top.deriv(2)(inner)
     x = np.concatenate([[-1], inner, [1]])
     weight = 1 / (NODES * (NODES - 1) * top(x) ** 2)

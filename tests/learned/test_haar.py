@@ -24,8 +24,8 @@ def test_grey_has_no_chroma():
 
 
 def test_the_low_band_of_a_plane_implies_its_details():
-    rows, columns = torch.arange(16.0)[:, None], torch.arange(8.0)
-    image = (3 + 0.5 * rows - 0.2 * columns + 0.1 * rows * columns).double()[None]
+    rows, columns = torch.arange(16.0).double()[:, None], torch.arange(8.0).double()
+    image = (3 + 0.5 * rows - 0.2 * columns + 0.1 * rows * columns)[None]
     levels = zip(haar.pyramid(image)[:2], haar.pyramid(torch.ones_like(image)), strict=False)
     for level, constant in levels:
         low = level[:, : level.shape[1] // 2, : level.shape[2] // 2]
