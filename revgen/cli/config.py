@@ -61,6 +61,7 @@ def launch(name: str, run: Callable[[dict[str, Any]], Any], arguments: list[str]
         state = HydraConfig.get()
         if state.mode == RunMode.MULTIRUN and plain["out"] is not None:
             plain["out"] = str(Path(plain["out"], str(state.job.num)))
+        logging.root.setLevel(logging.WARNING)  # Under Hydra, other libraries narrate every step.
         for handler in logging.root.handlers:
             handler.setFormatter(None)  # Hydra would sign revgen's warnings with its own name.
         return run(plain)

@@ -23,19 +23,17 @@ Examples:
 """
 
 import dataclasses
-import logging
 import os
 from typing import Any
 
 import revgen
 from revgen.cli import shared
-from revgen.output import unused_folder, whole_file, write_json
+from revgen.output import run_of, unused_folder, whole_file, write_json
 
 
 def run(config: dict[str, Any]) -> None:
     """Write `scores.json` and the plots, and print a table."""
     folder = unused_folder(config["out"], "reports")
-    logging.root.setLevel(logging.WARNING)  # Or timm and the hub narrate every step.
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
     from revgen.evaluation import origin, report, score_plots
@@ -56,7 +54,12 @@ def run(config: dict[str, Any]) -> None:
         "weights": model.digest(),
         "device": str(model.device),
         "settings": dataclasses.asdict(settings),
-        "data": {"source": data.source, "split": config["split"], "is_the_runs_own": data.own},
+        "data": {
+            "source": data.source,
+            "split": config["split"],
+            "is_the_runs_own": data.own,
+            "training_is_known": run_of(source) is not None,
+        },
     } | measured
 
     print(table(scores))

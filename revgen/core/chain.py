@@ -86,6 +86,12 @@ class Chain(Generic[C]):
                 f"A chain of {len(self)} steps takes {len(self) + 1} blocks of noise, not "
                 f"{len(z)}. Put the blocks on the first axis, or in a list."
             )
+        sizes = {getattr(law, "m", None) for law in (self.start, *(s.conditioner for s in self))}
+        if isinstance(z, Tensor) and len(sizes - {None}) > 1:
+            raise RevgenError(
+                "This chain's blocks differ in size, so give them in a list: (..., n) for the "
+                "last state, then (..., m) for each step."
+            )
         yield (x := self.start.decode(None, z[0]))
         for step, block in zip(reversed(self.steps), z[1:], strict=True):
             yield (x := step.back(x, block))

@@ -51,10 +51,10 @@ def check_whiteness(steps: Any, paths: Paths) -> Check:
     two such vectors. A step with `encode` also promises that its z is standard normal.
     """
     steps, paths = list(steps) if isinstance(steps, Iterable) else [steps], Paths(*paths)
-    if len(steps) != len(paths.u) or len(paths.x[0]) < 500:
-        raise RevgenError(
-            f"Give {len(paths.u)} steps, one for each of the paths', and 500 paths or more."
-        )
+    if len(steps) != len(paths.u):
+        raise RevgenError(f"The paths take {len(paths.u)} reverse steps, not {len(steps)}.")
+    if len(paths.x[0]) < 500:
+        raise RevgenError(f"The check needs 500 paths or more, and has {len(paths.x[0])}.")
     noise = [_h(step)(x, u) for step, x, u in zip(steps, paths.x[1:], paths.u, strict=True)]
     with seeded(0):
         of_v, of_x = ([_waves(_ranks(x)) for x in group] for group in (noise, paths.x[1:]))

@@ -64,7 +64,10 @@ def evaluate(
     if settings.features == "none":
         left_out["quality"] = "features=none."
     elif (fewest := min(n, len(reference), len(real))) < quality.FEWEST:
-        left_out["quality"] = f"it needs {quality.FEWEST} images a side, and has {fewest}."
+        left_out["quality"] = (
+            f"it needs {quality.FEWEST} samples and held-out images, and has {fewest}. Raise n, or "
+            "give more unseen images with data.path=FOLDER split=all."
+        )
     else:
         try:
             network = features.load(settings.features, model.shape, model.device)
@@ -106,7 +109,10 @@ def warnings(scores: dict[str, Any]) -> dict[str, str]:
     found, calibration, copies = {}, scores["calibration"], scores["memorisation"]
     worst, limit = max(calibration["kolmogorov"]), calibration["kolmogorov_limit"]
     if worst > limit:
-        found["kolmogorov"] = f"v is {worst:.3f} from uniform (limit {limit:.3f})."
+        row = scores["blocks"][calibration["kolmogorov"].index(worst)]
+        found["kolmogorov"] = (
+            f"In the row '{row}', v is {worst:.3f} from uniform (limit {limit:.3f})."
+        )
     by_scale, limits = np.max(calibration["kolmogorov_by_scale"], 0), calibration["limit_by_scale"]
     if by_scale[i := np.argmax(by_scale - limits)] > limits[i]:
         found["kolmogorov_by_scale"] = (

@@ -32,10 +32,9 @@ def table(scores: dict[str, Any]) -> str:
             f"(limit {copies['gap_limit']:.3f})"
         )
     remarks = [f"Left out {key}: {cause}" for key, cause in scores["left_out"].items()]
-    if not scores["data"]["is_the_runs_own"]:
+    if not scores["data"]["training_is_known"]:
         remarks.append(
-            "Note: these are not the run's own data. Exact copies of its training images are left "
-            "out, but without the run's folder revgen cannot tell what the model was trained on."
+            "Note: outside its run's folder, revgen cannot tell what the model was trained on."
         )
     remarks += [f"WARNING: {text}" for text in scores["warnings"].values()] or ["No warnings."]
     parts.append("\n".join(map(WRAPPER.fill, remarks)))
@@ -54,7 +53,7 @@ def _held_out(scores: dict[str, Any]) -> str:
         "group: size": calibration["dependence_within_groups"]["size"],
     }
     rows = [
-        _row(name, [f"{column[i]:.4f}" for column in columns.values()])
+        _row(name, [f"{round(column[i], 4) + 0:.4f}" for column in columns.values()])
         for i, name in enumerate(scores["blocks"])
     ]
     if len(rows) > MOST_BLOCKS:

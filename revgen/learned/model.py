@@ -349,6 +349,8 @@ class ImageModel(nn.Module):
         """The place of a label in `classes`, or -1 for no label."""
         if label is None:
             return -1
+        if isinstance(label, list | tuple):
+            raise RevgenError("label names one class for all the images. Call once for each class.")
         names = [unicodedata.normalize("NFC", name) for name in (str(label), *self.classes)]
         if names[0] not in names[1:]:
             near = difflib.get_close_matches(names[0], self.classes, 10, cutoff=0)

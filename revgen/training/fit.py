@@ -118,7 +118,11 @@ def _first_model(run: Run, data: Data) -> Any:
                 "sets it."
             )
         run.settings[key] = own
-    return data.adapt(model)
+    adapted = data.adapt(model)
+    kept = len({*model.classes} & {*adapted.classes})
+    classes = f", and keeping {kept} of its {len(model.classes)} classes" if model.classes else ""
+    print(f"Fine-tuning {run.settings['init']}{classes}.")
+    return adapted
 
 
 def _check_continues(
