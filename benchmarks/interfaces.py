@@ -2,7 +2,8 @@
 
     python -m benchmarks.interfaces [commands] [images] [vectors]
 
-Commands are timed with their start-up. The images are noise, at sizes that nothing was tuned to.
+Commands are timed with their start-up, once Python has compiled and cached the imports.
+The images are noise, at sizes that nothing was tuned to.
 """
 
 import contextlib
@@ -27,8 +28,8 @@ import revgen
 from benchmarks.timing import seconds
 
 Calls = dict[str, Callable[[], Any]]
-IMAGES = {"small": (16, 20, 24), "large": (48, 72, 88)}
-POINTS = {"small": 100, "large": 100_000}
+IMAGES = {"small": (16, 20, 24), "large": (24, 72, 88)}
+POINTS = {"small": 600, "large": 100_000}
 UPDATES = 5
 FRESH = (f"out{number}" for number in itertools.count())
 
@@ -60,7 +61,7 @@ def commands(size: str) -> Calls:
         "decode": f"decode codes=codes_{size}",
         "vary": f"vary {model} images={size} n=1",
         "interpolate": f"interpolate {model} images={size}/a/0.png to={size}/b/1.png n={n}",
-        "paper, 2 and 400 updates": f"paper updates={2 if size == 'small' else 400}",
+        "paper, 2 and 20 updates": f"paper updates={2 if size == 'small' else 20}",
     }
     return {"python -c 'import torch'": functools.partial(python, "-c", "import torch")} | {
         f"revgen {name}": functools.partial(python, "-m", "revgen", *line.split())
@@ -148,7 +149,8 @@ def once(call: Callable[[], Any]) -> float:
 def main() -> None:
     parts = {part.__name__: part for part in (commands, images, vectors)}
     os.environ["PYTHONPATH"] = str(Path(revgen.__file__).parents[1])
-    python("-c", "import torch, lightning, hydra, matplotlib")  # Fill the system's file cache.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    python("-c", "import revgen.cli.config, revgen.training.run, revgen.experiments.paper")
     print("| Seconds | Small | Large |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)

@@ -204,12 +204,15 @@ class ImageModel(nn.Module):
     @torch.inference_mode()
     def states(self, n: int, *, seed: int = 0, first: int = 0, **options: Any) -> Tensor:
         """The way from noise to the images of `sample`, as uint8 (n, steps + 2, C, H, W)."""
-        images, sampling = self.sample(n, seed=seed, first=first, **options), Sampling.of(options)
-        shape = self.noise_shape(sampling.steps, sampling.exact)
-        z = normal.quantile(noise.uniform(seed, noise.streams("sample", first, n), shape))
+        sampling = Sampling.of(options)
+        chain, shape = self._chain_of(sampling), self.noise_shape(sampling.steps, sampling.exact)
+        v = noise.uniform(seed, noise.streams("sample", first, n), shape)
+        blocks = normal.quantile(v).to(self.ladder.centre).unbind(1)
         with arithmetic(self.device, sampling.precision):
-            states = list(self._chain_of(sampling).states(z.unbind(1)))[: sampling.steps + 1]
-        return torch.stack([*map(as_bytes, states), images], 1)
+            states = list(chain.states(blocks))
+            if not sampling.exact:
+                states.append(chain[0].conditioner.denoise(states[-2], blocks[-1]))
+        return as_bytes(torch.stack(states, 1))
 
     @torch.no_grad()
     def trace(

@@ -1,5 +1,6 @@
 """The layers of the ladder network. Features are channels last: (N, rows, columns, width)."""
 
+import itertools
 from typing import cast
 
 import torch
@@ -24,7 +25,14 @@ class Conv(nn.Conv2d):
         self.weight.data = self.weight.data.contiguous(memory_format=torch.channels_last)
 
     def forward(self, h: Tensor) -> Tensor:
-        return super().forward(h.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+        if h.dtype != torch.float64 or self.groups == 1:
+            return super().forward(h.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+        # Codes are made in float64, in which torch would convolve one channel at a time.
+        out, padded = cast(Tensor, self.bias).expand_as(h).clone(), F.pad(h, (0, 0, 1, 1, 1, 1))
+        for i, j in itertools.product(range(3), repeat=2):
+            shifted = padded[:, i : i + h.shape[1], j : j + h.shape[2]]
+            out.addcmul_(shifted, self.weight[:, 0, i, j].contiguous())
+        return out
 
 
 class Everywhere(nn.Module):

@@ -125,12 +125,17 @@ def test_offline_the_rest_is_scored_and_a_strange_path_stays_text(run, capsys):
     assert "Left out quality: timm/resnet18" in printed
 
 
-def test_other_images_are_prepared_for_the_model_and_not_vouched_for(run, pixel_features, capsys):
+def test_other_images_are_prepared_for_the_model_and_vouched_for_by_its_run(
+    run, pixel_features, capsys
+):
     np.save("other.npy", random_images(25, (3, 9, 9)))
     scores = evaluate(run, "data.path=other.npy", "split=all")
     assert scores["bits_per_dim"]["images"] == 25
     assert (scores["quality"]["samples"], scores["quality"]["reference"]) == (12, 13)
     assert list(scores["left_out"]) == ["memorisation"]
+    assert "cannot tell" not in capsys.readouterr().out
+    revgen.load(run).save("handed on")
+    main(["evaluate", "model=handed on", "data.path=other.npy", "split=all", "features=none"])
     assert "cannot tell" in capsys.readouterr().out
 
 

@@ -119,3 +119,9 @@ def test_widths_follow_the_time_between_limits():
     assert widths_for(160, "cpu") == [96, 160, 192]
     assert widths_for(0.001, "cpu") == [32, 56, 64]
     assert widths_for(10**6, "cpu") == widths_for(60, "cuda") == [128, 216, 256]
+
+
+def test_the_depthwise_convolution_in_float64_is_torchs():
+    layer, h = network.Conv(6, 6, groups=6).double(), torch.randn(2, 4, 5, 6).double()
+    expected = torch.conv2d(h.permute(0, 3, 1, 2), layer.weight, layer.bias, padding=1, groups=6)
+    torch.testing.assert_close(layer(h), expected.permute(0, 2, 3, 1))
