@@ -83,7 +83,7 @@ def test_an_untrained_model_is_flagged(capsys):
         "kolmogorov"
         in evaluate("model=untrained", "data=demo", "n=50", "features=none")["warnings"]
     )
-    assert "WARNING: v is 0." in capsys.readouterr().out
+    assert "WARNING: In the row" in capsys.readouterr().out
 
 
 def test_digits_are_flagged_by_a_model_of_clothes(trained):
@@ -134,7 +134,7 @@ def test_other_images_are_prepared_for_the_model_and_vouched_for_by_its_run(
     assert (scores["quality"]["samples"], scores["quality"]["reference"]) == (12, 13)
     assert list(scores["left_out"]) == ["memorisation"]
     assert "cannot tell" not in capsys.readouterr().out
-    revgen.load(run).save("handed on")
+    revgen.load(run.removeprefix("model=")).save("handed on")
     main(["evaluate", "model=handed on", "data.path=other.npy", "split=all", "features=none"])
     assert "cannot tell" in capsys.readouterr().out
 
