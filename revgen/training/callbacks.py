@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Timer
 from torch import Tensor
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 
 class Clock(Timer):
