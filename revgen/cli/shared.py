@@ -63,11 +63,11 @@ def write_pictures(
     folder: Path, images: "Tensor", record: dict[str, Any], sheet: str, columns: int | None = None
 ) -> None:
     """Write `images/`, a sheet of the first ones, and `samples.json`."""
-    from revgen.evaluation.pictures import grid, grid_capacity, picture
+    from revgen.evaluation.pictures import grid, grid_capacity, picture, write_png
 
-    (folder / "images").mkdir(parents=True)
     for index, image in enumerate(images):
-        picture(image).save(folder / "images" / f"{index:06d}.png")
-    grid(images[: (columns or 1) * grid_capacity(images.shape[1:])], columns).save(folder / sheet)
+        write_png(folder / "images" / f"{index:06d}.png", picture(image))
+    shown = images[: (columns or 1) * grid_capacity(images.shape[1:])]
+    write_png(folder / sheet, grid(shown, columns))
     write_json(folder / "samples.json", record)
     print(f"Wrote {len(images):,} images to {folder / 'images'}\nTogether: {folder / sheet}")
