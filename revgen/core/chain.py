@@ -73,7 +73,6 @@ class Chain(Generic[C]):
 
     def __call__(self, v: Sequence[Tensor]) -> Tensor:
         """A draw of x_0 from blocks of uniform noise."""
-        self._check_blocks(v)
         return self.decode([self.start.to_normal(block) for block in v])
 
     def decode(self, z: Sequence[Tensor]) -> Tensor:
@@ -82,7 +81,11 @@ class Chain(Generic[C]):
 
     def states(self, z: Sequence[Tensor]) -> Iterator[Tensor]:
         """x_K and each earlier state in turn, from blocks of z."""
-        self._check_blocks(z)
+        if len(z) != len(self) + 1:
+            raise RevgenError(
+                f"A chain of {len(self)} steps takes {len(self) + 1} blocks of noise, not "
+                f"{len(z)}. Put the blocks on the first axis, or in a list."
+            )
         yield (x := self.start.decode(None, z[0]))
         for step, block in zip(reversed(self.steps), z[1:], strict=True):
             yield (x := step.back(x, block))
@@ -96,16 +99,3 @@ class Chain(Generic[C]):
             x = step.system(x, noise)
             z.append(step.encode(x, noise))
         return [self.start.encode(None, x), *reversed(z)]
-
-    def _check_blocks(self, z: Sequence[Tensor]) -> None:
-        if len(z) != len(self) + 1:
-            raise RevgenError(
-                f"A chain of {len(self)} steps takes {len(self) + 1} blocks of noise, not "
-                f"{len(z)}. Put the blocks on the first axis, or in a list."
-            )
-        sizes = {getattr(law, "m", None) for law in (self.start, *(s.conditioner for s in self))}
-        if isinstance(z, Tensor) and len(sizes - {None}) > 1:
-            raise RevgenError(
-                "This chain's blocks differ in size, so give them in a list: (..., n) for the "
-                "last state, then (..., m) for each step."
-            )

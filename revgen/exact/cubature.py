@@ -66,24 +66,36 @@ def log_sum_by(group: Tensor, logs: Tensor, count: int) -> Tensor:
 
 
 class Integral:
-    """The integrals of exp(log_f(row, u)) over u, for each of `rows` rows.
+    """The integrals of exp(log_f(row, u)) over u, for each row of `keys`.
 
     log_f takes rows (N,) and points (N, d). It gives NaN where it is unknown, which is harmless
     only far from any mass. Nothing here is differentiable: evaluate log_f on `rule` for that.
+    Neighbouring rows with equal keys have one integrand, so its boxes are found once.
     """
 
     def __init__(
-        self, log_f: Callable[[Tensor, Tensor], Tensor], rows: int, axes: Axes, tolerance: float
+        self, log_f: Callable[[Tensor, Tensor], Tensor], keys: Tensor, axes: Axes, tolerance: float
     ) -> None:
-        self.log_f, self.rows, self.axes, self.tolerance = log_f, rows, axes, tolerance
+        new = (keys != keys.roll(1, 0)).any(1) | (torch.arange(len(keys)) == 0)
+        firsts = new.nonzero()[:, 0]
+        self.log_f, self.rows = lambda row, u: log_f(firsts[row], u), len(firsts)
+        self.axes, self.tolerance = axes, tolerance
         edges = axes.centre + axes.spread * axes.centre.new_tensor(FIRST_EDGES)[:, None]
         each = [axis.unique() for axis in edges.clamp(axes.low, axes.high).T]
         low, high = (
             torch.cartesian_prod(*(axis[part] for axis in each)).view(-1, len(each))
             for part in (slice(-1), slice(1, None))
         )
-        row = torch.arange(rows).repeat_interleave(len(low))
-        self.boxes = self._measure(row, low.repeat(rows, 1), high.repeat(rows, 1))
+        row = torch.arange(self.rows).repeat_interleave(len(low))
+        self.boxes = self._measure(row, low.repeat(self.rows, 1), high.repeat(self.rows, 1))
+        if not new.all():
+            self.sides()
+            copies = new.cumsum(0).bincount()[1:][self.boxes.row]
+            box = torch.repeat_interleave(copies)
+            nth = torch.arange(len(box)) - (copies.cumsum(0) - copies)[box]
+            row, *rest = (x[box] for x in self.boxes)
+            self.boxes = Boxes(firsts[row] + nth, *rest)
+        self.log_f, self.rows = log_f, len(keys)
 
     def sides(self, cut: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Log masses (2, rows) below and above a cut of the first axis, and their relative errors.

@@ -23,10 +23,7 @@ def as_conditioner(law: VectorLaw) -> Posterior:
         return ClosedForm(law.gaussians, 0)
     with seeded(0):
         x = law.sample(PROBE_PATHS).double()
-    rough, fine = (
-        Quadrature(lambda _, x: law.log_prob(x), x[:, :0], x, law.bounds, Accuracy(tolerance))
-        for tolerance in (1e-4, 1e-9)
-    )
+    rough, fine = (Quadrature.of(law, x, law.bounds, Accuracy(error)) for error in (1e-4, 1e-9))
     demand = f"The density of {law.name} must integrate to 1 over its support"
     try:
         with torch.no_grad():

@@ -50,7 +50,7 @@ class Accuracy:
 
 def log_joint(system: VectorSystem, state: Density, x_next: Tensor, u: Tensor) -> Tensor:
     """log p(x_next, u) on rows. It is NaN where g was not found."""
-    x, log_det = system.backward(x_next, u)
+    x, log_det = system.g(x_next, u)
     lost = x.sum(1).isnan()
     log_p = system.noise.log_prob(u) + state.log_prob(x.nan_to_num()) - log_det
     return log_p.masked_fill(lost, math.nan)
@@ -88,6 +88,11 @@ class Quadrature(Posterior):
         narrow = curvature * distance**2 > 100  # A heavy tail is far out, but wide.
         reach = (1.5 * distance * narrow).amax(0).maximum(LEAST_REACH * spread)
         self.axes = Axes(bounds[0], bounds[1], centre, spread, reach, curvature.amax(0))
+
+    @classmethod
+    def of(cls, law: Density, sample: Tensor, bounds: Tensor, accuracy: Accuracy) -> "Quadrature":
+        """A law that has no x_next."""
+        return cls(lambda _, x: law.log_prob(x), sample[:, :0], sample, bounds, accuracy)
 
     def groups(self, x_next: Tensor) -> Groups[Law, None]:
         known = x_next.new_zeros(len(x_next), 0)
@@ -164,7 +169,8 @@ class _Entry:
 
         self.of, self.log_f = of, log_f
         self.axes = Axes(*(values[known.shape[1] :] for values in of.axes))
-        self.integral = Integral(log_f, len(x_next), self.axes, of.accuracy.tolerance)
+        keys = torch.arange(len(x_next))[:, None] if tilt else torch.cat([x_next, known], 1)
+        self.integral = Integral(log_f, keys, self.axes, of.accuracy.tolerance)
         first = torch.zeros(min(1, len(x_next)), dtype=torch.long)
         tried = log_f(first, self.axes.centre.expand(len(first), -1))
         self.tracked = torch.is_grad_enabled() and (tried.requires_grad or x_next.requires_grad)

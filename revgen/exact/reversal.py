@@ -74,7 +74,7 @@ def exact_reversal(
     for k, system in enumerate(systems[closed_steps:], closed_steps):
         x, u = _with_modes(x, state, paths.u[k])
         u, x = _with_modes(u, system.noise.gaussians, x)
-        x = system.forward(x, u).detach()
+        x = system.f(x, u).detach()
         joint = functools.partial(log_joint, system, state)
         step = Quadrature(joint, x, u, system.noise.bounds, accuracy)
         steps.append(ReverseStep(system, step))
@@ -107,10 +107,7 @@ class _Start(VectorConditioner):
         _check_tabulable(self.k, self.step.n, self.step.m)
         state = table.Table(self.step, self.sample)
         everywhere = self.sample.new_tensor([[-math.inf], [math.inf]]).expand(2, self.m)
-        nothing = self.sample[:, :0]
-        return Quadrature(
-            lambda _, x: state.log_prob(x), nothing, self.sample, everywhere, state.accuracy
-        )
+        return Quadrature.of(state, self.sample, everywhere, state.accuracy)
 
     def groups(self, x_next: Tensor) -> Groups[Law, None]:
         return self.law.groups(x_next)

@@ -106,6 +106,14 @@ def test_the_error_estimate_covers_the_error_and_follows_the_tolerance(tolerance
     assert estimate.max() < 3 * steps * tolerance
 
 
+def test_rows_that_share_their_x_next_get_what_they_get_apart():
+    step = exact_reversal([LinearSystem(F, G)], PLANE, quadrature=True, tolerance=1e-7)[0]
+    truth = exact_reversal([LinearSystem(F, G)], PLANE)[0]
+    x = tensor([[0.1, 0.6]] * 3 + [[2, -1]] + [[-1, 0]] * 2)
+    u = 2 * torch.randn(6, 2, dtype=torch.float64)
+    torch.testing.assert_close(step.encode(x, u), truth.encode(x, u), atol=1e-6, rtol=0)
+
+
 def test_a_state_in_the_plane_is_carried_over_steps():
     systems = [LinearSystem(F, G[:, :1])] * 2
     closed, chain = (

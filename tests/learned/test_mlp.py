@@ -55,7 +55,7 @@ def test_a_kept_run_loads_and_its_steps_may_differ_in_their_noise():
     assert model.loss(as_table(paths), None) == pytest.approx(-float(log_prob.mean()) / 5, rel=1e-4)
     with pytest.raises(revgen.RevgenError, match="systems that it was trained on"):
         model.chain(systems[::-1])
-    with pytest.raises(revgen.RevgenError, match="in a list"):
+    with pytest.raises(revgen.RevgenError, match=r"must be \(\.\.\., 1\)"):
         model.chain(systems)(torch.rand(3, 5, 2))
 
 

@@ -58,7 +58,7 @@ def run_forward(systems: Sequence[VectorSystem], x: Tensor) -> Paths:
                 f"System {k} has n={system.n}, but the state has {x.shape[1]} entries."
             )
         paths.u.append(system.noise.sample(len(x)).to(x))
-        paths.x.append(x := system.forward(x, paths.u[-1]).detach())
+        paths.x.append(x := system.f(x, paths.u[-1]).detach())
         if not x.isfinite().all():
             raise RevgenError(f"System {k} gives states that are not finite.")
     return paths
@@ -108,14 +108,14 @@ def seeded(seed: int) -> Iterator[None]:
 
 def _misses(system: VectorSystem, x: Tensor, u: Tensor, share: float) -> Tensor:
     """The rows where g(f(x, u), u) is further from x than this share of its size."""
-    found, spread = system.backward(system.forward(x, u).detach(), u)[0], bulk(x)[1]
+    found, spread = system.g(system.f(x, u).detach(), u)[0], bulk(x)[1]
     return ~((found - x).abs() <= share * (spread.where(spread > 0, 1) + x.abs() / 10)).all(1)
 
 
 def _check_assumptions(name: str, system: NonlinearSystem, x: Tensor, u: Tensor) -> None:
     wider = x.lerp(bulk(x)[0], 1 - PROBE_STRETCH)
-    wider = wider.where(system.forward(wider, u).isfinite().all(1, keepdim=True), x)
-    signs = newton.log_determinant(newton.jacobian(system.forward, wider, u)[1])[0]
+    wider = wider.where(system.f(wider, u).isfinite().all(1, keepdim=True), x)
+    signs = newton.log_determinant(newton.jacobian(system.f, wider, u)[1])[0]
     wrong = _misses(system, x, u, 1e-2) | (signs * signs.median() < 0)
     if wrong.any() or not signs.any():
         raise RevgenError(
@@ -123,7 +123,7 @@ def _check_assumptions(name: str, system: NonlinearSystem, x: Tensor, u: Tensor)
             f"changes sign, or several x give one x_next, near "
             f"x={wider[wrong.int().argmax()].tolist()}."
         )
-    by_noise = newton.jacobian(lambda u, x: system.forward(x, u), u, x)[1]
+    by_noise = newton.jacobian(lambda u, x: system.f(x, u), u, x)[1]
     if (rank := int(torch.linalg.matrix_rank(by_noise).max())) < u.shape[1]:
         raise RevgenError(
             f"{name} has {u.shape[1]} entries of noise, but df/du has rank {rank}, so x and "

@@ -21,25 +21,25 @@ class VectorSystem(ABC):
     noise: VectorLaw
 
     @abstractmethod
-    def forward(self, x: Tensor, u: Tensor) -> Tensor:
+    def f(self, x: Tensor, u: Tensor) -> Tensor:
         """f on rows."""
 
     @abstractmethod
-    def backward(self, x_next: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
+    def g(self, x_next: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
         """g on rows, NaN where there is none, and log |det df/dx| there."""
 
     def __call__(self, x: Tensor, u: Tensor) -> Tensor:
         """x_next = f(x, u)."""
         (x, u), batch = as_rows(x=(x, self.n), u=(u, self.noise.size))
         with torch.autocast(x.device.type, enabled=False):
-            return self.forward(x, u).reshape(*batch, x.shape[1])
+            return self.f(x, u).reshape(*batch, x.shape[1])
 
     def undo(self, x_next: Tensor, u: Tensor) -> Tensor:
         """x = g(x_next, u), in the type of x_next."""
         like = as_floats("x_next", x_next)
         (x_next, u), batch = as_rows(x_next=(like, self.n), u=(u, self.noise.size))
         with torch.autocast(like.device.type, enabled=False):
-            x = self.backward(x_next.to(like), u)[0].to(like)
+            x = self.g(x_next.to(like), u)[0].to(like)
         if (lost := x.isnan().any(1)).any():
             raise RevgenError(
                 f"No x solves f(x, u) = x_next at x_next={x_next[lost][0].tolist()}, "
@@ -94,10 +94,10 @@ class LinearSystem(VectorSystem):
             )
         return cls((1 - share).sqrt() * torch.eye(n).double(), share.sqrt() * torch.eye(n).double())
 
-    def forward(self, x: Tensor, u: Tensor) -> Tensor:
+    def f(self, x: Tensor, u: Tensor) -> Tensor:
         return x @ self.F.T.to(x) + u @ self.G.T.to(x)
 
-    def backward(self, x_next: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
+    def g(self, x_next: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
         x_next, u = x_next.double(), u.double()
         return (x_next - u @ self.G.T.to(u)) @ self.F_inverse.T.to(u), self.log_det.to(u)
 
@@ -114,11 +114,11 @@ class NonlinearSystem(VectorSystem):
     def __init__(self, f: Callable[[Tensor, Tensor], Tensor], noise: Distribution) -> None:
         if not callable(f):
             raise RevgenError(f"f must be a function f(x, u), not a {type(f).__name__}.")
-        self.f, self.n, self.noise = f, None, VectorLaw("noise", noise)
+        self.function, self.n, self.noise = f, None, VectorLaw("noise", noise)
 
-    def forward(self, x: Tensor, u: Tensor) -> Tensor:
+    def f(self, x: Tensor, u: Tensor) -> Tensor:
         try:
-            x_next = self.f(x, u)
+            x_next = self.function(x, u)
         except (RuntimeError, IndexError, TypeError, ValueError) as error:
             raise RevgenError(
                 f"f failed on x {tuple(x.shape)} and u {tuple(u.shape)} in {x.dtype}. It must "
@@ -131,18 +131,18 @@ class NonlinearSystem(VectorSystem):
             )
         return x_next.to(x)
 
-    def backward(self, x_next: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
+    def g(self, x_next: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
         u = u.to(x_next)
-        x = newton.solve(self.forward, x_next, x_next, u)
+        x = newton.solve(self.f, x_next, x_next, u)
         for start in torch.asinh, torch.ones_like:  # for an f that is steep or undefined at x_next
             if (lost := x.sum(1).isnan() & x_next.sum(1).isfinite()).any():
-                x[lost] = newton.solve(self.forward, x_next[lost], start(x_next[lost]), u[lost])
-        slope = newton.jacobian(self.forward, x, u)[1]
-        if torch.is_grad_enabled() and (x_next - self.forward(x, u)).requires_grad:
+                x[lost] = newton.solve(self.f, x_next[lost], start(x_next[lost]), u[lost])
+        slope = newton.jacobian(self.f, x, u)[1]
+        if torch.is_grad_enabled() and (x_next - self.f(x, u)).requires_grad:
             for _ in range(2):  # Each step of length zero carries one order of derivatives.
-                gap = x_next - self.forward(x, u)
+                gap = x_next - self.f(x, u)
                 x = x + newton.divide(gap - gap.detach(), slope)
-            slope = newton.jacobian(self.forward, x, u, graph=True)[1]
+            slope = newton.jacobian(self.f, x, u, graph=True)[1]
         return x, newton.log_determinant(slope)[1]
 
 
