@@ -2,7 +2,8 @@
 
 import difflib
 import math
-from collections.abc import Collection, Iterable
+import unicodedata
+from collections.abc import Collection, Iterable, Sequence
 from numbers import Integral, Real
 
 
@@ -41,3 +42,20 @@ def check_keys(keys: Iterable[str], known: Collection[str], prefix: str = "") ->
             listed = ", ".join(prefix + name for name in known if "." not in name)
             cure = f"Did you mean {prefix}{near[-1]}?" if near else f"The keys are: {listed}."
             raise RevgenError(f"There is no key {prefix}{key}. {cure}")
+
+
+def place_of(label: str | None, classes: Sequence[str], owner: object = "the model") -> int:
+    """The place of a label among the classes, or -1 for no label. Any other is refused."""
+    if label is None:
+        return -1
+    if isinstance(label, list | tuple):
+        raise RevgenError("label names one class for all the images. Call once for each class.")
+    name, *names = (unicodedata.normalize("NFC", text) for text in (str(label), *classes))
+    if name not in names:
+        near = difflib.get_close_matches(name, classes, 10, cutoff=0)
+        more = ", ..." if len(classes) > len(near) else "."
+        cure = f"Choose from: {', '.join(map(repr, near))}{more}" if near else "Leave it out."
+        raise RevgenError(
+            f"label={label!r} is not one of the {len(classes)} classes of {owner}. {cure}"
+        )
+    return names.index(name)

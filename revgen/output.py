@@ -22,14 +22,6 @@ def as_path(path: PathLike) -> Path:
     return Path(os.path.expanduser(path))
 
 
-def run_of(model: PathLike) -> Path | None:
-    """The run's folder, given that or one of the models that the run wrote."""
-    path = as_path(model).resolve()
-    part = path.parent if path.parent.name == "checkpoints" else path
-    places = [path, part.parent] if part.name.startswith(("model", "checkpoints")) else [path]
-    return next((place for place in places if (place / "run.json").is_file()), None)
-
-
 def unused_folder(
     out: PathLike | None, default_parent: str = ".", ignored: Collection[str] = ()
 ) -> Path:

@@ -20,6 +20,8 @@ Examples:
 `revgen COMMAND --help` lists a command's keys.
 """
 
+import atexit
+import gc
 import importlib
 import sys
 
@@ -42,6 +44,9 @@ COMMANDS = (
 def main(argv: list[str] | None = None) -> None:
     """Run a command. A user's mistake ends it with a message and status 1, without a traceback."""
     name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    # Full collections walk all that torch and Lightning define, during imports and at the exit.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    atexit.register(gc.freeze)
     try:
         if name in ("-h", "--help", "--version"):
             print(revgen.__version__ if name == "--version" else __doc__.strip())

@@ -58,6 +58,9 @@ def launch(name: str, run: Callable[[dict[str, Any]], Any], arguments: list[str]
                     f"{group} is a group of keys. Set one of them, as {group}.KEY=VALUE."
                 )
             check_keys([f"{group}.{key}" for key in plain[group]], known)
+        data = plain.get("data", {})
+        if data.get("path") and data["name"] == "demo" and "data=demo" not in arguments:
+            data["name"] = None  # A path replaces the default set.
         state = HydraConfig.get()
         if state.mode == RunMode.MULTIRUN and plain["out"] is not None:
             plain["out"] = str(Path(plain["out"], str(state.job.num)))

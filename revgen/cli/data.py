@@ -18,20 +18,18 @@ Examples:
 Training with the same keys then starts from the cache.
 """
 
-import json
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from revgen.data import sources
 from revgen.data.folder import summarise
 from revgen.data.images import ImageSet
 from revgen.data.listing import REPORT, printable
-from revgen.data.named import NAMES
-from revgen.errors import RevgenError, check_choice
-from revgen.output import unused_folder
+from revgen.data.pixels import evenly
+from revgen.errors import check_choice
+from revgen.evaluation.pictures import grid, grid_capacity, write_png
+from revgen.output import unused_folder, write_json
 
 LISTED = 20
 
@@ -39,23 +37,18 @@ LISTED = 20
 def run(config: dict[str, Any]) -> None:
     """Write `grid.png` and `revgen_data.json`, and print a summary."""
     keys = config["data"]
-    name, path = keys["name"], keys["path"]
-    if path is not None and name != "demo":
-        raise RevgenError(f"data={name} and data.path name two sets of images. Give only one.")
-    check_choice("data.name", name, NAMES)
+    source = sources.from_keys(keys["name"], keys["path"])
     for key in ("labels", "flip"):
         check_choice(f"data.{key}", keys[key], (True, False))
     folder = unused_folder(config["out"], "reports")
-    images = sources.read(
-        name if path is None else Path(str(path)),
-        **{key: keys[key] for key in ("root", "size", "channels", "cache")},
-    )
+    images = sources.read(source, **{k: keys[k] for k in ("root", "size", "channels", "cache")})
 
     report = _report(images, keys["labels"])
-    folder.mkdir(parents=True, exist_ok=True)
-    text = json.dumps(report, indent=2, ensure_ascii=False)
-    (folder / REPORT).write_text(text + "\n", encoding="utf-8")
-    _grid(images, keys["flip"]).save(folder / "grid.png")
+    shown = images.train[evenly(len(images.train), grid_capacity(images.train.shape[1:]))]
+    if keys["flip"]:
+        shown[1::2] = shown[1::2, ..., ::-1]
+    write_json(folder / REPORT, report)
+    write_png(folder / "grid.png", grid(shown))
     print(f"{_summary(report)}\nGrid: {folder / 'grid.png'}\nFull lists: {folder / REPORT}")
 
 
@@ -88,16 +81,3 @@ def _summary(report: dict[str, Any]) -> str:
     if report["skipped"]:
         lines.append(summarise(report["skipped"], LISTED))
     return "\n".join(lines)
-
-
-def _grid(images: ImageSet, flip: bool) -> Image.Image:
-    """Training images from all over the set, in its order."""
-    import torch
-
-    from revgen.evaluation.pictures import grid, grid_capacity
-
-    count = min(len(images.train), grid_capacity(images.train.shape[1:]))
-    shown = images.train[np.linspace(0, len(images.train) - 1, count).round().astype(int)]
-    if flip:
-        shown[1::2] = shown[1::2, ..., ::-1]
-    return grid(torch.from_numpy(shown))

@@ -28,7 +28,9 @@ from typing import Any
 
 import revgen
 from revgen.cli import shared
-from revgen.output import run_of, unused_folder, whole_file, write_json
+from revgen.errors import place_of
+from revgen.output import unused_folder, whole_file, write_json
+from revgen.runs import run_of
 
 
 def run(config: dict[str, Any]) -> None:
@@ -40,20 +42,20 @@ def run(config: dict[str, Any]) -> None:
     from revgen.evaluation.table import table
     from revgen.learned import files
 
-    keys = [field.name for field in dataclasses.fields(report.Settings)]
-    settings = report.Settings(**{key: config[key] for key in keys})
+    keys = [field.name for field in dataclasses.fields(report.Scoring)]
+    scoring = report.Scoring(**{key: config[key] for key in keys})
     model, source = shared.image_model(config), config["model"]["path"]
-    model.class_number(settings.label)
+    place_of(scoring.label, model.classes)
     data = origin.read(
-        files.find(source), model.shape, config["data"], config["split"], settings.label
+        files.find(source), model.shape, config["data"], config["split"], scoring.label
     )
-    measured, pairs = report.evaluate(model, data, settings)
+    measured, pairs = report.evaluate(model, data, scoring)
     scores = {
         "revgen": revgen.__version__,
         "model": source,
         "weights": model.digest(),
         "device": str(model.device),
-        "settings": dataclasses.asdict(settings),
+        "settings": dataclasses.asdict(scoring),
         "data": {
             "source": data.source,
             "split": config["split"],

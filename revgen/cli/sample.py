@@ -37,7 +37,6 @@ def run(config: dict[str, Any]) -> None:
     check_choice("strip", config["strip"], (True, False))
     model, source = shared.image_model(config), config["model"]["path"]
 
-    import torch
     from tqdm import tqdm
 
     from revgen.evaluation.pictures import grid, grid_capacity, picture, write_png
@@ -52,8 +51,8 @@ def run(config: dict[str, Any]) -> None:
     origin = {"revgen": revgen.__version__, "model": source, "device": str(model.device)}
 
     with ranges.adding(folder, indices, settings | {"weights": model.digest()}, origin):
-        shown: list[torch.Tensor] = []
-        images = (image for batch in batches for image in batch)
+        shown: list[Any] = []
+        images = (image for batch in batches for image in batch.numpy())
         progress = tqdm(images, total=len(indices), unit="image", delay=1, mininterval=1)
         for index, image in enumerate(progress, indices.start):
             if not (path := folder / "images" / f"{index:06d}.png").exists():
@@ -62,7 +61,7 @@ def run(config: dict[str, Any]) -> None:
                 shown.append(image)
         with ranges.locked(folder):
             if not (folder / "grid.png").exists():
-                write_png(folder / "grid.png", grid(torch.stack(shown)))
+                write_png(folder / "grid.png", grid(shown))
             if config["strip"] and not (folder / "chain.png").exists():
                 states = model.states(min(8, len(indices)), first=indices.start, **settings)
                 write_png(folder / "chain.png", grid(states.flatten(0, 1), states.shape[1]))
@@ -71,8 +70,8 @@ def run(config: dict[str, Any]) -> None:
 
 def _indices(config: dict[str, Any]) -> range:
     n, first, shard = config["n"], config["first"], config["shard"]
-    check_integer("n", n, 1, 2**62)
-    check_integer("first", first, 0, 2**62)
+    check_integer("n", n, 1)
+    check_integer("first", first, 0)
     found = re.fullmatch(r"(\d+)/(\d+)", "0/1" if shard is None else str(shard))
     part, parts = map(int, found.groups()) if found else (0, 0)
     if not part < parts <= n:

@@ -1,14 +1,13 @@
 """What the commands on a model's images share: reading a model and images, and writing images."""
 
-import contextlib
-import json
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import revgen
 from revgen.errors import RevgenError
-from revgen.output import as_path, run_of, write_json
+from revgen.output import as_path, write_json
+from revgen.runs import read_record, run_of
 
 if TYPE_CHECKING:
     import numpy as np
@@ -40,10 +39,8 @@ def image_model(config: dict[str, Any]) -> "ImageModel":
 
 def run_id(source: str) -> str | None:
     """The id of the run that holds this model, which outlasts its weights."""
-    if run := run_of(source):
-        with contextlib.suppress(KeyError, TypeError, ValueError):
-            return str(json.loads((run / "run.json").read_bytes())["id"])
-    return None
+    record = read_record(run_of(source))
+    return record.id if record else None
 
 
 def read_pictures(source: str | None, model: "ImageModel") -> tuple["np.ndarray", list[str]]:
@@ -53,9 +50,9 @@ def read_pictures(source: str | None, model: "ImageModel") -> tuple["np.ndarray"
     path = as_path(required(source, "images=PATH", "an image file or a folder of them"))
     channels, height, width = model.shape
     if path.is_file():
-        return sources.read_file(path, (height, width), channels)[None], [path.name]
+        return sources.read_file(path, (height, width), channels, model.white)[None], [path.name]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:  # Keep no copy of them.
-        found = sources.read_images(path, (height, width), channels, cache=cache)
+        found = sources.read_images(path, (height, width), channels, cache=cache, white=model.white)
         return found.images.copy(), found.files
 
 

@@ -47,21 +47,11 @@ def run(config: dict[str, Any]) -> float:
 
     from revgen.training.folder import plan
 
-    source, state = config["data"], HydraConfig.get()
-    if source["path"] is not None:
-        if source["name"] not in ("demo", None):
-            raise RevgenError(
-                f"data={source['name']} and data.path name two sets of images. Give only one."
-            )
-        source["name"] = None
+    state = HydraConfig.get()
     defaults = cast(dict[str, Any], OmegaConf.to_container(hydra.compose("train")))
     typed = {override.partition("=")[0].lstrip("+") for override in state.overrides.task}
     sweep = state.mode == RunMode.MULTIRUN
     run = plan(config, defaults, {"data.name" if key == "data" else key for key in typed}, sweep)
-    if "init" in run.given and not (
-        config["resume"] or run.given.keys() & {"data.name", "data.path"}
-    ):
-        raise RevgenError("Fine-tune on which images? Add data.path=FOLDER, or data=NAME.")
     if sweep and run.settings.get("trainer.devices") not in (None, 1):
         raise RevgenError(
             "Under -m, the process of each device would start the whole sweep. Leave out "
@@ -70,10 +60,10 @@ def run(config: dict[str, Any]) -> float:
 
     from revgen.data.named import NAMES
     from revgen.experiments.examples import EXAMPLES
-    from revgen.training.fit import Data, fit
+    from revgen.training.fit import DataModule, fit
     from revgen.training.run import image_data, path_data
 
-    data: Data
+    data: DataModule
     if (name := run.settings.get("data.name")) is not None:
         check_choice("data.name", name, (*NAMES, *EXAMPLES))
     if name in EXAMPLES:

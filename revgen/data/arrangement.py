@@ -28,6 +28,7 @@ class Collection:
         held_out: For each image, whether the source itself holds it out.
         skipped: The files that could not be read, each with the cause.
         notes: Anything else that the user should hear of.
+        white: The value of white in its 16-bit files, or 0 if it has none.
     """
 
     pixels: Pixels
@@ -36,6 +37,7 @@ class Collection:
     held_out: np.ndarray
     skipped: Sequence[str] = ()
     notes: Sequence[str] = ()
+    white: int = 0
 
 
 class Arrangement(NamedTuple):

@@ -14,7 +14,7 @@ from revgen.data.cache import Entry, cached, check_room
 from revgen.data.images import Size, choose_size
 from revgen.data.listing import stamp
 from revgen.data.pictures import FLOAT_SLACK, pixel_art_notes, prepare, turn_upright
-from revgen.data.pixels import Pixels, measure, with_channels
+from revgen.data.pixels import Pixels, evenly, measure, with_channels
 from revgen.errors import RevgenError
 from revgen.output import PathLike
 
@@ -103,8 +103,7 @@ def _allocate(shape: tuple[int, ...]) -> np.ndarray:
 
 
 def _notes(items: Any, shape: tuple[int, ...]) -> list[str]:
-    spread = np.unique(np.linspace(0, len(items) - 1, 8, dtype=int)).tolist()
-    return pixel_art_notes(_pictures(items, spread), (shape[2], shape[3]))
+    return pixel_art_notes(_pictures(items, evenly(len(items), 8).tolist()), (shape[2], shape[3]))
 
 
 def _unpack(item: Any) -> tuple[Any, Any]:

@@ -27,7 +27,7 @@ from revgen.data.pixels import Pixels, digest, mapped, measure, pieces
 from revgen.errors import RevgenError
 from revgen.output import PathLike, as_path, whole_file
 
-RECIPE = f"revgen 1, Pillow {PIL.__version__}"
+RECIPE = f"revgen 2, Pillow {PIL.__version__}"
 """Count up with any change to how pixels are prepared or stored."""
 
 log = logging.getLogger(__name__)

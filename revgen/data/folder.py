@@ -23,7 +23,7 @@ from revgen.data.files import Decoded
 from revgen.data.images import Size, choose_size
 from revgen.data.listing import Listing, complaint, list_files, splits_and_classes
 from revgen.data.pictures import WHITE_16, pixel_art_notes, turn_upright
-from revgen.data.pixels import digest, with_channels
+from revgen.data.pixels import digest, evenly, with_channels
 from revgen.errors import RevgenError
 from revgen.output import PathLike
 
@@ -32,11 +32,13 @@ WORKERS = min(8, os.cpu_count() or 1)
 LOWER_WHITES = (2**8 - 1, 2**10 - 1, 2**12 - 1)
 
 
-def read_folder(folder: Path, size: Size, cache: PathLike | None) -> tuple[list[str], Collection]:
+def read_folder(
+    folder: Path, size: Size, cache: PathLike | None, white: int = 0
+) -> tuple[list[str], Collection]:
     """The paths of a folder's images, from the folder, and the images."""
     listing = list_files(folder)
-    version = digest(listing.stamps.tobytes() + repr(files.formats()).encode())
-    build = functools.partial(_build, folder, listing, size)
+    version = digest(listing.stamps.tobytes() + repr((files.formats(), white)).encode())
+    build = functools.partial(_build, folder, listing, size, white)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"PIL\.")  # These name no file. `skipped` does.
         entry = cached(folder, size, version, build, cache)
@@ -49,11 +51,17 @@ def read_folder(folder: Path, size: Size, cache: PathLike | None) -> tuple[list[
         held_out,
         skipped=sorted(listing.skipped + entry.facts["skipped"].tolist()),
         notes=entry.facts["notes"].tolist(),
+        white=int(entry.facts["white"]),
     )
 
 
 def _build(
-    folder: Path, listing: Listing, size: Size, file: BinaryIO, earlier: Entry | None
+    folder: Path,
+    listing: Listing,
+    size: Size,
+    least_white: int,
+    file: BinaryIO,
+    earlier: Entry | None,
 ) -> dict[str, ArrayLike]:
     names = listing.names
     target = choose_size(size, filter(None, (files.upright_size(folder / name) for name in names)))
@@ -69,17 +77,18 @@ def _build(
     places, peaks, skipped = _write(file, names, functools.partial(fetch, WHITE_16))
     if len(places) == 0:
         raise _no_images(folder, names, listing.skipped + skipped)
-    white, notes = choose_white(peaks)
-    if white != WHITE_16:
+    white, notes = choose_white(peaks, least_white)
+    if white in LOWER_WHITES:
         file.truncate(file.seek(0))
         places, peaks, skipped = _write(file, names, functools.partial(fetch, white))
-    spread = np.unique(np.linspace(0, len(places) - 1, 8, dtype=int))
-    notes += pixel_art_notes(_pictures(folder, [names[i] for i in places[spread]]), target)
+    some = [names[place] for place in places[evenly(len(places), 8)]]
+    notes += pixel_art_notes(_pictures(folder, some), target)
     return {
         "shape": (len(places), 3, *target),
         "places": places,
         "stamps": listing.stamps[places],
         "peaks": peaks,
+        "white": white,
         "skipped": skipped,
         "notes": notes,
     }
@@ -122,10 +131,16 @@ def _in_parallel(fetch: Callable[[int], Decoded | str], count: int) -> Iterator[
         yield from (future.result() for future in pending)
 
 
-def choose_white(peaks: np.ndarray) -> tuple[int, list[str]]:
-    """The value of white in the 16-bit files, which sensors often fill with fewer bits."""
-    peak = peaks.max()
-    if 0 < peak <= LOWER_WHITES[-1]:
+def choose_white(peaks: np.ndarray, least: int = 0) -> tuple[int, list[str]]:
+    """The value of white in 16-bit files, which sensors often fill with fewer bits, or 0 for none.
+
+    It is never below `least`, so that a few dark files are read as a model's training set was.
+    """
+    if (peak := int(peaks.max())) <= 0:
+        return 0, []
+    if peak <= least:
+        return least, []
+    if peak <= LOWER_WHITES[-1]:
         white = next(white for white in LOWER_WHITES if peak <= white)
         return white, [
             f"No 16-bit file has a value above {peak}, so they are read as "

@@ -52,6 +52,7 @@ class ImageSet:
         skipped: The files that could not be read, each with the cause.
         fingerprint: Changes with the pixels, labels or split, but not with where they are kept.
         digests: A hash of each image's grey levels, at the `indices` of `train` and `val`.
+        white: The value of white in its 16-bit files, or 0 if it has none.
     """
 
     train: Rows
@@ -62,6 +63,7 @@ class ImageSet:
     skipped: tuple[str, ...]
     fingerprint: str
     digests: np.ndarray
+    white: int
 
 
 def check_format(size: Size, channels: int | None) -> None:

@@ -35,6 +35,11 @@ def pieces(images: np.ndarray) -> Iterator[np.ndarray]:
     return (images[start : start + step] for start in range(0, len(images), step))
 
 
+def evenly(n: int, most: int) -> np.ndarray:
+    """Up to `most` of the places 0 to n - 1, from all over that range."""
+    return np.linspace(0, n - 1, min(n, most)).round().astype(int)
+
+
 def with_channels(images: np.ndarray, channels: int) -> np.ndarray:
     """uint8 (..., C, H, W) in RGB, or in grey by the luma of ITU-R BT.601, as Pillow rounds it."""
     if images.shape[-3] == channels:

@@ -12,14 +12,15 @@ import numpy as np
 
 from revgen.data.images import ImageSet, Rows
 from revgen.errors import RevgenError
-from revgen.output import run_of, write_whole
+from revgen.output import PathLike, write_whole
+from revgen.runs import run_of
 
 NAME = "trained_on.npy"
 
 
-def read(folder: Path) -> np.ndarray:
+def read(folder: PathLike | None) -> np.ndarray:
     """Those of this run, or of the run that holds this model. Outside a run there are none."""
-    if (run := run_of(folder)) and (run / NAME).is_file():
+    if folder and (run := run_of(folder)) and (run / NAME).is_file():
         try:
             return np.load(run / NAME, allow_pickle=False)
         except (EOFError, ValueError) as error:

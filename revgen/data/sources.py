@@ -13,12 +13,12 @@ from revgen.data import files
 from revgen.data.arrangement import Arrangement, Collection, arrange
 from revgen.data.arrays import read_arrays, read_npy
 from revgen.data.files import ARCHIVE, CURES
-from revgen.data.folder import choose_white, read_folder, summarise
+from revgen.data.folder import LOWER_WHITES, choose_white, read_folder, summarise
 from revgen.data.images import ImageSet, Rows, Size, check_format
 from revgen.data.named import NAMES, TORCHVISION, read_named
 from revgen.data.pictures import WHITE_16
 from revgen.data.pixels import with_channels
-from revgen.errors import RevgenError
+from revgen.errors import RevgenError, check_choice
 from revgen.output import PathLike, as_path
 
 log = logging.getLogger(__name__)
@@ -49,6 +49,7 @@ def read_images(
     channels: int | None = None,
     *,
     cache: PathLike | None = None,
+    white: int = 0,
 ) -> FoundImages:
     """Read a folder as training does: each image upright, in sRGB, on white and of one size.
 
@@ -58,11 +59,13 @@ def read_images(
             most 128 pixels, and otherwise 32.
         channels: 1 or 3. By default 3 if any image has colour.
         cache: Where the prepared images are kept. By default ~/.cache/revgen.
+        white: A model's `white`, to scale 16-bit files as those that it was trained on.
     """
     check(folder, size=size, channels=channels, cache=cache)
+    check_choice("white", white, (0, *LOWER_WHITES, WHITE_16))
     if not (path := _existing(folder)).is_dir():
         raise RevgenError(f"{path} is not a folder. To look at an array, use numpy.load.")
-    names, found = read_folder(path, size, cache)
+    names, found = read_folder(path, size, cache, white)
     if found.skipped:
         log.warning(summarise(found.skipped))
     use, stored = _arrange(found, channels), found.pixels
@@ -76,17 +79,30 @@ def read_images(
     )
 
 
-def read_file(path: Path, size: tuple[int, int], channels: int) -> np.ndarray:
+def read_file(path: Path, size: tuple[int, int], channels: int, white: int) -> np.ndarray:
     """One image (C, H, W), as `read_images` would give it."""
     found = files.decode(path, size, WHITE_16)
     if isinstance(found, files.Decoded):
-        white, notes = choose_white(np.array([found.peak]))
-        if white != WHITE_16:
-            log.warning("%s: %s", path, notes[0])
+        white, notes = choose_white(np.array([found.peak]), white)
+        for note in notes:
+            log.warning("%s: %s", path, note)
+        if white in LOWER_WHITES:
             found = files.decode(path, size, white)
     if isinstance(found, str):
         raise RevgenError(f"Cannot use {path}: {found or 'it is not an image'}.")
     return with_channels(found.pixels, channels)
+
+
+def from_keys(name: str | None, path: Any, of_run: bool = False) -> str | Path:
+    """The source that the keys data= and data.path give."""
+    if path is None:
+        check_choice("data.name", name, NAMES)
+        return str(name)
+    if name is not None:
+        raise RevgenError(f"data={name} and data.path name two sets of images. Give only one.")
+    if of_run and not as_path(str(path)).exists():
+        raise RevgenError(f"The run's images are no longer at {path}. Add data.path=FOLDER.")
+    return Path(str(path))
 
 
 def check(
@@ -146,6 +162,7 @@ def read(
         skipped=tuple(found.skipped),
         fingerprint=_fingerprint(found, use, order),
         digests=digests,
+        white=found.white,
     )
 
 

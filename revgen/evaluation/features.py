@@ -14,6 +14,7 @@ from torch import Tensor
 
 from revgen.core.devices import arithmetic
 from revgen.errors import RevgenError
+from revgen.learned.pixels import gather
 from revgen.output import as_path
 
 HUB = {"resnet18": ("resnet18.a1_in1k", 64), "dinov2": ("vit_small_patch14_dinov2.lvd142m", 112)}
@@ -52,16 +53,9 @@ class Network:
     @torch.inference_mode()
     def features(self, batches: Iterable[Tensor], n: int) -> Tensor:
         """The features (n, D) of n uint8 images, on the CPU."""
-        rows, done = torch.empty(0), 0
-        for batch in batches:
-            for images in batch.split(BATCH_PIXELS // self.side**2):
-                with arithmetic(self.device, "float32"):
-                    found = self.forward(images.to(self.device).expand(-1, 3, -1, -1))
-                # One allocation: many small ones, kept between large ones, fragment the heap.
-                rows = rows if done else torch.empty(n, found.shape[1])
-                rows[done : done + len(found)] = found
-                done += len(found)
-        return rows
+        parts = (part for batch in batches for part in batch.split(BATCH_PIXELS // self.side**2))
+        with arithmetic(self.device, "float32"):
+            return gather(n, (self.forward(x.to(self.device).expand(-1, 3, -1, -1)) for x in parts))
 
 
 def load(features: str, shape: tuple[int, ...], device: torch.device) -> Network:

@@ -1,26 +1,22 @@
 """The images to evaluate on: a run's own, or others, and what is known of their being unseen."""
 
-import json
-import unicodedata
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import yaml
 
 from revgen.data import seen, sources
 from revgen.data.images import ImageSet, Rows, asked_size, check_format
-from revgen.data.named import NAMES
-from revgen.errors import RevgenError, check_choice
-from revgen.output import run_of
+from revgen.errors import RevgenError, check_choice, place_of
+from revgen.runs import read_config, read_record, run_of
 
 SPLITS = ("held_out", "all")
 SOURCE = ("name", "path", "root", "cache")
 ASK = "Add data.path=FOLDER, or data=NAME for a named set."
 
 
-class Data(NamedTuple):
-    """Images in the model's shape.
+class Evidence(NamedTuple):
+    """The images that a model is judged on, in its shape.
 
     Attributes:
         source: The set's name or path.
@@ -37,7 +33,7 @@ class Data(NamedTuple):
 
 def read(
     model: Path, shape: tuple[int, ...], keys: dict[str, Any], split: str, label: str | None = None
-) -> Data:
+) -> Evidence:
     """The data that the `data` keys name, or else those of the run that holds the model folder.
 
     With a label, only the images of that class.
@@ -45,20 +41,14 @@ def read(
     check_choice("split", split, SPLITS)
     _check_shape(shape, keys.get("size"), keys.get("channels"))
     given = {key: keys[key] for key in SOURCE if keys.get(key) is not None}
-    saved, fingerprint = _run(model)
+    config, record = read_config(run := run_of(model)), read_record(run)
+    saved, fingerprint = (config["data"], record.data) if config and record else ({}, None)
     by_default = not given.keys() & {"name", "path"}
     name, path, root, cache = map((saved | given if by_default else given).get, SOURCE)
     if name is None and path is None:
         cause = "was trained on data from Python" if fingerprint else "is not in a run's folder"
         raise RevgenError(f"Which images? The model at {model} {cause}. {ASK}")
-    if name is not None and path is not None and not by_default:
-        raise RevgenError(f"data={name} and data.path name two sets of images. Give only one.")
-    if path is None:
-        check_choice("data.name", name, NAMES)
-    elif by_default and not Path(str(path)).exists():
-        raise RevgenError(f"The run's images are no longer at {path}. Add data.path=FOLDER.")
-
-    source, size = name if path is None else Path(str(path)), (shape[1], shape[2])
+    source, size = sources.from_keys(name, path, of_run=by_default), (shape[1], shape[2])
     images = sources.read(source, root=root, cache=cache, size=size, channels=shape[0])
     own = images.fingerprint == fingerprint
     if by_default and not own:
@@ -79,17 +69,15 @@ def read(
             f"{source} is too small to have held-out images, or they were all trained on. Give "
             "images that the model has not seen, with data.path=FOLDER split=all."
         )
-    return Data(str(source), Rows(held_out.pixels, fresh, shape[0]), train, own)
+    return Evidence(str(source), Rows(held_out.pixels, fresh, shape[0]), train, own)
 
 
 def _of_class(images: ImageSet, label: str | None, source: object) -> tuple[Rows, Rows]:
     if label is None:
         return images.train, images.val
-    name, names = unicodedata.normalize("NFC", label), images.classes
-    if name not in names:
-        raise RevgenError(f"{source} has no class {label!r}. Leave out label, or give other data.")
+    place = place_of(label, images.classes, source)
     train, val = (
-        Rows(rows.pixels, rows.indices[labels == names.index(name)], rows.channels)
+        Rows(rows.pixels, rows.indices[labels == place], rows.channels)
         for rows, labels in ((images.train, images.train_labels), (images.val, images.val_labels))
     )
     return train, val
@@ -102,14 +90,3 @@ def _check_shape(shape: tuple[int, ...], size: Any, channels: Any) -> None:
             f"Images are prepared in the model's shape, {shape}. Leave out data.size and "
             "data.channels."
         )
-
-
-def _run(model: Path) -> tuple[dict[str, Any], str | None]:
-    """The data keys and the fingerprint of the run whose model or checkpoint this is, if any."""
-    if (run := run_of(model)) is None or not (config := run / "config.yaml").is_file():
-        return {}, None
-    try:
-        keys = dict(yaml.safe_load(config.read_bytes())["data"])
-        return keys, json.loads((run / "run.json").read_bytes())["data"]
-    except (LookupError, TypeError, ValueError, yaml.YAMLError) as error:
-        raise RevgenError(f"{config} or run.json is damaged. Copy the run again.") from error

@@ -3,9 +3,9 @@
 import math
 from pathlib import Path
 
-import torch.nn.functional as F
+import numpy as np
+from numpy.typing import ArrayLike
 from PIL import Image
-from torch import Tensor
 
 from revgen.output import whole_file
 
@@ -13,9 +13,10 @@ GRID_SIDE = 2048
 SMALLEST_CELL = 56
 
 
-def picture(image: Tensor) -> Image.Image:
+def picture(image: ArrayLike) -> Image.Image:
     """One uint8 image (C, H, W)."""
-    return Image.fromarray(image.permute(1, 2, 0).squeeze(2).numpy())
+    pixels = np.asarray(image)
+    return Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))
 
 
 def write_png(path: Path, drawn: Image.Image) -> None:
@@ -29,15 +30,14 @@ def grid_capacity(shape: tuple[int, ...]) -> int:
     return min(8, max(1, GRID_SIDE // max(shape))) ** 2
 
 
-def grid(images: Tensor, columns: int | None = None) -> Image.Image:
+def grid(images: ArrayLike, columns: int | None = None) -> Image.Image:
     """uint8 images (N, C, H, W), by default in a square. Small ones are enlarged.
 
     torchvision's `make_grid` would add a second of imports to every `revgen sample`.
     """
+    images = np.asarray(images)
     columns = columns or math.ceil(math.sqrt(len(images)))
-    cells = F.pad(images, (1, 1, 1, 1, 0, 0, 0, -len(images) % columns))
-    sheet = picture(
-        cells.unflatten(0, (-1, columns)).permute(2, 0, 3, 1, 4).flatten(3).flatten(1, 2)
-    )
+    cells = np.pad(images, ((0, -len(images) % columns), (0, 0), (1, 1), (1, 1)))
+    sheet = picture(np.block([list(cells[i : i + columns]) for i in range(0, len(cells), columns)]))
     zoom = math.ceil(SMALLEST_CELL / max(images.shape[2:]))
     return sheet.resize((sheet.width * zoom, sheet.height * zoom), Image.Resampling.NEAREST)

@@ -9,6 +9,7 @@ from PIL import Image
 
 from revgen.core.chain import Chain
 from revgen.core.vectors.paths import Paths
+from revgen.data.pixels import evenly
 
 
 def panels(rows: int, columns: int, side: float = 3.4, **options: Any) -> tuple[Figure, Any]:
@@ -25,7 +26,7 @@ def as_picture(figure: Figure) -> Image.Image:
 
 def calibration(chain: Chain[Any], paths: Paths) -> Figure:
     """The first entries of v and x_next for up to four steps. A right step spreads v evenly."""
-    shown = sorted({round(i * (len(chain) - 1) / 3) for i in range(4)})
+    shown = evenly(len(chain), 4).tolist()
     figure, (axes,) = panels(1, len(shown), sharey=True)
     for k, axis in zip(shown, axes, strict=True):
         v = torch.special.ndtr(chain[k].encode(paths.x[k + 1], paths.u[k]))

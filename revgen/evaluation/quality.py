@@ -9,8 +9,6 @@ from torch_fidelity import metric_fid, metric_kid, metric_prc
 from revgen.evaluation.features import Network
 from revgen.evaluation.streams import progress
 
-FEWEST = 10
-"""Images on each side. Precision and recall measure to the third nearest neighbour."""
 KID_SUBSETS, KID_SUBSET_SIZE = 10, 1000
 ROWS = 64
 """Distances are held for this many images at a time."""

@@ -11,8 +11,8 @@ from torch import Tensor
 from revgen.core import noise
 from revgen.data.images import Rows
 from revgen.errors import check_integer
-from revgen.evaluation import features, held_out, memorisation, quality
-from revgen.evaluation.origin import Data
+from revgen.evaluation import features, held_out, memorisation
+from revgen.evaluation.origin import Evidence
 from revgen.evaluation.streams import chosen, progress
 from revgen.learned.model import ImageModel
 from revgen.learned.sampling import Sampling
@@ -25,11 +25,13 @@ COPIES_LIMIT = 0.1
 """How much more often than held-out images the samples may match training images."""
 GAP_LIMIT = 0.1
 """How many bits per dimension better training images may score, beside three standard errors."""
+FEWEST = 10
+"""Images on each side. Precision and recall measure to the third nearest neighbour."""
 SHOWN = 16
 
 
 @dataclass
-class Settings:
+class Scoring:
     """What to measure. `n` and `batch_size` follow the device and the size unless they are set."""
 
     steps: int
@@ -53,45 +55,47 @@ class Settings:
 
 
 def evaluate(
-    model: ImageModel, data: Data, settings: Settings
+    model: ImageModel, data: Evidence, scoring: Scoring
 ) -> tuple[dict[str, Any], Tensor | None]:
     """The scores, and some samples (pairs, 2, C, H, W) beside their nearest training images."""
-    n, size = settings.n or default_count(model), settings.batch_size or model.batch_size
+    n, size = scoring.n or default_count(model), scoring.batch_size or model.batch_size
     keys = "steps", "guidance", "seed", "label", "class_guidance"
-    options: dict[str, Any] = {key: getattr(settings, key) for key in keys} | {"batch_size": size}
+    options: dict[str, Any] = {key: getattr(scoring, key) for key in keys} | {"batch_size": size}
     left_out, network, pairs = {}, None, None
     reference, real = (data.held_out, data.train) if data.train else _halves(data.held_out)
-    if settings.features == "none":
+    if scoring.features == "none":
         left_out["quality"] = "features=none."
-    elif (fewest := min(n, len(reference), len(real))) < quality.FEWEST:
+    elif (fewest := min(n, len(reference), len(real))) < FEWEST:
         left_out["quality"] = (
-            f"it needs {quality.FEWEST} samples and held-out images, and has {fewest}. Raise n, or "
+            f"it needs {FEWEST} samples and held-out images, and has {fewest}. Raise n, or "
             "give more unseen images with data.path=FOLDER split=all."
         )
     else:
         try:
-            network = features.load(settings.features, model.shape, model.device)
+            network = features.load(scoring.features, model.shape, model.device)
         except features.UnavailableError as error:
             left_out["quality"] = str(error)
 
     count = min(n, len(data.held_out))
-    batches = progress(chosen(data.held_out, count, size, settings.seed), count, "Likelihood")
-    scores = held_out.measure(model, batches, settings.steps, settings.seed, settings.label)
+    batches = progress(chosen(data.held_out, count, size, scoring.seed), count, "Likelihood")
+    scores = held_out.measure(model, batches, scoring.steps, scoring.seed, scoring.label)
     scores |= {"quality": None, "memorisation": None}
     if network:
+        from revgen.evaluation import quality  # torch-fidelity takes two seconds to import.
+
         drawn, count = min(n, len(real)), min(n, len(reference))
         scores["quality"] = quality.measure(
             network,
             (model.batches(drawn, **options), drawn),
-            (chosen(real, drawn, size, settings.seed), drawn),
-            (chosen(reference, count, size, settings.seed), count),
+            (chosen(real, drawn, size, scoring.seed), drawn),
+            (chosen(reference, count, size, scoring.seed), count),
         )
     if data.train:
         count = min(n, int(np.clip(SEARCHED_ENTRIES // math.prod(model.shape), *SEARCHED_IMAGES)))
-        unseen = next(chosen(data.held_out, min(count, len(data.held_out)), count, settings.seed))
+        unseen = next(chosen(data.held_out, min(count, len(data.held_out)), count, scoring.seed))
         samples = model.sample(count, **options)
         scores["memorisation"], pairs = _memorisation(samples, unseen, data.train, model.device)
-        scores["memorisation"] |= _gap(model, data.train, count, scores["bits_per_dim"], settings)
+        scores["memorisation"] |= _gap(model, data.train, count, scores["bits_per_dim"], scoring)
     else:
         left_out["memorisation"] = "split=all has no training images."
     return scores | {"left_out": left_out, "warnings": warnings(scores)}, pairs
@@ -148,12 +152,12 @@ def _halves(images: Rows) -> tuple[Rows, Rows]:
 
 
 def _gap(
-    model: ImageModel, train: Rows, n: int, unseen: dict[str, Any], settings: Settings
+    model: ImageModel, train: Rows, n: int, unseen: dict[str, Any], scoring: Scoring
 ) -> dict[str, float]:
     """The bound on training images falls below that on unseen ones before samples are copies."""
-    images = next(chosen(train, min(n, len(train)), n, settings.seed))
+    images = next(chosen(train, min(n, len(train)), n, scoring.seed))
     keys = "steps", "seed", "label", "batch_size"
-    bits = model.bits_per_dim(images, **{key: getattr(settings, key) for key in keys})
+    bits = model.bits_per_dim(images, **{key: getattr(scoring, key) for key in keys})
     error = float(bits.std(correction=0)) * math.sqrt(1 / len(bits) + 1 / unseen["images"])
     return {"gap": unseen["bound"] - float(bits.mean()), "gap_limit": GAP_LIMIT + 3 * error}
 

@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from revgen.data.pixels import evenly
 from revgen.evaluation.memorisation import COPY
 from revgen.evaluation.pictures import picture
 from revgen.evaluation.plots import panels
@@ -34,7 +35,7 @@ def calibration(scores: dict[str, Any]) -> Figure:
     figure, ((histograms, scales), (state, within)) = panels(2, 2, side=4.8)
     found, names = scores["calibration"], scores["blocks"]
 
-    for i in _labelled(names):
+    for i in evenly(len(names), MOST_LABELS):
         density, colour = found["histogram"][i], colormaps["viridis"](0.9 * i / (len(names) - 1))
         edges = np.linspace(0, 1, len(density) + 1)
         histograms.stairs(density, edges, baseline=None, color=colour, lw=1.5, label=names[i])
@@ -89,13 +90,10 @@ def nearest(scores: dict[str, Any], pairs: Tensor) -> Figure:
     return figure
 
 
-def _labelled(names: list[str]) -> np.ndarray:
-    return np.linspace(0, len(names) - 1, min(len(names), MOST_LABELS)).round().astype(int)
-
-
 def _blocks(axis: Axes, names: list[str]) -> np.ndarray:
     """Put the blocks down the side of a plot, and return their places."""
-    axis.set_yticks(_labelled(names), [names[i] for i in _labelled(names)])
+    labelled = evenly(len(names), MOST_LABELS)
+    axis.set_yticks(labelled, [names[i] for i in labelled])
     axis.set_ylim(len(names) - 0.5, -0.5)
     return np.arange(len(names))
 

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from revgen.core import normal
+from revgen.core import noise, normal
 from revgen.core.chain import Chain, ReverseStep
 from revgen.core.diffusion import Diffusion
 from revgen.core.mixture import Mixture
+from revgen.learned.pixels import as_states
 
 TEMPERATURES = [1.04**power for power in range(-10, 6)]
 
@@ -29,6 +30,15 @@ class Trace(NamedTuple):
     z: Tensor
     x_next: Tensor
     bits: Tensor
+
+
+def draw_path(
+    pixels: Tensor, steps: int, seed: int, first: int, dequantise: bool
+) -> tuple[Tensor, Tensor]:
+    """x_0 within the bins of pixels (N, C, H, W), or at their centres, and the u of each step."""
+    streams = noise.streams("encode", first, len(pixels))
+    v = noise.uniform(seed, streams, (1 + steps, *pixels.shape[1:])).to(pixels).transpose(0, 1)
+    return as_states(pixels + dequantise * (v[0] - 0.5)), normal.quantile(v[1:])
 
 
 def trace(chain: Chain[Any], x_0: Tensor, u: Tensor) -> Trace:

@@ -1,6 +1,5 @@
 """New images from the codes of given ones."""
 
-import copy
 import math
 from typing import Any
 
@@ -8,10 +7,13 @@ import torch
 from torch import Tensor
 
 from revgen.core import noise, normal
+from revgen.core.devices import arithmetic
 from revgen.errors import RevgenError, check_integer, check_number
+from revgen.learned import codes
 from revgen.learned.loss import DEFAULT_STEPS
 from revgen.learned.model import ImageModel
-from revgen.learned.pixels import as_bytes
+from revgen.learned.pixels import as_bytes, as_images, gather
+from revgen.learned.sampling import Sampling
 
 MAX_FRAMES = 1024
 
@@ -34,25 +36,37 @@ def vary(
     Strength 0 returns the images, and 1 forgets them. A step is guided as far as it is redrawn.
     """
     check_number("strength", strength, 0, 1)
-    precise = copy.deepcopy(model).double()
-    chain = precise.chain(steps, exact=True, label=label)
+    exact = model.chain(steps, exact=True, label=label)
     guided = model.chain(steps, guidance, label=label, class_guidance=class_guidance)
-    shares = (strength * (steps + 1) - torch.arange(steps + 1.0, dtype=torch.float64)).clamp(0, 1)
-    for step, full, share in zip(chain.steps[1:], guided, shares[1:].tolist(), strict=True):
-        step.conditioner.guidance = 1 + share * (full.conditioner.guidance - 1)
-        step.conditioner.class_guidance = share * class_guidance
-    # The first state hardly shows in the image, so it goes with the noisiest step.
-    by_block = torch.cat([shares[-1:], shares.flip(0)]).view(-1, 1, 1, 1)
+    # The steps that are kept would only replay the forward path, so that path stops short of them.
+    count = max(1, math.ceil(strength * len(exact)))
+    redrawn, share = [exact[0], *guided][:count], strength * len(exact) - (count - 1)
+    partial = redrawn[-1].conditioner
+    partial.guidance = 1 + share * (partial.guidance - 1)
+    partial.class_guidance *= share
 
-    def redraw(batch: Any, place: int) -> Tensor:
-        z = model.encode(batch, seed=seed, first=first + place, steps=steps, label=label)
-        streams = noise.streams("vary", first + place, len(z))
-        fresh = normal.quantile(noise.uniform(seed, streams, z.shape[1:]))
-        return as_bytes(chain.decode(_between(z, fresh, by_block).unbind(1)))
+    def redraw(part: slice) -> Tensor:
+        pixels = as_images(images[part], model.shape).to(model.ladder.centre)
+        x, u = codes.draw_path(pixels, count, seed, first + part.start, dequantise=False)
+        if strength == 0:
+            return as_bytes(x)
+        for step, forward in zip(redrawn, u, strict=True):
+            x = step.system(x, forward)
+        streams = noise.streams("vary", first + part.start, len(x))
+        v = noise.uniform(seed, streams, (count + 1, *model.shape))
+        start, *z = normal.quantile(v).to(x).unbind(1)
+        z[0] = _between(exact[count - 1].encode(x, u[-1]), z[0], share)
+        if count == len(exact):  # The first state hardly shows, so it goes with the noisiest step.
+            x = exact.start.decode(None, _between(exact.start.encode(None, x), start, share))
+        for step, block in zip(reversed(redrawn), z, strict=True):
+            x = step.back(x, block)
+        return as_bytes(x)
 
-    return model.by_batch(redraw, images)
+    with arithmetic(model.device, "float32"):
+        return gather(len(images), map(redraw, model.parts(len(images))))
 
 
+@torch.no_grad()
 def interpolate(
     model: ImageModel,
     images: Any,
@@ -69,12 +83,19 @@ def interpolate(
             f"A strip needs two images or more, and has at most {MAX_FRAMES} frames. "
             f"There are {len(images)} images, with n={n}."
         )
-    z = model.encode(images, steps=steps, seed=seed, label=label)
-    shares = torch.linspace(0, 1, n, dtype=z.dtype)[:-1].view(-1, 1, 1, 1, 1)
-    frames = _between(z[:-1, None], z[1:, None], shares).flatten(0, 1)
-    return model.decode(torch.cat([frames, z[-1:]]), label=label)
+    z = model.encode(images, steps=steps, seed=seed, label=label).to(model.ladder.centre)
+    sampling, count = Sampling(steps, exact=True, label=label), 1 + (len(z) - 1) * (n - 1)
+
+    def draw(part: slice) -> Tensor:
+        places = (divmod(frame, n - 1) for frame in range(count)[part])
+        blocks = [_between(z[i], z[(i + 1) % len(z)], j / (n - 1)) for i, j in places]
+        return as_bytes(model.render(torch.stack(blocks), sampling))
+
+    frames = gather(count, map(draw, model.parts(count)))
+    frames[:: n - 1] = as_images(images).cpu()  # Only float64 would be sure to return them.
+    return frames
 
 
-def _between(a: Tensor, b: Tensor, share: Tensor) -> Tensor:
+def _between(a: Tensor, b: Tensor, share: float) -> Tensor:
     """From a to b along a quarter circle, on which independent codes stay standard normal."""
-    return a * (share * math.pi / 2).cos() + b * (share * math.pi / 2).sin()
+    return a * math.cos(share * math.pi / 2) + b * math.sin(share * math.pi / 2)

@@ -30,7 +30,8 @@ def write(folder: Path, description: dict[str, Any], weights: dict[str, Tensor])
     path = folder / DESCRIPTION
     text = (json.dumps({"format_version": FORMAT_VERSION, **description}, indent=2) + "\n").encode()
     weights = {name: weight.contiguous() for name, weight in weights.items()}
-    content = safetensors.torch.save(weights | {CHECKSUM: _checksum(description, weights)})
+    checksum = torch.tensor(list(digest(description, weights)), dtype=torch.uint8)
+    content = safetensors.torch.save(weights | {CHECKSUM: checksum})
     if path.exists() and path.read_bytes() == text:
         return write_whole(folder / WEIGHTS, content)
     with whole_file(path) as new_description, whole_file(folder / WEIGHTS) as new_weights:
@@ -61,12 +62,12 @@ def read(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
             f"{FORMAT_VERSION}. Upgrade revgen."
         )
     weights = safetensors.torch.load((folder / WEIGHTS).read_bytes())
-    if not weights.pop(CHECKSUM).equal(_checksum(description, weights)):
+    if bytes(weights.pop(CHECKSUM).tolist()) != digest(description, weights):
         raise ValueError("it fails its checksum")
     return description, weights
 
 
-def _checksum(description: dict[str, Any], weights: dict[str, Tensor]) -> Tensor:
+def digest(description: dict[str, Any], weights: dict[str, Tensor]) -> bytes:
+    """The SHA-256 of both."""
     content = b"".join(weights[name].cpu().numpy().tobytes() for name in sorted(weights))
-    content += json.dumps(description, sort_keys=True).encode()
-    return torch.tensor(list(hashlib.sha256(content).digest()), dtype=torch.uint8)
+    return hashlib.sha256(content + json.dumps(description, sort_keys=True).encode()).digest()

@@ -61,7 +61,7 @@ class Ladder(nn.Module):
         self.tail = network.Block(each[0], self.levels[0].grid)
         self.tail_head = network.zero_linear(each[0], 4 * channels)
 
-    def measure(self, x_0: Tensor) -> Schedule:
+    def measure(self, x_0: Tensor, lowest: float | None = None) -> Schedule:
         """Take the data's statistics from a sample, and return noise levels that suit them."""
         self.centre.copy_(x_0.mean((0, 2, 3)).view(-1, 1, 1))
         x_0 = x_0 - self.centre
@@ -77,7 +77,7 @@ class Ladder(nn.Module):
             float(torch.stack([level.std[0, -1, 0], level.std[0, 0, -1]]).max())
             for level in (self.levels[0], self.levels[max(0, len(self.levels) - 3)])
         )
-        lowest = min(max(fine / 2, spread / 30), spread / 5.5)
+        lowest = lowest or min(max(fine / 2, spread / 30), spread / 5.5)
         return Schedule(lowest, max(2 * coarse, spread), 25 * widest)
 
     def features(

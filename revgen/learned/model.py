@@ -2,12 +2,7 @@
 
 import copy
 import dataclasses
-import difflib
 import functools
-import hashlib
-import itertools
-import json
-import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,17 +11,17 @@ import torch
 from torch import Tensor, nn
 
 from revgen.core import cuda, noise, normal
-from revgen.core.chain import Chain, ReverseStep
+from revgen.core.chain import Chain
 from revgen.core.devices import arithmetic
-from revgen.core.diffusion import Diffusion, Schedule
+from revgen.core.diffusion import Schedule
 from revgen.core.vectors.rows import as_floats
-from revgen.errors import RevgenError, check_choice, check_integer
+from revgen.errors import RevgenError, check_choice, check_integer, place_of
 from revgen.learned import codes, files
 from revgen.learned.architecture import COMPONENTS, WIDTHS, check_architecture
-from revgen.learned.conditioner import LadderConditioner, LadderStart
+from revgen.learned.conditioner import LadderConditioner
 from revgen.learned.ladder import Ladder
 from revgen.learned.loss import DEFAULT_STEPS, OBJECTIVES, ladder_loss
-from revgen.learned.pixels import as_bytes, as_images
+from revgen.learned.pixels import as_bytes, as_images, as_states, gather
 from revgen.learned.sampling import Sampling
 from revgen.output import PathLike, unused_folder
 
@@ -42,6 +37,7 @@ class ImageModel(nn.Module):
     Attributes:
         shape: (C, H, W) of its images.
         classes: The names that `label` takes, if it was trained on classes.
+        white: The value of white in the 16-bit files that it was trained on, or 0.
     """
 
     def __init__(
@@ -53,6 +49,7 @@ class ImageModel(nn.Module):
         classes: Sequence[str] = (),
         autoregressive: bool = True,
         objective: str = "samples",
+        white: int = 0,
     ) -> None:
         super().__init__()
         check_architecture(widths, components, autoregressive, objective)
@@ -60,7 +57,7 @@ class ImageModel(nn.Module):
         for side in shape[1:]:
             check_integer("size", side, 1, MAX_SIDE)
         self.shape, self.widths, self.schedule = tuple(shape), tuple(widths), schedule
-        self.classes, self.objective = tuple(classes), objective
+        self.classes, self.objective, self.white = tuple(classes), objective, white
         self.ladder = Ladder(shape, widths, components, len(classes), autoregressive)
 
     @classmethod
@@ -91,12 +88,9 @@ class ImageModel(nn.Module):
         sample = as_images(torch.as_tensor(images[np.sort(chosen)]).cpu())
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            shape, levels = images.shape[1:], Schedule(1, 1, 1)
-            model = cls(shape, widths, components, levels, classes, autoregressive, objective)
-        levels = model.ladder.measure(sample / 127.5 - 1)
-        model.schedule = dataclasses.replace(
-            levels, lowest=OBJECTIVES[objective].lowest or levels.lowest
-        )
+            shape, schedule = images.shape[1:], Schedule(1, 1, 1)
+            model = cls(shape, widths, components, schedule, classes, autoregressive, objective)
+        model.schedule = model.ladder.measure(as_states(sample), OBJECTIVES[objective].lowest)
         return model
 
     def with_classes(self, classes: Sequence[str]) -> "ImageModel":
@@ -129,7 +123,7 @@ class ImageModel(nn.Module):
         """
         pixels = as_images(images, self.shape).to(self.ladder.centre)
         jitter = torch.rand(pixels.shape, generator=generator, device=self.device) - 0.5
-        x_0, labels = (pixels + jitter) / 127.5 - 1, labels if self.classes else None
+        x_0, labels = as_states(pixels + jitter), labels if self.classes else None
         objective = OBJECTIVES[self.objective]
         return ladder_loss(self.ladder, self.schedule, objective, x_0, generator, labels)
 
@@ -168,8 +162,7 @@ class ImageModel(nn.Module):
         In float32 an image depends on its seed and number alone, to within one level.
         The options are the attributes of `Sampling`, such as `steps`, `guidance` and `label`.
         """
-        batches = self.batches(n, seed=seed, first=first, batch_size=batch_size, **options)
-        return self._gather(n, batches)
+        return gather(n, self.batches(n, seed=seed, first=first, batch_size=batch_size, **options))
 
     def batches(
         self,
@@ -184,7 +177,7 @@ class ImageModel(nn.Module):
         check_integer("seed", seed, 0, noise.MAX_KEY)
         sampling, indices = Sampling.of(options), noise.streams("sample", first, n)
         shape = self.noise_shape(sampling.steps, sampling.exact)
-        return self._run(
+        return self._draw(
             n, lambda part: noise.uniform(seed, indices[part], shape), batch_size, sampling
         )
 
@@ -199,7 +192,7 @@ class ImageModel(nn.Module):
                 f"v has the shape {tuple(v.shape)}, but steps={sampling.steps} and "
                 f"exact={sampling.exact} need (N, {str(shape)[1:]}. See model.noise_shape."
             )
-        return self._gather(len(v), self._run(len(v), v.__getitem__, batch_size, sampling))
+        return gather(len(v), self._draw(len(v), v.__getitem__, batch_size, sampling))
 
     @torch.inference_mode()
     def states(self, n: int, *, seed: int = 0, first: int = 0, **options: Any) -> Tensor:
@@ -230,9 +223,10 @@ class ImageModel(nn.Module):
         Image i uses stream `first + i` of the seed. It starts anywhere in its pixels' bins, or
         without `dequantise` at their centres.
         """
-        x_0, u = self._path(images, steps, seed, first, dequantise)
+        chain = self.chain(steps, exact=True, label=label)
+        pixels = as_images(images, self.shape).to(self.ladder.centre)
         with arithmetic(self.device, "float32"):
-            return codes.trace(self.chain(steps, exact=True, label=label), x_0, u)
+            return codes.trace(chain, *codes.draw_path(pixels, len(chain), seed, first, dequantise))
 
     @torch.no_grad()
     def calibrated(self, images: Any) -> "ImageModel":
@@ -241,10 +235,11 @@ class ImageModel(nn.Module):
         Training learns the spread of its own noisy weights' errors, and their average errs less.
         Only likelihoods, codes and `exact` use that step.
         """
-        model, (x_0, u) = copy.deepcopy(self), self._path(images, DEFAULT_STEPS, 0, 0, True)
+        model, pixels = copy.deepcopy(self), as_images(images, self.shape).to(self.ladder.centre)
+        x_0, (u,) = codes.draw_path(pixels, steps=1, seed=0, first=0, dequantise=True)
         model.ladder.temperature.fill_(1)
         with arithmetic(self.device, "float32"):
-            model.ladder.temperature = codes.best_temperature(model.chain(exact=True)[0], x_0, u[0])
+            model.ladder.temperature = codes.best_temperature(model.chain(exact=True)[0], x_0, u)
         return model
 
     def bits_per_dim(
@@ -258,8 +253,8 @@ class ImageModel(nn.Module):
         batch_size: int | None = None,
     ) -> Tensor:
         """An estimate for each uint8 image, whose expectation bounds -log2 P(image) / (C H W)."""
-        trace = functools.partial(self.trace, steps=steps, seed=seed, label=label)
-        return self.by_batch(lambda x, i: trace(x, first=first + i).bits.sum(1), images, batch_size)
+        traces = self._traces(images, first, batch_size, steps=steps, seed=seed, label=label)
+        return gather(len(images), (trace.bits.sum(1) for trace in traces))
 
     def encode(
         self,
@@ -277,10 +272,10 @@ class ImageModel(nn.Module):
         device and in any batch.
         """
         precise = copy.deepcopy(self).double()
-        trace = functools.partial(
-            precise.trace, steps=steps, seed=seed, label=label, dequantise=False
+        traces = precise._traces(
+            images, first, batch_size, steps=steps, seed=seed, label=label, dequantise=False
         )
-        return self.by_batch(lambda x, i: trace(x, first=first + i).z, images, batch_size)
+        return gather(len(images), (trace.z for trace in traces))
 
     @torch.no_grad()
     def decode(self, z: Any, *, label: str | None = None, batch_size: int | None = None) -> Tensor:
@@ -290,14 +285,13 @@ class ImageModel(nn.Module):
             raise RevgenError(
                 f"Codes have the shape (N, steps + 2, {str(self.shape)[1:]}, not {tuple(z.shape)}."
             )
-        precise = copy.deepcopy(self).double()
-        chain = precise.chain(z.shape[1] - 2, exact=True, label=label)
-        return self.by_batch(lambda x, _: as_bytes(chain.decode(x.unbind(1))), z, batch_size)
+        chain = copy.deepcopy(self).double().chain(z.shape[1] - 2, exact=True, label=label)
+        batches = (z[part].unbind(1) for part in self.parts(len(z), batch_size))
+        return gather(len(z), (as_bytes(chain.decode(blocks)) for blocks in batches))
 
     def render(self, z: Tensor, sampling: Sampling) -> Tensor:
         """One batch of images from z = Phi^-1(v), as floats, with no CUDA graph."""
-        chain = self._chain_of(sampling)
-        blocks = z.unbind(1)
+        chain, blocks = self._chain_of(sampling), z.unbind(1)
         with arithmetic(self.device, sampling.precision):
             if sampling.exact:
                 return chain.decode(blocks)
@@ -319,82 +313,43 @@ class ImageModel(nn.Module):
             "objective": self.objective,
             "schedule": dataclasses.asdict(self.schedule),
             "classes": list(self.classes),
+            "white": self.white,
         }
 
     def digest(self) -> str:
-        """A hash of the description and the weights, which is the same on every device."""
-        digest = hashlib.sha256(json.dumps(self.describe()).encode())
-        for weight in self.state_dict().values():
-            digest.update(weight.cpu().numpy().tobytes())
-        return digest.hexdigest()
+        """The hash in the model's folder, which is the same on every device."""
+        return files.digest(self.describe(), self.state_dict()).hex()
 
-    def _chain_of(self, how: Sampling) -> Chain[LadderConditioner]:
-        times = torch.arange(how.steps + 1, dtype=torch.float64, device="cpu") / how.steps
-        levels = ([0.0] if how.exact else []) + self.schedule(times).tolist()
-        steps, number = [], self.class_number(how.label)
-        for k, forward in enumerate(itertools.starmap(Diffusion, itertools.pairwise(levels))):
-            guidance = how.guidance_at(k)
-            law = LadderConditioner(self.ladder, forward, guidance, number, how.class_guidance)
-            steps.append(ReverseStep(forward, law))
-        return Chain(tuple(steps), LadderStart(self.ladder, levels[-1]))
+    def parts(self, n: int, batch_size: int | None = None) -> Iterator[slice]:
+        """The batches of n images. All are equally long, so the last may reach past n."""
+        check_integer("batch_size", self.batch_size if batch_size is None else batch_size, 1)
+        if n == 0:
+            raise RevgenError("There are no images or codes to work on.")
+        size = min(n, batch_size or self.batch_size)
+        return (slice(start, start + size) for start in range(0, n, size))
 
-    def _path(
-        self, images: Any, steps: int, seed: int, first: int, dequantise: bool
-    ) -> tuple[Tensor, Tensor]:
-        """x_0, and the forward noise of each step."""
-        pixels = as_images(images, self.shape).to(self.ladder.centre)
-        streams = noise.streams("encode", first, len(pixels))
-        v = noise.uniform(seed, streams, self.noise_shape(steps, exact=True))
-        v = v.to(pixels).transpose(0, 1)
-        return (pixels + dequantise * (v[0] - 0.5)) / 127.5 - 1, normal.quantile(v[1:])
+    def _chain_of(self, sampling: Sampling) -> Chain[LadderConditioner]:
+        return sampling.chain(self.ladder, self.schedule, place_of(sampling.label, self.classes))
 
-    def class_number(self, label: str | None) -> int:
-        """The place of a label in `classes`, or -1 for no label."""
-        if label is None:
-            return -1
-        if isinstance(label, list | tuple):
-            raise RevgenError("label names one class for all the images. Call once for each class.")
-        names = [unicodedata.normalize("NFC", name) for name in (str(label), *self.classes)]
-        if names[0] not in names[1:]:
-            near = difflib.get_close_matches(names[0], self.classes, 10, cutoff=0)
-            more = ", ..." if len(self.classes) > len(near) else "."
-            cure = f"Choose from: {', '.join(map(repr, near))}{more}" if near else "Leave it out."
-            raise RevgenError(
-                f"label={label!r} is not one of the model's {len(self.classes)} classes. {cure}"
-            )
-        return names.index(names[0], 1) - 1
+    def _traces(
+        self, images: Any, first: int, batch_size: int | None, **options: Any
+    ) -> Iterator[codes.Trace]:
+        for part in self.parts(len(images), batch_size):
+            yield self.trace(images[part], first=first + part.start, **options)
 
-    def _run(
+    def _draw(
         self, n: int, v: Callable[[slice], Tensor], batch_size: int | None, sampling: Sampling
     ) -> Iterator[Tensor]:
-        self.class_number(sampling.label)
-        size = self._batch_size(n, batch_size)
-        return (self._images(v(slice(i, i + size)), size, sampling) for i in range(0, n, size))
-
-    def _batch_size(self, n: int, batch_size: int | None) -> int:
-        check_integer("batch_size", self.batch_size if batch_size is None else batch_size, 1)
-        return max(1, min(n, batch_size or self.batch_size))
-
-    def by_batch(
-        self, function: Callable[[Any, int], Tensor], rows: Any, batch_size: int | None = None
-    ) -> Tensor:
-        """`function` of each batch of rows and of its place, gathered on the CPU."""
-        if len(rows) == 0:
-            raise RevgenError("There are no images or codes to work on.")
-        size = self._batch_size(len(rows), batch_size)
-        return torch.cat([function(rows[i : i + size], i).cpu() for i in range(0, len(rows), size)])
-
-    @torch.inference_mode()
-    def _images(self, v: Tensor, full_size: int, sampling: Sampling) -> Tensor:
-        z = LadderConditioner.to_normal(v.to(self.device)).to(self.ladder.centre)
+        """Batches of images from their v. Arguments are refused now, and not at the first batch."""
+        place_of(sampling.label, self.classes)
         render = functools.partial(self.render, sampling=sampling)
-        if cuda.solver(z) is None:  # The torch inverse waits for the device, so cannot be recorded.
-            return as_bytes(render(z))
-        return as_bytes(cuda.replay(self, (full_size, sampling, self.schedule), render, z))
 
-    def _gather(self, n: int, batches: Iterator[Tensor]) -> Tensor:
-        images, done = torch.empty(n, *self.shape, dtype=torch.uint8, device="cpu"), 0
-        for batch in batches:
-            images[done : done + len(batch)] = batch
-            done += len(batch)
-        return images
+        @torch.inference_mode()
+        def images(part: slice) -> Tensor:
+            z = LadderConditioner.to_normal(v(part).to(self.device)).to(self.ladder.centre)
+            if cuda.solver(z) is None:  # The torch inverse waits for the device: no graph holds it.
+                return as_bytes(render(z))
+            key = part.stop - part.start, sampling, self.schedule
+            return as_bytes(cuda.replay(self, key, render, z))
+
+        return map(images, self.parts(n, batch_size))

@@ -1,5 +1,6 @@
 """8-bit images, on their way into the model and out of it."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,13 @@ from torch import Tensor
 from revgen.errors import RevgenError
 
 
+def as_states(pixels: Tensor) -> Tensor:
+    """Pixels from 0 to 255 as floats from -1 to 1."""
+    return pixels / 127.5 - 1
+
+
 def as_bytes(x: Tensor) -> Tensor:
-    """Pixels from -1 to 1 as uint8, on the CPU."""
+    """The inverse of `as_states`, as uint8 on the CPU."""
     if not x.isfinite().all():
         raise RevgenError("The model gave values that are not finite. Train it again.")
     return ((x + 1) * 127.5).round().clamp(0, 255).to(torch.uint8).cpu()
@@ -26,3 +32,13 @@ def as_images(images: Any, shape: tuple[int, ...] | None = None) -> Tensor:
             f"{images.dtype} with the shape {tuple(images.shape[1:])}. Use revgen.read_images."
         )
     return images
+
+
+def gather(n: int, batches: Iterable[Tensor]) -> Tensor:
+    """Batches of n rows in all, as one tensor on the CPU. They are never all held beside it."""
+    rows, done = torch.empty(0), 0
+    for batch in batches:
+        rows = rows if done else torch.empty(n, *batch.shape[1:], dtype=batch.dtype, device="cpu")
+        rows[done : done + len(batch)] = batch
+        done += len(batch)
+    return rows

@@ -1,12 +1,18 @@
-"""The settings of sampling."""
+"""The settings of sampling, and the chain that they describe."""
 
 import dataclasses
+import itertools
 from typing import Any, cast
 
 import numpy as np
+import torch
 
+from revgen.core.chain import Chain, ReverseStep
 from revgen.core.devices import PRECISIONS
+from revgen.core.diffusion import Diffusion, Schedule
 from revgen.errors import RevgenError, check_choice, check_integer, check_keys, check_number
+from revgen.learned.conditioner import LadderConditioner, LadderStart
+from revgen.learned.ladder import Ladder
 from revgen.learned.loss import DEFAULT_STEPS
 
 GUIDANCE = 1.5
@@ -51,10 +57,16 @@ class Sampling:
                 "The exact chain has no guidance. Leave out either guidance or exact."
             )
 
-    def guidance_at(self, k: int) -> float:
-        """The guidance of step k, counted from the image."""
-        share = float(np.interp(k / self.steps, GUIDANCE_FADE, (1, 0)))
-        return 1 + (cast(float, self.guidance) - 1) * share
+    def chain(self, ladder: Ladder, schedule: Schedule, label: int) -> Chain[LadderConditioner]:
+        """A ladder's reverse steps, for the class with this number."""
+        times = torch.arange(self.steps + 1, dtype=torch.float64, device="cpu") / self.steps
+        levels, steps = ([0.0] if self.exact else []) + schedule(times).tolist(), []
+        for k, forward in enumerate(itertools.starmap(Diffusion, itertools.pairwise(levels))):
+            fade = float(np.interp(k / self.steps, GUIDANCE_FADE, (1, 0)))
+            guidance = 1 + (cast(float, self.guidance) - 1) * fade
+            law = LadderConditioner(ladder, forward, guidance, label, self.class_guidance)
+            steps.append(ReverseStep(forward, law))
+        return Chain(tuple(steps), LadderStart(ladder, levels[-1]))
 
     @classmethod
     def of(cls, options: dict[str, Any]) -> "Sampling":

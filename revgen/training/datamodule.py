@@ -89,7 +89,9 @@ class ImageDataModule(LightningDataModule):
     def new_model(self, **architecture: Any) -> ImageModel:
         """An untrained model that suits the images."""
         images: Any = self.images.train  # It is indexed as an array is.
-        return ImageModel.for_images(images, seed=self.seed, classes=self.classes, **architecture)
+        model = ImageModel.for_images(images, seed=self.seed, classes=self.classes, **architecture)
+        model.white = self.images.white
+        return model
 
     def adapt(self, model: ImageModel) -> ImageModel:
         """A copy of a model to fine-tune. The images take its shape, and it takes their classes."""
@@ -98,7 +100,9 @@ class ImageDataModule(LightningDataModule):
                 raise RevgenError(f"The model of init has data.{key}={own}. Leave that key out.")
             self.source[key] = own
         vars(self).pop("images", None)
-        return model.with_classes(self.classes)
+        model = model.with_classes(self.classes)
+        model.white = self.images.white
+        return model
 
     def after(self, earlier: np.ndarray) -> np.ndarray:
         """Hold out no image with one of these digests. Returns them with the training images'."""

@@ -5,8 +5,6 @@ Nothing here imports torch, so that a refusal comes at once.
 
 import contextlib
 import dataclasses
-import json
-import secrets
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,28 +12,14 @@ from typing import Any
 import filelock
 import yaml
 
+from revgen.data import sources
 from revgen.errors import RevgenError
 from revgen.output import as_path, command_line, unused_folder, write_json, write_whole
+from revgen.runs import CONFIG, RECORD, Record, read_config, read_record
 from revgen.training import ranks
 from revgen.training.settings import Settings, amend, flatten, names_code, nest
 
-CONFIG, RECORD, LOCK = "config.yaml", "run.json", ".lock"
-
-
-@dataclasses.dataclass
-class Record:
-    """What `run.json` holds.
-
-    Attributes:
-        command: The settings that the run was started with, before any automatic choice.
-        data: The fingerprint of its data.
-        id: Its name on dashboards.
-    """
-
-    command: Settings
-    data: str | None = None
-    id: str = dataclasses.field(default_factory=lambda: secrets.token_hex(8))
-    finished: bool = False
+LOCK = ".lock"
 
 
 @dataclasses.dataclass
@@ -64,7 +48,7 @@ class Run:
         """Keep every other run out of the folder."""
         self.folder.mkdir(parents=True, exist_ok=True)
         with _lock(self.folder):
-            if (record := _read_record(self.folder)) and record != self.record:
+            if (record := read_record(self.folder)) and record != self.record:
                 raise RevgenError(f"Another run has just used {self.folder}. Name a new folder.")
             yield
 
@@ -91,6 +75,8 @@ def plan(
     """
     settings, unchosen = flatten(config), flatten(defaults)
     out, resume = settings.pop("out"), settings.pop("resume")
+    if settings["data.path"] is not None:
+        sources.from_keys(settings["data.name"], settings["data.path"])  # Refuses two sets.
     given = {
         key: value
         for key, value in settings.items()
@@ -100,9 +86,11 @@ def plan(
         given |= {
             key: None for key in typed if key.startswith("trainer.") and settings.get(key) is None
         }
+    elif "init" in given and settings["data.name"] == "demo" and "data.name" not in given:
+        raise RevgenError("Fine-tune on which images? Name them, as with data.path= or data=demo.")
     named = out if resume is None else resume
     folder = unused_folder(None, "runs") if named is None else as_path(str(named))
-    record = _read_record(folder)
+    record = read_record(folder)
     if ranks.is_first() and (folder / LOCK).exists():
         _lock(folder).lock.release()
 
@@ -120,7 +108,8 @@ def plan(
         given = {key: value for key, value in given.items() if names_code(value)}
     elif out is not None and as_path(out).resolve() != folder.resolve():
         raise RevgenError("A resumed run stays in its folder. Leave out `out`, or resume a copy.")
-    return Run(folder, record, amend(settings | _read_settings(folder, record), given), given)
+    saved = flatten(written) if (written := read_config(folder)) else record.command
+    return Run(folder, record, amend(settings | saved, given), given)
 
 
 def _check_same_command(folder: Path, record: Record, settings: Settings, sweep: bool) -> None:
@@ -142,29 +131,3 @@ def _lock(folder: Path) -> filelock.AcquireReturnProxy:
         raise RevgenError(
             f"Another process is training in {folder}. Stop it first, or name another folder."
         ) from None
-
-
-def _read_record(folder: Path) -> Record | None:
-    if not (folder / RECORD).is_file():
-        return None
-    with _reading(folder / RECORD):
-        record = Record(**json.loads((folder / RECORD).read_bytes()))
-        return dataclasses.replace(record, command=dict(record.command))
-
-
-def _read_settings(folder: Path, record: Record) -> Settings:
-    if not (folder / CONFIG).is_file():
-        return record.command
-    with _reading(folder / CONFIG):
-        return flatten(yaml.safe_load((folder / CONFIG).read_bytes()))
-
-
-@contextlib.contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (AttributeError, TypeError, ValueError, yaml.YAMLError) as error:
-        raise RevgenError(
-            f"{path} is damaged, or this revgen did not write it. Copy it again, or name another "
-            "folder."
-        ) from error

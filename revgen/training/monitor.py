@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from lightning.pytorch import Callback, Trainer
 
+from revgen.data.pixels import evenly
 from revgen.evaluation.calibration import Calibration, block_names
 from revgen.evaluation.pictures import grid
 from revgen.learned.model import ImageModel
@@ -84,9 +85,7 @@ def _count(shape: tuple[int, ...]) -> int:
 
 def few_of(images: Any, batches: int = 1) -> np.ndarray:
     """The same few images each time, from all over the set."""
-    return images[
-        np.unique(np.linspace(0, len(images) - 1, batches * _count(images.shape)).astype(int))
-    ]
+    return images[evenly(len(images), batches * _count(images.shape))]
 
 
 def _log(trainer: Trainer, metrics: dict[str, float]) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 
 from revgen.core.chain import Chain
 from revgen.core.vectors.systems import VectorSystem
+from revgen.data import sources
 from revgen.data.images import Size
 from revgen.data.named import NAMES
 from revgen.errors import RevgenError, check_keys
@@ -93,11 +94,7 @@ def train(
             f"'{data}' names both a data set and a folder here. Write './{data}' for the folder, "
             "and for the data set rename the folder or give it as root=."
         )
-    if data is None and resume is None:
-        if init is not None:
-            raise RevgenError('Fine-tune on which images? Give them first, or "demo".')
-        name = "demo"
-    run = _plan(train, arguments, name=name, path=path)
+    run = _plan(train, arguments, name="demo" if data is None else name, path=path)
     return fit(run, image_data(run, None if name or path else data), trainer).model
 
 
@@ -144,15 +141,13 @@ def image_data(run: Run, images: Any = None) -> ImageDataModule:
     """The data module that a run's settings describe, on `images` if they are in memory."""
     source = group(run.settings, "data")
     name, path = source.pop("name"), source.pop("path")
-    if images is None and path is None and name not in NAMES:
-        raise RevgenError(
-            f"{run.folder} was trained on data from Python, or on a system. Resume it as it was "
-            f"started, with the same data and resume={str(run.folder)!r}."
-        )
-    if images is None and path is not None and run.record.data and not Path(path).exists():
-        raise RevgenError(f"The run's images are no longer at {path}. Add data.path=FOLDER.")
     if images is None:
-        images = name if path is None else Path(path)
+        if path is None and name not in NAMES:
+            raise RevgenError(
+                f"{run.folder} was trained on data from Python, or on a system. Resume it as it "
+                f"was started, with the same data and resume={str(run.folder)!r}."
+            )
+        images = sources.from_keys(name, path, of_run=run.record.data is not None)
     return ImageDataModule(images, seed=run.settings["seed"], **source)
 
 
@@ -165,7 +160,9 @@ def path_data(run: Run, systems: Sequence[VectorSystem], initial: Any) -> PathDa
 def _plan(function: Callable[..., Any], arguments: dict[str, Any], **source: Any) -> Run:
     check_keys(arguments["trainer"], (*TRAINER_KEYS, *inspect.signature(function).parameters))
     typed = [{"lr": "optimizer"}.get(key, key) for key in CHANGEABLE if arguments[key] is not None]
-    return plan(_config(arguments, source), _config(function.__kwdefaults__ or {}, {}), typed)
+    typed += ["data.name"] if arguments.get("data") is not None else []
+    defaults = _config(function.__kwdefaults__ or {}, {"name": "demo"})
+    return plan(_config(arguments, source), defaults, typed)
 
 
 def _config(arguments: dict[str, Any], source: dict[str, Any]) -> dict[str, Any]:

@@ -7,10 +7,10 @@ from typing import Any
 
 from revgen.errors import RevgenError
 from revgen.output import as_path
+from revgen.runs import GROUPS
 
 Settings = dict[str, Any]
 
-GROUPS = ("data", "model", "optimizer", "trainer", "logger")
 PATHS = ("data.path", "data.root", "data.cache", "init")
 SOURCE = ("data.name", "data.path")
 LIMITS = ("minutes", "trainer.max_steps", "trainer.max_epochs", "trainer.max_time")

@@ -134,7 +134,7 @@ class Snapshots(Callback):
             loss=float(trainer.callback_metrics.get("train/loss", torch.nan)),
         )
         data = trainer.datamodule  # type: ignore[attr-defined]
-        if finished and isinstance(data, ImageDataModule):
+        if (finished or self.stop) and isinstance(data, ImageDataModule):
             _calibrate(module.average, self.state, data)
         if trainer.is_global_zero:
             if self.checkpoints:
@@ -153,7 +153,7 @@ class Snapshots(Callback):
 
 
 def _calibrate(average: ImageModel, state: checkpoint.Checkpoint, data: ImageDataModule) -> None:
-    """Fit the temperature of the model that a finished run exports. Training never reads it."""
+    """Fit the temperature of the model that a run leaves behind. Training never reads it."""
     model = copy.deepcopy(average)
     model.load_state_dict(weights := checkpoint.chosen_weights(state))
     fitted = model.calibrated(few_of(data.images.train, 2)).ladder.temperature

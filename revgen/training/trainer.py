@@ -41,6 +41,9 @@ def make_trainer(run: Run, objects: dict[str, Any], small: bool) -> tuple[Traine
     device = choose_device(
         {"auto": "cpu" if small else None, "gpu": "cuda"}.get(str(accelerator), accelerator)
     )
+    asked = (run.record.command | run.given).get("trainer.precision")
+    if given.get("precision") == "bf16-mixed" != asked and not has_fast_bfloat16(device):
+        del given["precision"]  # It was chosen for another machine, and this one would crawl.
     extra = given.pop("callbacks", [])
     extra = list(extra) if isinstance(extra, list | tuple) else [extra]
     if not all(isinstance(callback, Callback) for callback in extra):
@@ -76,8 +79,6 @@ def make_trainer(run: Run, objects: dict[str, Any], small: bool) -> tuple[Traine
         raise RevgenError(f"Lightning refused the trainer's arguments: {error}") from error
     check_precision(trainer)
     _check_processes(trainer, timed_validation=not isinstance(interval, int | float | None))
-    if trainer.precision == "bf16-mixed" and not has_fast_bfloat16(device):
-        print("This machine emulates bfloat16, slowly. trainer.precision=32-true is faster.")
     run.settings["trainer.precision"] = trainer.precision
     return trainer, snapshots
 

@@ -102,3 +102,14 @@ def test_sample_draws_the_chain(saved_model):
 def test_a_mistake_gets_a_short_message(arguments, message, saved_model):
     with pytest.raises(SystemExit, match=message):
         main(arguments.split())
+
+
+@pytest.mark.parametrize("white", [4095, 65535])
+@pytest.mark.parametrize("given", ["dark", "dark/1.png"])
+def test_dark_16_bit_files_are_scaled_as_in_training(white, given):
+    for folder, peak in ("bright", white), ("dark", 1000):
+        Path(folder).mkdir()
+        Image.fromarray(np.full((4, 4), peak, np.uint16)).save(f"{folder}/1.png")
+    revgen.train("bright", widths=[4], max_steps=1, previews=0).save("alone")
+    main(["vary", "model=alone", f"images={given}", "strength=0", "n=1", "out=same"])
+    assert (pixels("same") == round(255 * 1000 / white)).all()

@@ -76,6 +76,12 @@ def test_a_systems_run_is_extended_from_its_folder_alone():
     assert list(column("run", "val/loss")) == [1, 3]
 
 
+def test_looking_at_data_needs_no_torch():
+    done = python("-X", "importtime", "-m", "revgen", "data", "out=report", check=True)
+    assert Path("report/grid.png").is_file()
+    assert "torch" not in {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+
+
 def test_a_finished_run_is_refused_before_torch_is_imported():
     main([*SMOKE, "out=run"])
     done = python("-X", "importtime", "-m", "revgen", *SMOKE, "out=run")
@@ -212,7 +218,7 @@ def test_a_mistake_gets_a_short_message_and_writes_nothing(arguments, message, s
     [
         ("train --help", {"torch", "hydra"}),
         ("sample --help", {"torch", "hydra"}),
-        ("sample model=saved n=1", {"lightning", "wandb", "torchvision"}),
+        ("sample model=saved n=1", {"lightning", "matplotlib", "wandb", "torchvision"}),
     ],
 )
 def test_root_scripts_run_and_import_only_what_they_need(

@@ -39,7 +39,8 @@ def run(tmp_path):
     random_model(SHAPE).save("run/model")
     keys = {"name": None, "path": str(tmp_path / NAME)}
     Path("run/config.yaml").write_text(yaml.safe_dump({"data": keys}))
-    Path("run/run.json").write_text(json.dumps({"data": sources.read(NAME).fingerprint}))
+    record = {"command": {}, "data": sources.read(NAME).fingerprint}
+    Path("run/run.json").write_text(json.dumps(record))
     return "model=run"
 
 
@@ -49,8 +50,8 @@ def evaluate(*arguments):
 
 
 def scores_of(model, held_out, train=None, n=200):
-    settings = report.Settings(steps=4, guidance=None, seed=0, n=n, batch_size=50, features="none")
-    return report.evaluate(model, origin.Data("", held_out, train, True), settings)[0]
+    settings = report.Scoring(steps=4, guidance=None, seed=0, n=n, batch_size=50, features="none")
+    return report.evaluate(model, origin.Evidence("", held_out, train, True), settings)[0]
 
 
 def rows(images):
@@ -203,5 +204,5 @@ def test_a_label_scores_that_class_on_its_own_images():
     assert scores["bits_per_dim"]["bound"] == pytest.approx(expected, rel=1e-5)
     assert expected != pytest.approx(float(model.bits_per_dim(images[5:6]).mean()), rel=1e-4)
     assert scores["memorisation"]["train"] == 2
-    with pytest.raises(SystemExit, match="no class 'z'"):
+    with pytest.raises(SystemExit, match="'z' is not one of the 2 classes of photos"):
         main(["evaluate", "model=model", "data.path=photos", "label=z"])

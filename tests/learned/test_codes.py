@@ -8,8 +8,9 @@ import torch
 from scipy import stats
 
 import revgen
+from revgen.core import noise
 from revgen.data import sources
-from tests.models import random_images, random_model
+from tests.models import levels_apart, random_images, random_model
 
 
 def test_held_out_images_return_with_every_value_in_batches_of_any_size(trained):
@@ -70,10 +71,25 @@ def test_variations_drift_with_their_strength(trained):
     assert revgen.vary(trained, images, 1).equal(revgen.vary(trained, images.flip(0), 1))
 
 
+@pytest.mark.parametrize("strength", [0.1, 0.4, 0.5, 0.9])
+def test_a_variation_is_the_image_of_a_code_whose_fine_blocks_are_redrawn(strength):
+    model, images = random_model((3, 5, 6)), torch.tensor(random_images(3, (3, 5, 6), 1))
+    z, count = model.encode(images, seed=2), math.ceil(5 * strength)
+    fresh = torch.special.ndtri(noise.uniform(2, noise.streams("vary", 0, 3), (count + 1, 3, 5, 6)))
+    angle = (5 * strength - count + 1) * math.pi / 2
+    for block in [-count] + [0] * (count == 5):
+        z[:, block] = z[:, block] * math.cos(angle) + fresh[:, block] * math.sin(angle)
+    z[:, 7 - count :] = fresh[:, 2:]
+    varied = revgen.vary(model, images, strength, seed=2, guidance=1)
+    assert levels_apart(varied, model.decode(z)) <= 1 < levels_apart(varied, images)
+
+
 def test_a_strip_passes_through_its_images(trained):
     images = trained.sample(3)
     frames = revgen.interpolate(trained, images, 5)
     assert frames[::4].equal(images)
+    z = trained.encode(images)
+    assert levels_apart(frames[2::4], trained.decode((z[:-1] + z[1:]) / 2**0.5)) <= 1
     steps = frames.float().diff(dim=0).abs().mean((1, 2, 3))
     assert steps[:4].max() < (images[0].float() - images[1]).abs().mean()
 

@@ -11,6 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import revgen
 from revgen.cli import main
 from revgen.training.monitor import few_of
+from tests.training import runs
 from tests.training.runs import config, stopped_run
 
 IMAGES = (
@@ -89,6 +90,14 @@ def test_a_finished_run_exports_a_calibrated_model(trained):
 
     assert (trained.ladder.temperature != 1).any()
     assert spread_of_v(trained) == pytest.approx(0.5, abs=0.015)
+
+
+def test_a_stopped_run_does_too():
+    stopped_run(2, max_steps=4, previews=0)
+    model = revgen.load("run")
+    again = model.calibrated(few_of(revgen.ImageDataModule(runs.IMAGES).images.train, 2))
+    assert model.ladder.temperature.equal(again.ladder.temperature)
+    assert (model.ladder.temperature != 1).any()
 
 
 def test_wandb_gets_no_paths_and_a_stop_is_no_failure(capfd):

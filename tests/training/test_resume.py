@@ -97,8 +97,10 @@ def test_a_moved_run_resumes_with_its_weights_and_dashboards(options):
     whole = train(out="whole", log_every_n_steps=1, **options)
     stopped_run(4, log_every_n_steps=1, **options)
     Path("run").rename("moved")
+    time.sleep(1)  # TensorBoard orders its files by names that hold whole seconds.
     with pytest.raises(SystemExit):
         revgen.train(IMAGES, resume="moved", callbacks=[stop_after(11)])
+    time.sleep(1)
     assert same(revgen.train(IMAGES, resume="moved"), whole)
     for name in ("train/loss", "train/lr", "val/loss"):
         assert column("moved", name) == column("whole", name)

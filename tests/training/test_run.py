@@ -58,10 +58,16 @@ def test_max_steps_lifts_only_the_default_time_limit(arguments, steps, monkeypat
     assert max(column("run", "val/loss")) == steps - 1
 
 
-@pytest.mark.parametrize(("fast", "precision"), [(True, "bf16-mixed"), (False, "32-true")])
-def test_automatic_choices_are_made_once(fast, precision, monkeypatch):
+@pytest.mark.parametrize(
+    ("fast", "asked", "precision"),
+    [(False, None, "32-true"), (True, None, "32-true"), (True, "bf16-mixed", "bf16-mixed")],
+)
+def test_choices_are_made_once_but_bfloat16_is_not_emulated_unasked(
+    fast, asked, precision, monkeypatch
+):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: fast)
-    train(max_steps=1, precision=None, batch_size=None)
+    train(max_steps=1, precision=asked, batch_size=None)
+    assert config("run")["trainer"]["precision"] == ("bf16-mixed" if fast else "32-true")
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: not fast)
     monkeypatch.setattr("revgen.training.datamodule.BATCH", {"cpu": (5, 2**16)})
     revgen.train(IMAGES, resume="run", max_steps=2)
