@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from revgen.learned import haar, network
-from revgen.learned.conditioner import LadderStart, corrected_wiener
+from revgen.learned.conditioner import LadderStart, corrected_wiener, wiener
 from revgen.learned.ladder import wiener_error
 from revgen.learned.loss import WEAK_WEIGHT, clipped_error, stratified
 from revgen.learned.model import ImageModel
@@ -55,11 +55,11 @@ class Denoiser(nn.Module):
                 h = rung.block(h)
             out = torch.cat([network.planes(head, h), network.planes(weak_head, skip.detach())])
             *outputs, weak = network.unstack_bands(out.to(x), level.size).chunk(4, 1)
-            odds = 2 * (level.std / t).log()
+            log_snr = 2 * (level.std / t).log()
             smooth = 0 * noisy if low is None else haar.smooth(low[0].detach(), level.constant)
-            _, mean = corrected_wiener(noisy, t, odds, smooth, outputs)
-            weak = smooth.lerp(noisy, odds.sigmoid()) + wiener_error(level.std, t) * weak
-            both = torch.stack([mean, weak])
+            mean, _ = corrected_wiener(noisy, t, log_snr, smooth, outputs)
+            plain, error = wiener(noisy, t, log_snr, smooth)
+            both = torch.stack([mean, plain + error * weak])
             if low is not None:
                 both[..., : level.grid[0], : level.grid[1]] = low
             low = haar.merge(both)

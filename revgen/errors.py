@@ -59,3 +59,11 @@ def place_of(label: str | None, classes: Sequence[str], owner: object = "the mod
             f"label={label!r} is not one of the {len(classes)} classes of {owner}. {cure}"
         )
     return names.index(name)
+
+
+def check_version(path: object, found: object, known: int) -> None:
+    """Refuse a file of another format than this release reads."""
+    if found != known:
+        raise RevgenError(
+            f"{path} has format {found}, and this revgen reads format {known}. Upgrade revgen."
+        )

@@ -39,7 +39,7 @@ def run(config: dict[str, Any]) -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
     from revgen.evaluation import origin, report, score_plots
-    from revgen.evaluation.table import table
+    from revgen.evaluation.score_table import table
     from revgen.learned import files
 
     keys = [field.name for field in dataclasses.fields(report.Scoring)]

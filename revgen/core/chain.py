@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
+import torch
 from torch import Tensor
 
 from revgen.core.walk import Conditioner
@@ -48,7 +49,8 @@ class ReverseStep(Generic[C]):
 
     def back(self, x_next: Tensor, z: Tensor) -> Tensor:
         """The same x from z = Phi^-1(v), which keeps the tails."""
-        return self.system.undo(x_next, self.decode(x_next, self.conditioner.widen(z)))
+        z = torch.as_tensor(z, dtype=torch.float64)  # In a long step, x_next and u nearly cancel.
+        return self.system.undo(x_next, self.decode(x_next, z))
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ class Chain(Generic[C]):
         return self.decode([self.start.to_normal(block) for block in v])
 
     def decode(self, z: Sequence[Tensor]) -> Tensor:
-        """x_0 from blocks of z. This replays the path that `encode` was given."""
+        """x_0 from blocks of z, by each step's `back`. It replays the path given to `encode`."""
         return deque(self.states(z), maxlen=1)[0]
 
     def states(self, z: Sequence[Tensor]) -> Iterator[Tensor]:

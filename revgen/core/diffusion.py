@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+DEFAULT_STEPS = 4
+
 
 @dataclass(frozen=True)
 class Diffusion:

@@ -24,16 +24,6 @@ class Law(Protocol):
         """log F'(u)."""
 
 
-def with_gradient(law: Law, u: Tensor, z: Tensor, orders: int) -> Tensor:
-    """u = law.decode(z), made differentiable by Newton steps of length 0, one for each order."""
-    with torch.no_grad():
-        du_dz = (normal.log_pdf(z) - law.log_prob(u)).exp().nan_to_num()
-    for _ in range(orders):
-        gap = z - law.encode(u)
-        u = u + (gap - gap.detach()) * du_dz
-    return u
-
-
 L = TypeVar("L")
 R = TypeVar("R")
 Index: TypeAlias = tuple[Any, ...]
@@ -76,11 +66,6 @@ class Conditioner(ABC):
         return entries
 
     @staticmethod
-    def widen(z: Tensor) -> Tensor:
-        """z in the type that u must have for g to undo a long step, where x_next and u cancel."""
-        return z
-
-    @staticmethod
     def to_normal(v: Tensor) -> Tensor:
         """z = Phi^-1(v), for uniform noise that a user gave."""
         if not v.is_floating_point() or not ((v >= 0) & (v <= 1)).all():
@@ -92,11 +77,11 @@ class Conditioner(ABC):
 
     def encode(self, x_next: Tensor | None, u: Tensor) -> Tensor:
         """z = Phi^-1(h(x_next, u))."""
-        return self.read(x_next, u, lambda law, values: law.encode(values))[0]
+        return self.measure(x_next, u, lambda law, values: law.encode(values))[0]
 
     def log_prob(self, x_next: Tensor | None, u: Tensor) -> Tensor:
         """log p(u | x_next), summed over the entries of each u."""
-        (terms,) = self.read(x_next, u, lambda law, values: law.log_prob(values))
+        (terms,) = self.measure(x_next, u, lambda law, values: law.log_prob(values))
         return terms.flatten(-self.event_dims).sum(-1)
 
     def decode(self, x_next: Tensor | None, z: Tensor) -> Tensor:
@@ -111,7 +96,7 @@ class Conditioner(ABC):
         walk(self.groups(x_next), invert)
         return self.from_entries(entries)
 
-    def read(
+    def measure(
         self, x_next: Tensor | None, u: Tensor, *measures: Callable[[Any, Tensor], Tensor]
     ) -> list[Tensor]:
         """Each measure of a group's law and values, for all the entries of u, in one walk."""
@@ -124,3 +109,16 @@ class Conditioner(ABC):
 
         walk(self.groups(x_next), tell)
         return results
+
+
+def with_gradient(law: Law, u: Tensor, z: Tensor, orders: int) -> Tensor:
+    """A u that was solved without gradients, with the implicit derivatives of encode(u) = z.
+
+    Each Newton step of length 0 carries one more order of them.
+    """
+    with torch.no_grad():
+        du_dz = (normal.log_pdf(z) - law.log_prob(u)).exp().nan_to_num()
+    for _ in range(orders):
+        gap = z - law.encode(u)
+        u = u + (gap - gap.detach()) * du_dz
+    return u

@@ -10,7 +10,7 @@ from revgen.learned import haar
 if TYPE_CHECKING:
     from revgen.learned.codes import Trace
 
-BINS = 1000
+BINS, SHOWN_BINS = 1000, 20
 
 
 class Calibration:
@@ -41,9 +41,9 @@ class Calibration:
         counts = (row * BINS + bins).flatten().bincount(minlength=blocks * len(sizes) * BINS)
         self.counts = self.counts + counts.view(blocks, len(sizes), BINS).cpu()
 
-    def histogram(self, bins: int = 20) -> Tensor:
-        """The density of v in each block, (blocks, bins). `bins` must divide BINS."""
-        counts = self.counts.sum(1).unflatten(1, (bins, -1)).sum(2).double()
+    def histogram(self) -> Tensor:
+        """The density of v in each block, (blocks, SHOWN_BINS)."""
+        counts = self.counts.sum(1).unflatten(1, (SHOWN_BINS, -1)).sum(2).double()
         return counts / counts.mean(1, keepdim=True)
 
     def kolmogorov(self) -> Tensor:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from revgen.evaluation.streams import Images, chosen, progress
+from revgen.evaluation.batches import Images, chosen, progress
 
 COPY = 0.5
 """Below this ratio, a sample is nearer to its neighbour than to any other training image."""

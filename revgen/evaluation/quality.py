@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 from torch_fidelity import metric_fid, metric_kid, metric_prc
 
+from revgen.evaluation.batches import progress
 from revgen.evaluation.features import Network
-from revgen.evaluation.streams import progress
 
 KID_SUBSETS, KID_SUBSET_SIZE = 10, 1000
 ROWS = 64

@@ -12,8 +12,8 @@ from revgen.core import noise
 from revgen.data.images import Rows
 from revgen.errors import check_integer
 from revgen.evaluation import features, held_out, memorisation
+from revgen.evaluation.batches import chosen, progress
 from revgen.evaluation.origin import Evidence
-from revgen.evaluation.streams import chosen, progress
 from revgen.learned.model import ImageModel
 from revgen.learned.sampling import Sampling
 

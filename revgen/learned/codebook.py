@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from revgen.errors import RevgenError
+from revgen.errors import RevgenError, check_version
 from revgen.learned.model import ImageModel
 from revgen.output import PathLike, as_path, write_whole
 
@@ -88,11 +88,7 @@ def read(path: Path) -> Codes:
     try:
         with safetensors.safe_open(path, "pt") as file:
             facts = {key: json.loads(value) for key, value in dict(file.metadata()).items()}
-            if (version := facts.pop("format_version")) != FORMAT_VERSION:
-                raise RevgenError(
-                    f"The codes in {path} have format {version}, and this revgen reads format "
-                    f"{FORMAT_VERSION}. Upgrade revgen."
-                )
+            check_version(path, facts.pop("format_version"), FORMAT_VERSION)
             return Codes(file.get_tensor("z"), **facts)
     except (KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
         raise RevgenError(f"{path} is damaged, or holds no codes. Copy it again.") from error

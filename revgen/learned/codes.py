@@ -49,15 +49,15 @@ def trace(chain: Chain[Any], x_0: Tensor, u: Tensor) -> Trace:
     """
     x, blocks = x_0, []
     log_q = torch.full_like(x_0, math.log(255 / 2))  # x_0 is uniform over its pixel's bin.
-    for step, forward in zip(chain, u, strict=True):
+    for step, u_k in zip(chain, u, strict=True):
         system = cast(Diffusion, step.system)
-        x, scale = system(x, forward), system.t / math.hypot(1, system.t)
-        z, log_p = step.conditioner.read(x, forward, Mixture.encode, Mixture.log_prob)
+        x, scale = system(x, u_k), system.t / math.hypot(1, system.t)
+        z, log_p = step.conditioner.measure(x, u_k, Mixture.encode, Mixture.log_prob)
         log_q_next = normal.log_pdf((x - x_0 / math.hypot(1, system.t)) / scale) - math.log(scale)
-        nats = log_q + normal.log_pdf(forward) - log_q_next - log_p - math.log(system.decay)
+        nats = log_q + normal.log_pdf(u_k) - log_q_next - log_p - math.log(system.decay)
         blocks.append((z, x, nats))
         log_q = log_q_next
-    z, log_p = chain.start.read(None, x, Mixture.encode, Mixture.log_prob)
+    z, log_p = chain.start.measure(None, x, Mixture.encode, Mixture.log_prob)
     blocks.append((z, torch.zeros_like(x), log_q - log_p))
     z, x_next, nats = (torch.stack(part[::-1], 1) for part in zip(*blocks, strict=True))
     return Trace(z, x_next, nats.mean((2, 3, 4)) / math.log(2))
@@ -71,4 +71,4 @@ def best_temperature(step: ReverseStep[Any], x_0: Tensor, u: Tensor) -> Tensor:
         spreads = [(tried.encode(values) / 2**0.5).erf().abs().mean() for tried in laws]
         return values.new_tensor(TEMPERATURES)[(torch.stack(spreads) - 0.5).abs().argmin()]
 
-    return step.conditioner.read(step.system(x_0, u), u, best)[0][0].clone()
+    return step.conditioner.measure(step.system(x_0, u), u, best)[0][0].clone()

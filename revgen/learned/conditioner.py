@@ -12,7 +12,7 @@ coefficients as it does for pixels, because the basis is orthonormal.
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,9 +23,12 @@ from revgen.core.diffusion import Diffusion
 from revgen.core.mixture import Mixture
 from revgen.core.walk import Conditioner, Groups, Law, walk
 from revgen.learned import haar, network
-from revgen.learned.ladder import BAND_FLOOR, Ladder, wiener_error
+from revgen.learned.ladder import BAND_FLOOR, Ladder
 
 LEAST_VARIANCE = 1e-12
+
+Top = tuple[Tensor, Tensor]
+"""What a climb ends with: the decoder's last features, and the finest level's estimate of x_0."""
 
 
 @dataclass
@@ -33,14 +36,14 @@ class Prediction:
     """The law of one group of x_0, less the centre.
 
     Attributes:
-        mixture: Logits, offsets and log scales of the components, on the first axis.
+        outputs: Logits, offsets and log scales of the components, on the first axis.
         unit: What those offsets and scales are measured in.
         mean: The mixture's mean.
         weak_mean: The same mean from a linear head that bypasses the decoder.
         noisy: The group's entries of X_next.
     """
 
-    mixture: Tensor
+    outputs: Tensor
     unit: Tensor
     mean: Tensor
     weak_mean: Tensor
@@ -49,7 +52,7 @@ class Prediction:
     @functools.cached_property
     def components(self) -> tuple[Tensor, Tensor, Tensor]:
         """Each component's log weight, its mean less the mixture's, and its variance."""
-        logits, offset, log_scale = self.mixture.chunk(3)
+        logits, offset, log_scale = self.outputs.chunk(3)
         log_weight = logits.log_softmax(0)
         offset = self.unit * (offset - (log_weight.exp() * offset).sum(0))
         return log_weight, offset, (self.unit * log_scale.clamp(-8, 3).exp()) ** 2
@@ -60,19 +63,28 @@ class Prediction:
         return (log_weight.exp() * variance.addcmul(offset, offset)).sum(0) + LEAST_VARIANCE
 
 
-def corrected_wiener(
-    noisy: Tensor, t: Tensor, odds: Tensor, smooth: Tensor, outputs: Sequence[Tensor]
-) -> tuple[Tensor, Tensor]:
-    """The error of a Wiener filter, and its estimate plus a multiple of that error.
+def wiener(noisy: Tensor, t: Tensor, log_snr: Tensor, smooth: Tensor) -> tuple[Tensor, Tensor]:
+    """The Wiener filter's estimate of a band, and the spread of its error.
 
-    The filter shrinks towards `smooth`, what the coarser levels imply, so that a flat region shows
-    no Haar blocks. `odds` is the log of the band's variance over t^2. The network's `outputs` are
-    that multiple, the log of a local factor on the band's spread, and what to add of `smooth`.
+    `log_snr` is the log of the band's variance over t^2. The filter shrinks towards `smooth`, what
+    the coarser levels imply, so that a flat region shows no Haar blocks.
+    """
+    gain = log_snr.clamp(min=-50).sigmoid()
+    return smooth.lerp(noisy, gain), t * gain.sqrt()
+
+
+def corrected_wiener(
+    noisy: Tensor, t: Tensor, log_snr: Tensor, smooth: Tensor, outputs: Sequence[Tensor]
+) -> tuple[Tensor, Tensor]:
+    """The same, as the network's `outputs` adjust it.
+
+    They are a correction in units of the error, the log of a local factor on the band's spread,
+    and what to add of `smooth`.
     """
     correction, log_spread, more_smooth = outputs
-    gain = odds.add(log_spread, alpha=2).clamp(min=-50).sigmoid()
-    unit = t * gain.sqrt()
-    return unit, smooth.addcmul(smooth, more_smooth).lerp(noisy, gain).addcmul(unit, correction)
+    smooth = smooth.addcmul(smooth, more_smooth)
+    estimate, error = wiener(noisy, t, log_snr.add(log_spread, alpha=2), smooth)
+    return estimate.addcmul(error, correction), error
 
 
 class HaarConditioner(Conditioner):
@@ -136,12 +148,13 @@ class LadderConditioner(HaarConditioner):
         self.s, self.t = zero + diffusion.s, zero + diffusion.t
         self.slope = (self.t**2 - self.s**2).sqrt() / self.t**2
         self.tau = self.s / (self.slope * self.t)
-        # The level of the last state that the network sees, and so of its mean of x_0.
-        self.seen_level = self.s if ladder.autoregressive else self.t
+        # The noise level of the last state that the network sees, and so of its mean of x_0.
+        self.known_noise = self.s if ladder.autoregressive else self.t
 
-    def groups(self, x_next: Tensor) -> Groups[Law, Any]:
-        own = self.climb(x_next)
-        null = self.class_guidance and LadderConditioner(self.ladder, self.diffusion).climb(x_next)
+    def groups(self, x_next: Tensor) -> Groups[Law, Top]:
+        own, null = self.climb(x_next), None
+        if self.class_guidance:
+            null = LadderConditioner(self.ladder, self.diffusion).climb(x_next)
         u: Any = None
         while True:
             try:
@@ -149,7 +162,7 @@ class LadderConditioner(HaarConditioner):
             except StopIteration as end:
                 return end.value
             mean = torch.lerp(p.weak_mean, p.mean, self.guidance)
-            if null:
+            if null is not None:
                 mean = mean + self.class_guidance * (p.mean - null.send(u)[1].mean)
             log_weight, offset, variance = p.components
             factor = self.slope * self.ladder.temperature[index].where(self.s == 0, 1)
@@ -161,18 +174,14 @@ class LadderConditioner(HaarConditioner):
 
         A ladder that is not autoregressive never sees that x, so gives the mean given x_next.
         """
-        return walk(self.groups(x_next), lambda index, law: law.decode(z[index]))()
+        h, estimate = walk(self.groups(x_next), lambda index, law: law.decode(z[index]))
+        return self.ladder.finish(h, estimate, self.known_noise)
 
-    def climb(self, x_next: Tensor) -> Groups[Prediction, Callable[..., Tensor]]:
-        """Yield each group's prediction, coarsest first, and take in its values of u.
-
-        Returns:
-            A function that gives the mean of x_0 given x, for all images or a slice of them.
-        """
+    def climb(self, x_next: Tensor) -> Groups[Prediction, Top]:
+        """Yield each group's prediction, coarsest first, and take in its values of u."""
         ladder, t = self.ladder, self.t
         pyramid, skips = ladder.features(x_next * (1 + t**2).sqrt(), t, self.tau, self.label)
-        # What the groups so far say of x_0: its estimate, and y less that estimate, over tau.
-        known = x_next.new_zeros(2, *x_next.shape)
+        known = x_next.new_zeros(2, *x_next.shape)  # the means of x_0 and of xi, given y so far
         h = skips[-1]
         for level, noisy, skip in reversed(list(zip(ladder.levels, pyramid, skips, strict=True))):
             if level is not ladder.levels[-1]:
@@ -181,56 +190,57 @@ class LadderConditioner(HaarConditioner):
                 skip = skip + level.read_low(*low)
                 h = skip + network.unfold(level.up(h), level.grid)
             h = yield from self._climb_level(level, noisy, skip, h, known)
-
-        return lambda rows=slice(None): ladder.finish(
-            h[rows], known[0, rows], self.seen_level[rows]
-        )
+        return h, known[0]
 
     def _climb_level(
         self, level: network.Level, noisy: Tensor, skip: Tensor, h: Tensor, known: Tensor
     ) -> Groups[Prediction, Tensor]:
         """The bands of one level. Fills in `known`, and returns the decoder's features."""
-        channels, odds = noisy.shape[1], 2 * (level.std / self.t).log()
+        channels, log_snr = noisy.shape[1], 2 * (level.std / self.t).log()
         smooth = haar.smooth(known[0, ..., : level.grid[0], : level.grid[1]], level.constant)
-        weak_unit, weak_wiener = wiener_error(level.std, self.t), smooth.lerp(noisy, odds.sigmoid())
+        plain, plain_error = wiener(noisy, self.t, log_snr, smooth)
         weak = network.planes(level.weak, skip.detach())  # It must not shape the encoder.
         for rung, to_weak in itertools.zip_longest(level.rungs, level.weak_seen):
             h, (own, weak) = rung.block(h), weak.split([channels, len(weak) - channels])
             seen = noisy.new_zeros(network.SEEN, channels, len(noisy), *level.grid)
             surprise = None
-            for head in rung.heads:
+            for head in rung.heads:  # luma, then chroma
                 at, here = head.index, noisy[head.index]
-                mixture, outputs = self._outputs(head(h).to(here), surprise)
-                unit, mean = corrected_wiener(here, self.t, odds[at], smooth[at], outputs)
-                weak_mean = weak_wiener[at] + weak_unit[at] * head.crop(own[head.colours])
-                prediction = Prediction(mixture, unit, mean, weak_mean, here)
-                estimate, surprise, rest = self._update(prediction, (yield at, prediction))
-                known[at] = torch.stack([estimate, rest])
+                for_mixture, for_filter = self._split(head(h).to(here), surprise)
+                mean, unit = corrected_wiener(here, self.t, log_snr[at], smooth[at], for_filter)
+                weak_mean = plain[at] + plain_error[at] * head.crop(own[head.colours])
+                prediction = Prediction(for_mixture, unit, mean, weak_mean, here)
+
+                u = yield at, prediction
+
+                estimate, xi, surprise = self._update(prediction, u)
+                known[at] = torch.stack([estimate, xi])
+                size = network.bounded(estimate / level.std[at])
                 loudness = network.loudness(estimate, self.tau + BAND_FLOOR)
-                features = torch.stack(
-                    [network.bounded(estimate / level.std[at]), surprise, loudness]
-                )
-                head.crop(seen[:, head.colours]).copy_(features)
+                head.crop(seen[:, head.colours]).copy_(torch.stack([size, surprise, loudness]))
             h = rung(h, seen := seen.flatten(0, 1))
             if to_weak is not None:
                 weak = weak + (to_weak @ seen.flatten(1)).view_as(weak)
         return h
 
-    def _outputs(self, out: Tensor, luma_surprise: Tensor | None) -> tuple[Tensor, list[Tensor]]:
+    def _split(self, out: Tensor, luma_surprise: Tensor | None) -> tuple[Tensor, list[Tensor]]:
         """A head's outputs for the mixture, and those for `corrected_wiener`."""
         count = 3 * self.ladder.components
-        mixture, rest = out.split([count, len(out) - count])
-        correction, *others = rest.unbind()
+        for_mixture, for_filter = out.split([count, len(out) - count])
+        correction, *others = for_filter.unbind()
         if luma_surprise is not None:
             correction = correction.addcmul(others.pop(), luma_surprise)
-        return mixture, [correction, *others]
+        return for_mixture, [correction, *others]
 
     def _update(self, p: Prediction, u: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The linear estimate of x_0 from y; its move, in prior spreads; (y - estimate) / tau."""
+        """The best linear estimates of x_0 and xi from y, and how far y moved the first.
+
+        y = X_next - u / slope,    gap = (y - mean) / (variance + tau^2)
+        x_0 = mean + variance gap,    xi = tau gap,    surprise = sqrt(variance) gap
+        """
         with torch.no_grad():
             mean, variance = p.mean.detach(), p.variance()
         gap = (p.noisy - u / self.slope - mean) / (variance + self.tau**2)
         if not self.ladder.autoregressive:
             gap = torch.zeros_like(gap)
-        surprise = network.bounded(variance.sqrt() * gap)
-        return mean.addcmul(variance, gap), surprise, self.tau * gap
+        return mean.addcmul(variance, gap), self.tau * gap, network.bounded(variance.sqrt() * gap)

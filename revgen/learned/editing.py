@@ -8,9 +8,9 @@ from torch import Tensor
 
 from revgen.core import noise, normal
 from revgen.core.devices import arithmetic
+from revgen.core.diffusion import DEFAULT_STEPS
 from revgen.errors import RevgenError, check_integer, check_number
 from revgen.learned import codes
-from revgen.learned.loss import DEFAULT_STEPS
 from revgen.learned.model import ImageModel
 from revgen.learned.pixels import as_bytes, as_images, gather
 from revgen.learned.sampling import Sampling
@@ -50,8 +50,8 @@ def vary(
         x, u = codes.draw_path(pixels, count, seed, first + part.start, dequantise=False)
         if strength == 0:
             return as_bytes(x)
-        for step, forward in zip(redrawn, u, strict=True):
-            x = step.system(x, forward)
+        for step, u_k in zip(redrawn, u, strict=True):
+            x = step.system(x, u_k)
         streams = noise.streams("vary", first + part.start, len(x))
         v = noise.uniform(seed, streams, (count + 1, *model.shape))
         start, *z = normal.quantile(v).to(x).unbind(1)

@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from revgen.errors import RevgenError
+from revgen.errors import RevgenError, check_version
 from revgen.output import PathLike, as_path, whole_file, write_whole
 
 FORMAT_VERSION = 1
@@ -56,11 +56,7 @@ def find(model: PathLike) -> Path:
 def read(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The description and the weights that `write` was given."""
     description = dict(json.loads((folder / DESCRIPTION).read_bytes()))
-    if (version := description.pop("format_version")) != FORMAT_VERSION:
-        raise RevgenError(
-            f"The model at {folder} has format {version}, and this revgen reads format "
-            f"{FORMAT_VERSION}. Upgrade revgen."
-        )
+    check_version(folder, description.pop("format_version"), FORMAT_VERSION)
     weights = safetensors.torch.load((folder / WEIGHTS).read_bytes())
     if bytes(weights.pop(CHECKSUM).tolist()) != digest(description, weights):
         raise ValueError("it fails its checksum")

@@ -13,6 +13,10 @@ from revgen.learned import haar, network
 BAND_FLOOR = 0.01
 """The least spread of a band, about one 8-bit level, so that constant bands divide safely."""
 PIXEL_FLOOR = 0.05
+LOWEST_NOISE = (1 / 30, 1 / 5.5)
+"""The range of the lowest noise level, as shares of the pixels' spread."""
+HIGHEST_NOISE = 25
+"""The highest noise level, in spreads of the widest band, so that the first state is Gaussian."""
 LABEL_GAIN = 8
 """Classes start out as the null class, and would take long to grow apart at the common rate."""
 
@@ -61,8 +65,8 @@ class Ladder(nn.Module):
         self.tail = network.Block(each[0], self.levels[0].grid)
         self.tail_head = network.zero_linear(each[0], 4 * channels)
 
-    def measure(self, x_0: Tensor, lowest: float | None = None) -> Schedule:
-        """Take the data's statistics from a sample, and return noise levels that suit them."""
+    def measure(self, x_0: Tensor) -> None:
+        """Take the data's statistics from a sample."""
         self.centre.copy_(x_0.mean((0, 2, 3)).view(-1, 1, 1))
         x_0 = x_0 - self.centre
         self.spread.copy_(x_0.square().mean().sqrt().clamp(min=PIXEL_FLOOR))
@@ -70,15 +74,21 @@ class Ladder(nn.Module):
             for band in haar.bands(*level.size):
                 power = coefficients[..., band[0], band[1]].square().mean((0, 2, 3))
                 level.std[:, band[0], band[1]] = power.sqrt().clamp(min=BAND_FLOOR).view(-1, 1, 1)
+
+    def schedule(self, lowest: float | None = None) -> Schedule:
+        """Noise levels that suit the data's statistics, unless the lowest is given.
+
+        The first step draws an image of about 8 by 8, and the last one leaves faint details.
+        """
         spread = float(self.spread)
         widest = max(spread, *(float(level.std.max()) for level in self.levels))
-        # The first step draws an image of about 8 by 8, and the last one leaves faint details.
         fine, coarse = (
             float(torch.stack([level.std[0, -1, 0], level.std[0, 0, -1]]).max())
             for level in (self.levels[0], self.levels[max(0, len(self.levels) - 3)])
         )
-        lowest = lowest or min(max(fine / 2, spread / 30), spread / 5.5)
-        return Schedule(lowest, max(2 * coarse, spread), 25 * widest)
+        least, most = (share * spread for share in LOWEST_NOISE)
+        lowest = lowest or min(max(fine / 2, least), most)
+        return Schedule(lowest, max(2 * coarse, spread), HIGHEST_NOISE * widest)
 
     def features(
         self, x: Tensor, t: Tensor, tau: Tensor, label: Tensor | int
@@ -95,11 +105,11 @@ class Ladder(nn.Module):
             skips.append(level.features(noisy, t, bias, skips[-1] if skips else None))
         return pyramid, skips
 
-    def finish(self, h: Tensor, estimate: Tensor, noise: Tensor) -> Tensor:
-        """The mean of the image, from the decoder's last features and its finest level."""
+    def finish(self, h: Tensor, estimate: Tensor, t: Tensor) -> Tensor:
+        """The mean of the image at the noise level t, from the decoder's top."""
         finest = self.levels[0]
         out = network.unstack_bands(network.planes(self.tail_head, self.tail(h)), finest.size)
-        level = estimate + wiener_error(finest.std, noise) * out
+        level = estimate + wiener_error(finest.std, t) * out
         return haar.from_luma_chroma(haar.merge(level)) + self.centre
 
 

@@ -7,14 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from revgen.core.diffusion import Diffusion, Schedule
+from revgen.core.diffusion import DEFAULT_STEPS, Diffusion, Schedule
 from revgen.core.mixture import Mixture
 from revgen.core.walk import Index, walk
 from revgen.learned import haar
-from revgen.learned.conditioner import LadderConditioner, Prediction
+from revgen.learned.conditioner import LadderConditioner, Prediction, Top
 from revgen.learned.ladder import Ladder, wiener_error
 
-DEFAULT_STEPS = 4
 LOW_NOISE_BIAS = 0.2
 """Samples err most in the steps of low and middle noise, so those are drawn more often."""
 WEAK_WEIGHT = 0.2
@@ -77,50 +76,64 @@ def ladder_loss(
     generator: torch.Generator,
     labels: Tensor | None,
 ) -> Tensor:
-    """The mean loss of an entry, on a random step for each of the images x_0 (N, C, H, W).
-
-    It is the negative log likelihood of the step, with squared errors for the weak mean and for
-    the mean of the image that sampling ends on.
-    """
+    """The mean loss of an entry, on a random step for each of the images x_0 (N, C, H, W)."""
     diffusion = draw_steps(len(x_0), schedule, objective, generator)
     if labels is not None:
         hidden = torch.rand(len(x_0), generator=generator, device=x_0.device) < NULL_SHARE
         labels = labels.masked_fill(hidden, -1)
     step = LadderConditioner(ladder, diffusion, label=-1 if labels is None else labels)
-    s, tau, to_image = step.s, step.tau, step.s == 0
     n, u = torch.randn(2, *x_0.shape, generator=generator, device=x_0.device, dtype=x_0.dtype)
-    x_next = diffusion((x_0 + s * n) * (1 + s**2).rsqrt(), u)
-    truth = haar.transform(torch.stack([x_0 - ladder.centre, u]))
-    groups = []
+    x_next = diffusion((x_0 + step.s * n) * (1 + step.s**2).rsqrt(), u)
+    prediction, truth, top = _predict(step, x_next, torch.stack([x_0 - ladder.centre, u]))
+
+    first = int(len(x_0) * objective.to_image_share)
+    rows = slice(first, first + math.ceil(len(x_0) * FINISH_SHARE))
+    loss = _step_loss(step, objective.to_image_weight, prediction, *truth).mean()
+    return loss + _finish_loss(step, top, x_0, rows).sum() / x_0.numel()
+
+
+def _predict(
+    step: LadderConditioner, x_next: Tensor, pair: Tensor
+) -> tuple[Prediction, Tensor, Top]:
+    """Climb on the true u of a pair (x_0, u). All groups are laid in one row, as is the pair."""
+    truth, groups = haar.transform(pair), []
 
     def teach(index: Index, p: Prediction) -> Tensor:
         parts = (getattr(p, field.name) for field in dataclasses.fields(p))
         groups.append([part.flatten(-3) for part in (*parts, truth[index])])
         return truth[1][index]
 
-    mean_of_x_0 = walk(step.climb(x_next), teach)
-    *parts, (x, u) = (torch.cat(part, -1)[..., None, None, :] for part in zip(*groups, strict=True))
-    p = Prediction(*parts)
-    log_weight, offset, variance = p.components
+    top = walk(step.climb(x_next), teach)
+    *parts, pair = (torch.cat(part, -1)[..., None, None, :] for part in zip(*groups, strict=True))
+    return Prediction(*parts), pair, top
 
-    # The density of y = x_0 + tau xi, at the xi that was drawn and at its mirror image.
+
+def _step_loss(
+    step: LadderConditioner, to_image_weight: float, p: Prediction, x_0: Tensor, u: Tensor
+) -> Tensor:
+    """The step's negative log likelihood, and the weak head's error, for each coefficient:
+
+        -log p(y) - H(tau xi) + WEAK_WEIGHT (weak mean - x_0)^2 / (variance + tau^2)
+
+    Less the entropy H, which no model can explain, the first part is a divergence.
+    """
+    (log_weight, offset, variance), tau, to_image = p.components, step.tau, step.s == 0
     law = Mixture(log_weight, p.mean + offset, (variance + tau**2).sqrt())
     y = p.noisy - u / step.slope
-    likelihood = (law.log_prob(y) + law.log_prob(2 * x - y)) / 2
-    # Less the entropy of tau xi, which no model can explain, the loss is a divergence.
-    divergence = -likelihood - (tau.masked_fill(to_image, 1) * (2 * math.pi * math.e) ** 0.5).log()
-    weak = ((p.weak_mean - x) ** 2 / (p.variance().detach() + tau**2)).masked_fill(to_image, 0)
-    loss = torch.where(to_image, objective.to_image_weight, 1) * divergence
+    log_p = (law.log_prob(y) + law.log_prob(2 * x_0 - y)) / 2  # at xi and at its antithetic -xi
+    entropy = (tau.masked_fill(to_image, 1) * (2 * math.pi * math.e) ** 0.5).log()
+    weak = ((p.weak_mean - x_0) ** 2 / (p.variance().detach() + tau**2)).masked_fill(to_image, 0)
+    loss = torch.where(to_image, to_image_weight, 1) * (-log_p - entropy)
     # The weak head falls further behind as the model improves, so it adds a gradient but no value.
-    loss = loss + WEAK_WEIGHT * (weak - weak.detach())
+    return loss + WEAK_WEIGHT * (weak - weak.detach())
 
-    first = int(len(x_0) * objective.to_image_share)
-    rows = slice(first, first + math.ceil(len(x_0) * FINISH_SHARE))
-    weight = (wiener_error(ladder.spread, step.seen_level[rows]) ** -2).masked_fill(
-        to_image[rows], 0
-    )
-    finish = weight * clipped_error(mean_of_x_0(rows), x_0[rows]) ** 2 / 2
-    return loss.mean() + finish.sum() / x_0.numel()
+
+def _finish_loss(step: LadderConditioner, top: Top, x_0: Tensor, rows: slice) -> Tensor:
+    """Half the squared error of the mean that sampling ends on, in Wiener errors, for some rows."""
+    (h, estimate), t = top, step.known_noise[rows]
+    weight = (wiener_error(step.ladder.spread, t) ** -2).masked_fill(step.s[rows] == 0, 0)
+    mean = step.ladder.finish(h[rows], estimate[rows], t)
+    return weight * clipped_error(mean, x_0[rows]) ** 2 / 2
 
 
 def clipped_error(mean: Tensor, x_0: Tensor) -> Tensor:

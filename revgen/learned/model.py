@@ -13,14 +13,14 @@ from torch import Tensor, nn
 from revgen.core import cuda, noise, normal
 from revgen.core.chain import Chain
 from revgen.core.devices import arithmetic
-from revgen.core.diffusion import Schedule
+from revgen.core.diffusion import DEFAULT_STEPS, Schedule
 from revgen.core.vectors.rows import as_floats
 from revgen.errors import RevgenError, check_choice, check_integer, place_of
 from revgen.learned import codes, files
 from revgen.learned.architecture import COMPONENTS, WIDTHS, check_architecture
 from revgen.learned.conditioner import LadderConditioner
 from revgen.learned.ladder import Ladder
-from revgen.learned.loss import DEFAULT_STEPS, OBJECTIVES, ladder_loss
+from revgen.learned.loss import OBJECTIVES, ladder_loss
 from revgen.learned.pixels import as_bytes, as_images, as_states, gather
 from revgen.learned.sampling import Sampling
 from revgen.output import PathLike, unused_folder
@@ -90,7 +90,8 @@ class ImageModel(nn.Module):
             torch.default_generator.manual_seed(seed)
             shape, schedule = images.shape[1:], Schedule(1, 1, 1)
             model = cls(shape, widths, components, schedule, classes, autoregressive, objective)
-        model.schedule = model.ladder.measure(as_states(sample), OBJECTIVES[objective].lowest)
+        model.ladder.measure(as_states(sample))
+        model.schedule = model.ladder.schedule(OBJECTIVES[objective].lowest)
         return model
 
     def with_classes(self, classes: Sequence[str]) -> "ImageModel":

@@ -248,7 +248,7 @@ class Level(nn.Module):
         h = h + (self.position + bias).to(h.dtype)
         return self.encoder(h if finer is None else h + self.down(fold(finer)))
 
-    def read_low(self, estimate: Tensor, rest: Tensor) -> Tensor:
+    def read_low(self, estimate: Tensor, xi: Tensor) -> Tensor:
         """Features of what the coarser levels have drawn."""
-        both = bounded(torch.cat([estimate / self.std[:, :1, :1], rest], 1))
+        both = bounded(torch.cat([estimate / self.std[:, :1, :1], xi], 1))
         return self.low(both.permute(0, 2, 3, 1).contiguous())

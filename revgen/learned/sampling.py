@@ -9,11 +9,10 @@ import torch
 
 from revgen.core.chain import Chain, ReverseStep
 from revgen.core.devices import PRECISIONS
-from revgen.core.diffusion import Diffusion, Schedule
+from revgen.core.diffusion import DEFAULT_STEPS, Diffusion, Schedule
 from revgen.errors import RevgenError, check_choice, check_integer, check_keys, check_number
 from revgen.learned.conditioner import LadderConditioner, LadderStart
 from revgen.learned.ladder import Ladder
-from revgen.learned.loss import DEFAULT_STEPS
 
 GUIDANCE = 1.5
 GUIDANCE_FADE = (0.5, 0.8)
@@ -61,11 +60,11 @@ class Sampling:
         """A ladder's reverse steps, for the class with this number."""
         times = torch.arange(self.steps + 1, dtype=torch.float64, device="cpu") / self.steps
         levels, steps = ([0.0] if self.exact else []) + schedule(times).tolist(), []
-        for k, forward in enumerate(itertools.starmap(Diffusion, itertools.pairwise(levels))):
+        for k, diffusion in enumerate(itertools.starmap(Diffusion, itertools.pairwise(levels))):
             fade = float(np.interp(k / self.steps, GUIDANCE_FADE, (1, 0)))
             guidance = 1 + (cast(float, self.guidance) - 1) * fade
-            law = LadderConditioner(ladder, forward, guidance, label, self.class_guidance)
-            steps.append(ReverseStep(forward, law))
+            law = LadderConditioner(ladder, diffusion, guidance, label, self.class_guidance)
+            steps.append(ReverseStep(diffusion, law))
         return Chain(tuple(steps), LadderStart(ladder, levels[-1]))
 
     @classmethod

@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from revgen.errors import RevgenError
+from revgen.errors import RevgenError, check_version
 from revgen.learned import files
 from revgen.output import write_whole
 
@@ -37,7 +37,6 @@ def read(folder: Path) -> Checkpoint | None:
     """The run's checkpoint, if it has one. Only tensors and plain values are accepted."""
     if not (path := folder / LAST).is_file():
         return None
-    cure = f"or start a new run from its model, with init={folder}"
     try:
         with zipfile.ZipFile(path) as archive:  # torch.load ignores its checksums.
             if broken := archive.testzip():
@@ -45,12 +44,11 @@ def read(folder: Path) -> Checkpoint | None:
         state = torch.load(path, "cpu", weights_only=True)
         version = state["format_version"]
     except Exception as error:  # A damaged pickle can raise nearly anything.
-        raise RevgenError(f"The checkpoint {path} is damaged. Copy it again, {cure}") from error
-    if version != FORMAT_VERSION:
         raise RevgenError(
-            f"The checkpoint {path} has format {version}, and this revgen reads format "
-            f"{FORMAT_VERSION}. Upgrade revgen, {cure}"
-        )
+            f"The checkpoint {path} is damaged. Copy it again, or start a new run from its "
+            f"model, with init={folder}"
+        ) from error
+    check_version(path, version, FORMAT_VERSION)
     return state
 
 
