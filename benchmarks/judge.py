@@ -85,7 +85,7 @@ class Judge:
             scores["copies"] = float((ratios.ratios < memorisation.COPY).float().mean())
         if copies and self.images.classes:
             # A sample takes the class of the training image whose features are nearest.
-            labels = torch.tensor(self.images.train_labels[self.rows["train"]])
+            labels = torch.tensor(self.images.train.labels[self.rows["train"]])
             guessed = labels[torch.cdist(found["dinov2"], known["dinov2"]).argmin(1)]
             counts = [(x + 1).bincount(minlength=int(labels.max()) + 2) for x in (guessed, labels)]
             scores["class_gap"] = float((counts[0] - counts[1]).abs().sum() / (2 * self.n))

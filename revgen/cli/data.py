@@ -56,7 +56,7 @@ def _report(images: ImageSet, with_classes: bool) -> dict[str, Any]:
     classes = images.classes if with_classes else ()
     train, val = (
         np.bincount(labels[labels >= 0], minlength=len(classes)).tolist()
-        for labels in (images.train_labels, images.val_labels)
+        for labels in (images.train.labels, images.val.labels)
     )
     return {
         "shape": images.train.shape[1:],

@@ -33,6 +33,7 @@ from typing import Any, cast
 from unittest import mock
 
 from revgen.errors import RevgenError, check_choice
+from revgen.training.settings import Settings, flatten
 
 COMMAND_LINE = list(sys.argv)
 """As typed, before it is rewritten for Hydra."""
@@ -43,15 +44,11 @@ def run(config: dict[str, Any]) -> float:
     import hydra
     from hydra.core.hydra_config import HydraConfig
     from hydra.types import RunMode
-    from omegaconf import OmegaConf
 
     from revgen.training.folder import plan
 
-    state = HydraConfig.get()
-    defaults = cast(dict[str, Any], OmegaConf.to_container(hydra.compose("train")))
-    typed = {override.partition("=")[0].lstrip("+") for override in state.overrides.task}
-    sweep = state.mode == RunMode.MULTIRUN
-    run = plan(config, defaults, {"data.name" if key == "data" else key for key in typed}, sweep)
+    sweep = HydraConfig.get().mode == RunMode.MULTIRUN
+    run = plan(settings := flatten(config), _given(settings), sweep)
     if sweep and run.settings.get("trainer.devices") not in (None, 1):
         raise RevgenError(
             "Under -m, the process of each device would start the whole sweep. Leave out "
@@ -81,3 +78,21 @@ def run(config: dict[str, Any]) -> float:
         mock.patch.object(HydraConfig, "initialized", return_value=False),
     ):
         return fit(run, data, objects).loss
+
+
+def _given(settings: Settings) -> Settings:
+    """The settings that were typed, or that a preset or a file moved from their defaults."""
+    import hydra
+    from hydra.core.hydra_config import HydraConfig
+    from omegaconf import OmegaConf
+
+    defaults = flatten(cast(dict[str, Any], OmegaConf.to_container(hydra.compose("train"))))
+    keys = (override.partition("=")[0].lstrip("+") for override in HydraConfig.get().overrides.task)
+    typed = {"data.name" if key == "data" else key for key in keys}
+
+    def is_given(key: str, value: Any) -> bool:
+        if value is None:  # A typed null takes a saved trainer key back.
+            return key in typed and key.startswith("trainer.")
+        return value != defaults.get(key) or bool({key, key.partition(".")[0]} & typed)
+
+    return {key: value for key, value in settings.items() if is_given(key, value)}

@@ -1,12 +1,14 @@
 """What every reader returns, and what is then decided alike: classes, split and channels."""
 
+import hashlib
+import logging
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
+from revgen.data.images import ImageSet, Rows
 from revgen.data.pixels import Pixels
 
 HELD_OUT_BELOW = np.uint64(2**64 // 20)
@@ -26,6 +28,7 @@ class Collection:
         traits: What `measure` gives for them.
         class_names: For each image a name, or None.
         held_out: For each image, whether the source itself holds it out.
+        files: For each image its path from the folder, if they came from one.
         skipped: The files that could not be read, each with the cause.
         notes: Anything else that the user should hear of.
         white: The value of white in its 16-bit files, or 0 if it has none.
@@ -35,23 +38,17 @@ class Collection:
     traits: np.ndarray
     class_names: Sequence[str | None]
     held_out: np.ndarray
+    files: Sequence[str] = ()
     skipped: Sequence[str] = ()
     notes: Sequence[str] = ()
     white: int = 0
 
 
-class Arrangement(NamedTuple):
-    """How a collection is used. `labels` (places in `classes`, or -1) and `held_out` are (N,)."""
+def arrange(found: Collection, channels: int | None, by_content: bool) -> ImageSet:
+    """Number the classes, split the images, and choose the channels unless they are given.
 
-    channels: int
-    classes: tuple[str, ...]
-    labels: np.ndarray
-    held_out: np.ndarray
-    notes: list[str]
-
-
-def arrange(found: Collection, channels: int | None) -> Arrangement:
-    """Number the classes, split the images, and choose the channels unless they are given."""
+    Images that are ordered `by_content` give the same set after their files are renamed.
+    """
     classes, labels = _number(found.class_names, found.held_out)
     keys, notes = found.traits["luma_digest"], list(found.notes)
     if 0 < 100 * (named := found.held_out.sum()) < len(keys) and named < FEWEST_TO_SPLIT:
@@ -79,7 +76,16 @@ def arrange(found: Collection, channels: int | None) -> Arrangement:
             f"The images are very dark: no value is above {brightest} of 255. If they are 12-bit "
             "or 14-bit data in 16-bit files, or masks, scale them to the whole range."
         )
-    return Arrangement(channels or (3 if coloured else 1), classes, labels, held_out, notes)
+    for note in notes:
+        logging.getLogger(__name__).warning(note)
+
+    channels = int(channels or (3 if coloured else 1))
+    order = np.lexsort([labels, keys]) if by_content else np.arange(len(keys))
+    rows = Rows(found.pixels, channels, order, labels[order], keys[order])
+    parts = found.traits["digest" if channels == 3 else "luma_digest"], labels, held_out
+    content = ascii((channels, rows.shape[2:], classes)).encode()
+    fingerprint = hashlib.sha256(content + b"".join(x[order].tobytes() for x in parts)).hexdigest()
+    return ImageSet(rows, held_out[order], classes, tuple(found.skipped), fingerprint, found.white)
 
 
 def hold_out(keys: np.ndarray, labels: np.ndarray) -> np.ndarray:

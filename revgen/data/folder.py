@@ -32,10 +32,8 @@ WORKERS = min(8, os.cpu_count() or 1)
 LOWER_WHITES = (2**8 - 1, 2**10 - 1, 2**12 - 1)
 
 
-def read_folder(
-    folder: Path, size: Size, cache: PathLike | None, white: int = 0
-) -> tuple[list[str], Collection]:
-    """The paths of a folder's images, from the folder, and the images."""
+def read_folder(folder: Path, size: Size, cache: PathLike | None, white: int = 0) -> Collection:
+    """A folder's images, in the order of their paths. `white` is as `least` in `choose_white`."""
     listing = list_files(folder)
     version = digest(listing.stamps.tobytes() + repr((files.formats(), white)).encode())
     build = functools.partial(_build, folder, listing, size, white)
@@ -44,11 +42,12 @@ def read_folder(
         entry = cached(folder, size, version, build, cache)
     names = [listing.names[place] for place in entry.facts["places"]]
     held_out, classes = splits_and_classes(names)
-    return names, Collection(
+    return Collection(
         entry.pixels,
         entry.facts["traits"],
         classes,
         held_out,
+        files=names,
         skipped=sorted(listing.skipped + entry.facts["skipped"].tolist()),
         notes=entry.facts["notes"].tolist(),
         white=int(entry.facts["white"]),

@@ -1,5 +1,6 @@
 """A set of images to train on, and the shapes that it may have."""
 
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -19,11 +20,24 @@ Size = int | tuple[int, int] | list[int] | None
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """Some of the images of an array, as uint8 (N, C, H, W). Only what is indexed is read."""
+    """Some of the images of an array, as uint8 (N, C, H, W). Only what is indexed is read.
+
+    Attributes:
+        indices: Their places in `pixels`.
+        labels: Each one's place among the classes, or -1.
+        digests: A hash of each one's grey levels.
+    """
 
     pixels: Pixels
-    indices: np.ndarray
     channels: int
+    indices: np.ndarray
+    labels: np.ndarray
+    digests: np.ndarray
+
+    def where(self, chosen: np.ndarray) -> "Rows":
+        """Those that a mask or an array of places chooses."""
+        parts = self.indices, self.labels, self.digests
+        return Rows(self.pixels, self.channels, *(part[chosen] for part in parts))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -45,25 +59,30 @@ class ImageSet:
     """Images of one shape, split in two.
 
     Attributes:
-        train: The images to train on.
-        val: The held-out images. A very small set may have none.
+        rows: All of them.
+        held_out: For each, whether it is kept from training. A very small set may keep none.
         classes: The sorted names of the classes, or none if there are fewer than two.
-        train_labels, val_labels: For each image its place in `classes`, or -1.
         skipped: The files that could not be read, each with the cause.
         fingerprint: Changes with the pixels, labels or split, but not with where they are kept.
-        digests: A hash of each image's grey levels, at the `indices` of `train` and `val`.
         white: The value of white in its 16-bit files, or 0 if it has none.
     """
 
-    train: Rows
-    val: Rows
+    rows: Rows
+    held_out: np.ndarray
     classes: tuple[str, ...]
-    train_labels: np.ndarray
-    val_labels: np.ndarray
     skipped: tuple[str, ...]
     fingerprint: str
-    digests: np.ndarray
     white: int
+
+    @functools.cached_property
+    def train(self) -> Rows:
+        """The images to train on."""
+        return self.rows.where(~self.held_out)
+
+    @functools.cached_property
+    def val(self) -> Rows:
+        """The held-out images."""
+        return self.rows.where(self.held_out)
 
 
 def check_format(size: Size, channels: int | None) -> None:

@@ -34,9 +34,9 @@ def write(run: Path, digests: np.ndarray) -> None:
     write_whole(run / NAME, buffer.getvalue())
 
 
-def unseen(images: ImageSet, rows: Rows, seen: np.ndarray) -> np.ndarray:
+def unseen(rows: Rows, seen: np.ndarray) -> np.ndarray:
     """Which of these rows were not trained on."""
-    fresh = ~np.isin(images.digests[rows.indices], seen)
+    fresh = ~np.isin(rows.digests, seen)
     if not fresh.all():
         logging.getLogger(__name__).warning(
             "The model was trained on %d of these %d images, so they are not scored.",
@@ -48,6 +48,6 @@ def unseen(images: ImageSet, rows: Rows, seen: np.ndarray) -> np.ndarray:
 
 def hold_out_unseen(images: ImageSet, seen: np.ndarray) -> ImageSet:
     """The set without those held-out images that were trained on."""
-    fresh = unseen(images, images.val, seen)
-    val = dataclasses.replace(images.val, indices=images.val.indices[fresh])
-    return dataclasses.replace(images, val=val, val_labels=images.val_labels[fresh])
+    kept = ~images.held_out
+    kept[images.held_out] = unseen(images.val, seen)
+    return dataclasses.replace(images, rows=images.rows.where(kept), held_out=images.held_out[kept])

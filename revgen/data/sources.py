@@ -1,6 +1,5 @@
 """Any source of images, as a set to train on or to look at."""
 
-import hashlib
 import logging
 import os
 from dataclasses import dataclass
@@ -10,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from revgen.data import files
-from revgen.data.arrangement import Arrangement, Collection, arrange
+from revgen.data.arrangement import arrange
 from revgen.data.arrays import read_arrays, read_npy
 from revgen.data.files import ARCHIVE, CURES
 from revgen.data.folder import LOWER_WHITES, choose_white, read_folder, summarise
-from revgen.data.images import ImageSet, Rows, Size, check_format
+from revgen.data.images import ImageSet, Size, check_format
 from revgen.data.named import NAMES, TORCHVISION, read_named
 from revgen.data.pictures import WHITE_16
 from revgen.data.pixels import with_channels
@@ -65,15 +64,15 @@ def read_images(
     check_choice("white", white, (0, *LOWER_WHITES, WHITE_16))
     if not (path := _existing(folder)).is_dir():
         raise RevgenError(f"{path} is not a folder. To look at an array, use numpy.load.")
-    names, found = read_folder(path, size, cache, white)
+    found = read_folder(path, size, cache, white)
     if found.skipped:
         log.warning(summarise(found.skipped))
-    use, stored = _arrange(found, channels), found.pixels
+    use, stored = arrange(found, channels, by_content=False), found.pixels
     images = np.memmap(str(stored.file), np.uint8, "c", shape=stored.array.shape)
     return FoundImages(
-        images=with_channels(np.asarray(images), use.channels),
-        files=names,
-        labels=[use.classes[label] if label >= 0 else None for label in use.labels],
+        images=with_channels(np.asarray(images), use.rows.channels),
+        files=list(found.files),
+        labels=[use.classes[label] if label >= 0 else None for label in use.rows.labels],
         splits=["val" if held else "train" for held in use.held_out],
         skipped=list(found.skipped),
     )
@@ -142,38 +141,21 @@ def read(
         size, channels, cache: As in `read_images`.
     """
     check(data, root=root, size=size, channels=channels, cache=cache)
-    found = _collect(data, root, size, cache)
-    use = _arrange(found, channels)
-    if use.held_out.all():
+    if isinstance(data, str) and data in NAMES:
+        found = read_named(data, None if root is None else as_path(root), size, cache)
+    elif not isinstance(data, str | os.PathLike):
+        found = read_arrays(data, size)
+    elif (path := _existing(data)).is_dir():
+        found = read_folder(path, size, cache)
+    else:
+        found = read_npy(path, size, cache)
+    images = arrange(found, channels, by_content=bool(found.files))
+    if images.held_out.all():
         raise RevgenError(
             f"There are no images to train on in {data}: all are in folders called val, valid, "
             "validation or test, or are copies of those. Add others, or give that folder itself."
         )
-    digests, order = found.traits["luma_digest"], np.arange(len(use.labels))
-    if isinstance(data, str | os.PathLike) and data not in NAMES and _existing(data).is_dir():
-        order = np.lexsort([use.labels, digests])  # So renaming a file changes nothing.
-    train, val = (order[use.held_out[order] == held] for held in (False, True))
-    return ImageSet(
-        train=Rows(found.pixels, train, use.channels),
-        val=Rows(found.pixels, val, use.channels),
-        classes=use.classes,
-        train_labels=use.labels[train],
-        val_labels=use.labels[val],
-        skipped=tuple(found.skipped),
-        fingerprint=_fingerprint(found, use, order),
-        digests=digests,
-        white=found.white,
-    )
-
-
-def _collect(data: Any, root: PathLike | None, size: Size, cache: PathLike | None) -> Collection:
-    if isinstance(data, str) and data in NAMES:
-        return read_named(data, None if root is None else as_path(root), size, cache)
-    if not isinstance(data, str | os.PathLike):
-        return read_arrays(data, size)
-    if (path := _existing(data)).is_dir():
-        return read_folder(path, size, cache)[1]
-    return read_npy(path, size, cache)
+    return images
 
 
 def _existing(data: PathLike) -> Path:
@@ -188,17 +170,3 @@ def _existing(data: PathLike) -> Path:
     if CURES.get(suffix) == ARCHIVE:
         raise RevgenError(f"{path} is an archive. Extract it, and give the folder that comes out.")
     raise RevgenError(f"{path} is one file. Give a folder that holds image files, or a .npy file.")
-
-
-def _arrange(found: Collection, channels: int | None) -> Arrangement:
-    use = arrange(found, channels)
-    for note in use.notes:
-        log.warning(note)
-    return use
-
-
-def _fingerprint(found: Collection, use: Arrangement, order: np.ndarray) -> str:
-    digests = found.traits["digest" if use.channels == 3 else "luma_digest"]
-    form = ascii((int(use.channels), found.pixels.array.shape[2:], use.classes)).encode()
-    parts = (part[order].tobytes() for part in (digests, use.labels, use.held_out))
-    return hashlib.sha256(form + b"".join(parts)).hexdigest()

@@ -3,10 +3,8 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from revgen.data import seen, sources
-from revgen.data.images import ImageSet, Rows, asked_size, check_format
+from revgen.data.images import Rows, asked_size, check_format
 from revgen.errors import RevgenError, check_choice, place_of
 from revgen.runs import read_config, read_record, run_of
 
@@ -56,31 +54,18 @@ def read(
             f"{source} has changed since training, so held-out images may have been trained on. "
             f"To use it as it is now, add {'data' if path is None else 'data.path'}={source}"
         )
-    train: Rows | None
-    train, held_out = _of_class(images, label, source)
-    if split == "all":
-        if own:
-            raise RevgenError(f"The model was trained on {source}. Leave out split=all.")
-        rows = np.union1d(train.indices, held_out.indices)
-        train, held_out = None, Rows(images.val.pixels, rows, shape[0])
-    fresh = held_out.indices[seen.unseen(images, held_out, seen.read(model))]
+    if split == "all" and own:
+        raise RevgenError(f"The model was trained on {source}. Leave out split=all.")
+    rows, held_out = images.rows, images.held_out | (split == "all")
+    wanted = (rows.labels == place_of(label, images.classes, source)) | (label is None)
+    train, fresh = rows.where(wanted & ~held_out), rows.where(wanted & held_out)
+    fresh = fresh.where(seen.unseen(fresh, seen.read(model)))
     if len(fresh) == 0:
         raise RevgenError(
             f"{source} is too small to have held-out images, or they were all trained on. Give "
             "images that the model has not seen, with data.path=FOLDER split=all."
         )
-    return Evidence(str(source), Rows(held_out.pixels, fresh, shape[0]), train, own)
-
-
-def _of_class(images: ImageSet, label: str | None, source: object) -> tuple[Rows, Rows]:
-    if label is None:
-        return images.train, images.val
-    place = place_of(label, images.classes, source)
-    train, val = (
-        Rows(rows.pixels, rows.indices[labels == place], rows.channels)
-        for rows, labels in ((images.train, images.train_labels), (images.val, images.val_labels))
-    )
-    return train, val
+    return Evidence(str(source), fresh, train or None, own)
 
 
 def _check_shape(shape: tuple[int, ...], size: Any, channels: Any) -> None:

@@ -146,9 +146,8 @@ def warnings(scores: dict[str, Any]) -> dict[str, str]:
 
 
 def _halves(images: Rows) -> tuple[Rows, Rows]:
-    rows = np.array_split(np.random.default_rng(0).permutation(images.indices), 2)
-    first, second = (Rows(images.pixels, np.sort(part), images.channels) for part in rows)
-    return first, second
+    first, second = np.array_split(np.random.default_rng(0).permutation(len(images)), 2)
+    return images.where(np.sort(first)), images.where(np.sort(second))
 
 
 def _gap(

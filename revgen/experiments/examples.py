@@ -6,8 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-from torch import distributions as D
+from torch import Tensor, distributions as D
 
 from revgen.core.diffusion import Diffusion
 from revgen.core.vectors.laws import gaussian_mixture

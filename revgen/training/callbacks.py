@@ -1,14 +1,17 @@
-"""A run's clock, its progress bar, and its best model so far."""
+"""A run's clock, its progress bar and its throughput."""
 
-import copy
 import sys
+import time
 from typing import Any
 
-import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Timer
-from torch import Tensor
 from tqdm import tqdm
+
+from revgen.training.loggers import log_numbers
+from revgen.training.module import examples_of
+
+THROUGHPUT_SECONDS = 5
 
 
 class Clock(Timer):
@@ -52,44 +55,18 @@ class Progress(Callback):
         self.bar.set_postfix_str(f"step {trainer.global_step}{held_out}")
 
 
-class Best(Callback):
-    """Keeps the averaged weights that had the lowest held-out loss.
+class Throughput(Callback):
+    """Logs the examples trained on in a second, on all devices together."""
 
-    The first validation after a resume measures them again, because another device or batch size
-    draws other noise, and losses compare only on the same noise.
-    """
+    def on_train_start(self, *_: Any) -> None:
+        self.count, self.since = 0, time.monotonic()
 
-    def __init__(self) -> None:
-        self.best: dict[str, Any] = {}
-        self.restored: torch.nn.Module | None = None
-        self.losses: list[Tensor] = []
-
-    def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
-        checkpoint["best"] = self.best
-
-    def on_load_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
-        self.best = checkpoint["best"]
-        if self.best:
-            self.restored = copy.deepcopy(module.average)
-            self.restored.load_state_dict(self.best["weights"])
-
-    def on_validation_batch_start(
-        self, trainer: Trainer, module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    def on_train_batch_end(
+        self, trainer: Trainer, module: Any, _: Any, batch: Any, __: int
     ) -> None:
-        if self.restored is not None and not trainer.sanity_checking:
-            with trainer.precision_plugin.val_step_context():
-                model = self.restored.to(module.device)
-                self.losses.append(module.held_out_loss(model, batch, batch_idx))
-
-    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
-        if trainer.sanity_checking:
-            return
-        if self.restored is not None:
-            self.best["loss"] = float(trainer.strategy.reduce(torch.stack(self.losses).mean()))
-            self.restored = None
-        loss = float(trainer.callback_metrics["val/loss"])
-        if loss <= self.best.get("loss", sys.float_info.max):
-            weights = {k: w.to("cpu", copy=True) for k, w in module.average.state_dict().items()}
-            self.best = {"step": trainer.global_step, "loss": loss, "weights": weights}
-        if self.best:
-            self.best["latest"] = loss
+        self.count += len(examples_of(batch))
+        if (seconds := time.monotonic() - self.since) > THROUGHPUT_SECONDS:
+            log_numbers(
+                trainer, {"train/examples_per_second": trainer.world_size * self.count / seconds}
+            )
+            self.on_train_start()

@@ -7,16 +7,14 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from torch import Tensor
 
 from revgen.errors import RevgenError, check_version
 from revgen.learned import files
 from revgen.output import write_whole
+from revgen.training.best import chosen_weights, last_weights
 
 FORMAT_VERSION = 1
 LAST = Path("checkpoints", "last.ckpt")
-CLEARLY_WORSE = 0.02
-"""A rise of the held-out loss, as a share of its lowest value, or of 1 if that is larger."""
 
 Checkpoint = dict[str, Any]
 
@@ -67,22 +65,10 @@ def restore_counters(trainer: Trainer, state: Checkpoint) -> None:
     epochs.processed = epochs.completed = state["epoch"]
 
 
-def has_worsened(state: Checkpoint) -> bool:
-    """Whether the held-out loss is clearly above its lowest value."""
-    if not (best := state["best"]):
-        return False
-    return best["latest"] > best["loss"] + CLEARLY_WORSE * max(1, abs(best["loss"]))
-
-
-def chosen_weights(state: Checkpoint) -> dict[str, Tensor]:
-    """The weights to sample from: the last average, unless the best one is clearly better."""
-    return state["best"]["weights"] if has_worsened(state) else _average(state)
-
-
 def export(folder: Path, state: Checkpoint) -> None:
     """Write `model/`, and beside a checkpoint both of the models that it is chosen from."""
     if (folder / LAST).exists():
-        files.write(folder / LAST.with_name("last"), state["model"], _average(state))
+        files.write(folder / LAST.with_name("last"), state["model"], last_weights(state))
         if state["best"]:
             files.write(folder / LAST.with_name("best"), state["model"], state["best"]["weights"])
     files.write(folder / "model", state["model"], chosen_weights(state))
@@ -93,8 +79,3 @@ def keep_model(folder: Path, state: Checkpoint) -> Path:
     if not (kept := folder / f"model_step{state['global_step']}").exists():
         files.write(kept, state["model"], chosen_weights(state))
     return kept
-
-
-def _average(state: Checkpoint) -> dict[str, Tensor]:
-    weights = state["state_dict"].items()
-    return {k.removeprefix("average."): w for k, w in weights if k.startswith("average.")}

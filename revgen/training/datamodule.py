@@ -107,7 +107,7 @@ class ImageDataModule(LightningDataModule):
     def after(self, earlier: np.ndarray) -> np.ndarray:
         """Hold out no image with one of these digests. Returns them with the training images'."""
         self.images = seen.hold_out_unseen(self.images, earlier)
-        return np.union1d(earlier, self.images.digests[self.images.train.indices])
+        return np.union1d(earlier, self.images.train.digests)
 
     def choices(self) -> dict[str, Any]:
         """The settings that follow the images and the devices unless they are given."""
@@ -148,19 +148,19 @@ class ImageDataModule(LightningDataModule):
             chosen, mirrored = (part[number % length, rows] for part in shuffled(number // length))
             pixels = np.array(self.images.train[chosen])
             pixels[mirrored] = pixels[mirrored, ..., ::-1]
-            return self._batch(pixels, self.images.train_labels[chosen])
+            return self._batch(pixels, self.images.train.labels[chosen])
 
         return Batches(batch, length, self.trainer)
 
     def val_dataloader(self) -> Batches | list[Any]:
         """A fixed choice of the held-out images: few enough to cost little, or a few repeated."""
-        images, labels, size = self.images.val, self.images.val_labels, self._batch_size()
+        images, size = self.images.val, self._batch_size()
         if len(images) == 0:
             return []
         length = int(np.clip(math.ceil(len(images) / size), *VALIDATION_BATCHES))
         order = np.resize(np.random.default_rng(0).permutation(len(images)), (length, size))
         chosen = order[:, own_rows(self.trainer, size)]
-        return Batches(lambda i: self._batch(images[chosen[i]], labels[chosen[i]]), length)
+        return Batches(lambda i: self._batch(images[chosen[i]], images.labels[chosen[i]]), length)
 
     def _batch(self, pixels: np.ndarray, labels: np.ndarray) -> Tensor | tuple[Tensor, Tensor]:
         images = torch.from_numpy(np.ascontiguousarray(pixels))

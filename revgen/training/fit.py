@@ -13,6 +13,7 @@ from revgen.learned.architecture import check_architecture, widths_for
 from revgen.learned.loading import build, load
 from revgen.training import checkpoint, messages, ranks
 from revgen.training.batches import own_rows
+from revgen.training.best import chosen_weights, has_worsened
 from revgen.training.checkpoint import Checkpoint
 from revgen.training.datamodule import ImageDataModule
 from revgen.training.folder import Run
@@ -184,8 +185,8 @@ def _train(
 
 def _result(state: Checkpoint, device: torch.device) -> Result:
     model = build(**state["model"])
-    model.load_state_dict(checkpoint.chosen_weights(state))
-    key = "loss" if checkpoint.has_worsened(state) else "latest"
+    model.load_state_dict(chosen_weights(state))
+    key = "loss" if has_worsened(state) else "latest"
     return Result(
         model.requires_grad_(False).eval().to(device), state["best"].get(key, state["loss"])
     )

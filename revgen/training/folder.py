@@ -5,9 +5,8 @@ Nothing here imports torch, so that a refusal comes at once.
 
 import contextlib
 import dataclasses
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import filelock
 import yaml
@@ -59,34 +58,23 @@ class Run:
         write_whole(self.folder / CONFIG, config.encode())
 
 
-def plan(
-    config: Mapping[str, Any],
-    defaults: Mapping[str, Any],
-    typed: Collection[str] = (),
-    sweep: bool = False,
-) -> Run:
-    """The run that a config asks for. Nothing is written yet.
+def plan(settings: Settings, given: Settings, sweep: bool = False) -> Run:
+    """The run that the settings ask for. Nothing is written yet.
 
     Args:
-        config: Laid out as `configs/train.yaml`.
-        defaults: The config of a caller who chose nothing.
-        typed: Keys and groups that were chosen, though they may hold their defaults.
+        settings: All of them, as for a new run.
+        given: Those that the caller chose, which replace a resumed run's own.
         sweep: Whether this is a job of a sweep, which goes on past the jobs that are finished.
     """
-    settings, unchosen = flatten(config), flatten(defaults)
-    out, resume = settings.pop("out"), settings.pop("resume")
+    out, resume = settings["out"], settings["resume"]
+    settings, given = (
+        {key: value for key, value in each.items() if key not in ("out", "resume")}
+        for each in (settings, given)
+    )
     if settings["data.path"] is not None:
         sources.from_keys(settings["data.name"], settings["data.path"])  # Refuses two sets.
-    given = {
-        key: value
-        for key, value in settings.items()
-        if value is not None and (value != unchosen.get(key) or {key, key.split(".")[0]} & {*typed})
-    }
-    if resume is not None:  # A typed null takes a saved trainer key back.
-        given |= {
-            key: None for key in typed if key.startswith("trainer.") and settings.get(key) is None
-        }
-    elif "init" in given and settings["data.name"] == "demo" and "data.name" not in given:
+    by_default = resume is None and settings["data.name"] and "data.name" not in given
+    if by_default and "init" in given:
         raise RevgenError("Fine-tune on which images? Name them, as with data.path= or data=demo.")
     named = out if resume is None else resume
     folder = unused_folder(None, "runs") if named is None else as_path(str(named))

@@ -1,12 +1,9 @@
 """A run's dashboards: `metrics.csv` and TensorBoard always, and Weights & Biases by choice."""
 
 import contextlib
-import functools
 import logging
-import os
 import textwrap
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,13 +13,10 @@ from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
 from PIL import Image
 
 from revgen.errors import RevgenError, check_choice, check_keys
-from revgen.output import command_line
 from revgen.training.folder import Run
 from revgen.training.metrics import MetricsFile
-from revgen.training.settings import PATHS, nest
-
-WANDB_KEYS = ("project", "entity", "name", "tags", "group")
-START_SECONDS = 30
+from revgen.training.settings import nest
+from revgen.training.wandb_run import WANDB_KEYS, wandb_run
 
 
 def check_logger(config: dict[str, Any]) -> None:
@@ -50,7 +44,7 @@ def dashboards(run: Run, first_step: int) -> Iterator[list[Logger]]:
     ]
     with contextlib.ExitStack() as stack:
         if run.settings["logger.kind"] == "wandb":
-            loggers.append(stack.enter_context(_wandb_logger(run)))
+            loggers.append(WandbLogger(experiment=stack.enter_context(wandb_run(run))))
         for logger in loggers:
             for name in ("log_metrics", "log_hyperparams", "save", "finalize"):
                 setattr(logger, name, _survived(logger)(getattr(logger, name)))
@@ -58,67 +52,10 @@ def dashboards(run: Run, first_step: int) -> Iterator[list[Logger]]:
             text = textwrap.indent(yaml.safe_dump(nest(run.settings), allow_unicode=True), "    ")
             board.experiment.add_text("config", text, first_step)  # type: ignore[attr-defined]
         yield loggers
-
-
-@contextlib.contextmanager
-def _wandb_logger(run: Run) -> Iterator[Logger]:
-    """A Weights & Biases run that never prompts: without a key it records offline."""
-    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-    import wandb
-
-    # A whole path would show the user's name.
-    names = {key: Path(run.settings[key]).name for key in PATHS if run.settings.get(key)}
-    folder, config = run.folder.absolute(), nest(run.settings | names)
-    options = {key: config["logger"].get(key) for key in WANDB_KEYS}
-    options["project"] = options["project"] or os.environ.get("WANDB_PROJECT", "revgen")
-    options |= {"id": run.record.id, "resume": "allow", "allow_val_change": True}
-    if (tags := options["tags"]) is not None:
-        options["tags"] = [str(tag) for tag in (tags if isinstance(tags, list | tuple) else [tags])]
-    private = wandb.Settings(
-        console="off",
-        save_code=False,
-        disable_git=True,
-        x_disable_meta=True,
-        x_save_requirements=False,
-        init_timeout=START_SECONDS,
-    )
-    start = functools.partial(
-        wandb.init, dir=folder, config=config, settings=private, reinit="create_new", **options
-    )
-    try:
-        remote, online = None, wandb.setup().settings.mode in ("online", "shared")
-        trouble = "No Weights & Biases key was found"
-        try:
-            if not online or wandb.login(prompt=False, verify=False):
-                remote = start()
-        except (wandb.errors.CommError, TimeoutError) as error:
-            trouble = f"Weights & Biases could not be reached ({error})"
-        if remote is None:
-            remote = start(mode="offline")
-            sync = command_line("wandb", "sync", str(Path(remote.dir).parent))
-            print(
-                f"{trouble}, so the run is recorded offline. Upload it with `wandb login`, "
-                f"then: {sync}"
-            )
-        elif online:
-            print(f"Dashboard: {remote.url}")
-    except (wandb.Error, ValueError) as error:
-        raise RevgenError(
-            f"Weights & Biases did not start: {error} Set WANDB_MODE=offline to record locally."
-        ) from error
-    status = 1
-    try:
-        remote.define_metric("*", step_metric="trainer/global_step")
-        yield (logger := WandbLogger(experiment=remote))
-        if config["logger"].get("artifact"):
-            with _survived(logger):
-                remote.log_artifact(folder / "model", f"model-{run.record.id}", "model")
-        status = 0
-    except SystemExit:  # The run was stopped, and can be resumed.
-        status = 0
-        raise
-    finally:
-        remote.finish(status)  # wandb's own `with` would print a traceback.
+        if isinstance(remote := loggers[-1], WandbLogger) and run.settings.get("logger.artifact"):
+            with _survived(remote):
+                model = run.folder.absolute() / "model"
+                remote.experiment.log_artifact(model, f"model-{run.record.id}", "model")
 
 
 @contextlib.contextmanager
@@ -132,6 +69,12 @@ def _survived(logger: Logger) -> Iterator[None]:
             logging.getLogger(__name__).warning(
                 "%s failed, and training goes on: %s", type(logger).__name__, error
             )
+
+
+def log_numbers(trainer: Trainer, numbers: dict[str, float]) -> None:
+    """Add to the numbers of the latest update, on every dashboard."""
+    for logger in trainer.loggers:
+        logger.log_metrics(numbers, trainer.global_step - 1)
 
 
 def log_picture(trainer: Trainer, key: str, picture: Image.Image) -> None:

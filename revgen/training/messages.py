@@ -15,6 +15,7 @@ from lightning.pytorch.utilities.warnings import PossibleUserWarning
 from revgen.errors import RevgenError
 from revgen.output import command_line
 from revgen.training import checkpoint, ranks
+from revgen.training.best import has_worsened
 from revgen.training.checkpoint import Checkpoint
 from revgen.training.folder import Run
 from revgen.training.module import Diverged
@@ -34,7 +35,7 @@ def announce(run: Run, summary: str, trainer: Trainer) -> None:
 def report(run: Run, state: Checkpoint) -> None:
     """Where the results are, and what to do with them."""
     folder, best = run.folder, state["best"]
-    if checkpoint.has_worsened(state):
+    if has_worsened(state):
         print(
             f"The held-out loss rose from {best['loss']:.4f} at step {best['step']} to "
             f"{best['latest']:.4f}, a sign of memorising the data, so the exported model is the "

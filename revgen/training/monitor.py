@@ -5,35 +5,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Trainer
 
 from revgen.data.pixels import evenly
 from revgen.evaluation.calibration import Calibration, block_names
 from revgen.evaluation.pictures import grid
 from revgen.learned.model import ImageModel
 from revgen.training.datamodule import ImageDataModule
-from revgen.training.loggers import log_histogram, log_picture
-from revgen.training.module import examples_of
+from revgen.training.loggers import log_histogram, log_numbers, log_picture
 
 MEASURED_PIXELS = 2**16
 TIME_SHARE = 0.02
 """A report is left out if the earlier ones have taken more than this share of the run."""
-THROUGHPUT_SECONDS = 5
-
-
-class Throughput(Callback):
-    """Logs the examples trained on in a second, on all devices together."""
-
-    def on_train_start(self, *_: Any) -> None:
-        self.count, self.since = 0, time.monotonic()
-
-    def on_train_batch_end(
-        self, trainer: Trainer, module: Any, _: Any, batch: Any, __: int
-    ) -> None:
-        self.count += len(examples_of(batch))
-        if (seconds := time.monotonic() - self.since) > THROUGHPUT_SECONDS:
-            _log(trainer, {"train/examples_per_second": trainer.world_size * self.count / seconds})
-            self.on_train_start()
 
 
 class Monitor:
@@ -62,7 +45,7 @@ class Monitor:
                 metrics[f"val_channels/spread_{channel}_{name}"] = float(pixels.std())
         if len(data.images.val):
             metrics |= _held_out(trainer, model, few_of(data.images.val))
-        _log(trainer, metrics)
+        log_numbers(trainer, metrics)
         self.spent += time.monotonic() - start
 
 
@@ -86,8 +69,3 @@ def _count(shape: tuple[int, ...]) -> int:
 def few_of(images: Any, batches: int = 1) -> np.ndarray:
     """The same few images each time, from all over the set."""
     return images[evenly(len(images), batches * _count(images.shape))]
-
-
-def _log(trainer: Trainer, metrics: dict[str, float]) -> None:
-    for logger in trainer.loggers:
-        logger.log_metrics(metrics, trainer.global_step - 1)

@@ -1,11 +1,10 @@
 """Training from Python, with the settings of `revgen train` as arguments."""
 
 import contextlib
-import inspect
 import io
 import os
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,27 +23,36 @@ from revgen.training.fit import fit
 from revgen.training.folder import Run, plan
 from revgen.training.module import LEARNING_RATE
 from revgen.training.paths import PathDataModule
-from revgen.training.settings import group
+from revgen.training.settings import Settings, flatten, group
 from revgen.training.snapshots import PREVIEWS, SAVE_MINUTES
 from revgen.training.trainer import TRAINER_KEYS
 
-DATA_KEYS = ("root", "cache", "size", "channels", "labels", "flip", "batch_size")
-MODEL_KEYS = ("widths", "components", "autoregressive", "objective")
-RUN_KEYS = ("minutes", "seed", "out", "resume", "init", "save_minutes", "previews")
-CHANGEABLE = {
-    "lr": LEARNING_RATE,
-    "logger": "tensorboard",
+DEFAULTS: Settings = {
+    **dict.fromkeys(("data.name", "data.path", "data.batch_size")),
+    **dict.fromkeys(("minutes", "out", "resume", "init")),
+    "optimizer.lr": LEARNING_RATE,
+    "logger.kind": "tensorboard",
+    "seed": 0,
     "save_minutes": SAVE_MINUTES,
     "previews": PREVIEWS,
 }
-"""The defaults of a new run. A resumed run keeps its own values unless others are given."""
+"""What an argument that is None means in a new run. In a resumed one it keeps the run's value."""
+IMAGE_DEFAULTS = DEFAULTS | {
+    **dict.fromkeys(("data.root", "data.cache", "data.size", "data.channels", "model.widths")),
+    "data.labels": True,
+    "data.flip": False,
+    "model.components": COMPONENTS,
+    "model.autoregressive": True,
+    "model.objective": "samples",
+}
+VECTOR_DEFAULTS = DEFAULTS | {"model.widths": list(mlp.WIDTHS), "model.components": mlp.COMPONENTS}
 
 
 def train(
     data: Any = None,
     *,
     minutes: float | None = None,
-    seed: int = 0,
+    seed: int | None = None,
     out: PathLike | None = None,
     resume: PathLike | None = None,
     init: PathLike | None = None,
@@ -52,13 +60,13 @@ def train(
     cache: PathLike | None = None,
     size: Size = None,
     channels: int | None = None,
-    labels: bool = True,
-    flip: bool = False,
+    labels: bool | None = None,
+    flip: bool | None = None,
     batch_size: int | None = None,
     widths: Sequence[int] | None = None,
-    components: int = COMPONENTS,
-    autoregressive: bool = True,
-    objective: str = "samples",
+    components: int | None = None,
+    autoregressive: bool | None = None,
+    objective: str | None = None,
     lr: float | None = None,
     logger: str | dict[str, Any] | None = None,
     save_minutes: float | None = None,
@@ -72,7 +80,7 @@ def train(
             default the demo images, or those of the run to resume.
         minutes: The time limit, over all resumes. It is 3 unless `max_steps` or `max_epochs` is
             given.
-        seed: For the first weights, the order of the images and the noise.
+        seed: For the first weights, the order of the images and the noise. By default 0.
         out: A new or empty folder, or that of this same call, unfinished. By default, a new one
             under `runs/`.
         resume: A run to continue or extend. Arguments that are left out take the run's values.
@@ -94,7 +102,8 @@ def train(
             f"'{data}' names both a data set and a folder here. Write './{data}' for the folder, "
             "and for the data set rename the folder or give it as root=."
         )
-    run = _plan(train, arguments, name="demo" if data is None else name, path=path)
+    defaults = IMAGE_DEFAULTS | {"data.name": "demo" if data is None else None}
+    run = _plan(defaults, arguments | {"name": name, "path": path})
     return fit(run, image_data(run, None if name or path else data), trainer).model
 
 
@@ -103,12 +112,12 @@ def learn_reversal(
     initial: Any,
     *,
     minutes: float | None = None,
-    seed: int = 0,
+    seed: int | None = None,
     out: PathLike | None = None,
     resume: PathLike | None = None,
     batch_size: int | None = None,
-    widths: Sequence[int] = mlp.WIDTHS,
-    components: int = mlp.COMPONENTS,
+    widths: Sequence[int] | None = None,
+    components: int | None = None,
     lr: float | None = None,
     logger: str | dict[str, Any] | None = None,
     save_minutes: float | None = None,
@@ -133,7 +142,7 @@ def learn_reversal(
         ):
             arguments |= {"out": stack.enter_context(tempfile.TemporaryDirectory()), "previews": 0}
             stack.enter_context(contextlib.redirect_stdout(io.StringIO()))  # It names the folder.
-        run = _plan(learn_reversal, arguments, name=None, path=None)
+        run = _plan(VECTOR_DEFAULTS, arguments)
         return fit(run, path_data(run, systems, initial), trainer).model.chain(systems)
 
 
@@ -157,22 +166,14 @@ def path_data(run: Run, systems: Sequence[VectorSystem], initial: Any) -> PathDa
     return PathDataModule(systems, initial, batch_size=batch_size, seed=seed)
 
 
-def _plan(function: Callable[..., Any], arguments: dict[str, Any], **source: Any) -> Run:
-    check_keys(arguments["trainer"], (*TRAINER_KEYS, *inspect.signature(function).parameters))
-    typed = [{"lr": "optimizer"}.get(key, key) for key in CHANGEABLE if arguments[key] is not None]
-    typed += ["data.name"] if arguments.get("data") is not None else []
-    defaults = _config(function.__kwdefaults__ or {}, {"name": "demo"})
-    return plan(_config(arguments, source), defaults, typed)
-
-
-def _config(arguments: dict[str, Any], source: dict[str, Any]) -> dict[str, Any]:
-    arguments = arguments | {k: v for k, v in CHANGEABLE.items() if arguments[k] is None}
+def _plan(defaults: Settings, arguments: dict[str, Any]) -> Run:
+    """The run for arguments that are named as the settings are, without their groups."""
+    check_keys(trainer := arguments["trainer"], (*TRAINER_KEYS, *arguments))
     logger = arguments["logger"]
-    return {
-        "data": source | {key: arguments[key] for key in DATA_KEYS if key in arguments},
-        "model": {key: arguments[key] for key in MODEL_KEYS if key in arguments},
-        "optimizer": {"lr": arguments["lr"]},
-        "trainer": arguments.get("trainer", {}),
+    chosen = {key: arguments.get(key.rpartition(".")[2]) for key in defaults}
+    chosen |= {
+        "trainer": trainer,
         "logger": logger if isinstance(logger, dict) else {"kind": logger},
-        **{key: arguments.get(key) for key in RUN_KEYS},
     }
+    given = {key: value for key, value in flatten(chosen).items() if value is not None}
+    return plan(defaults | given, given)

@@ -3,8 +3,6 @@
 import copy
 import signal
 import sys
-import threading
-import time
 from typing import Any
 
 import torch
@@ -14,6 +12,7 @@ from revgen.errors import RevgenError
 from revgen.evaluation.pictures import write_png
 from revgen.learned.model import ImageModel
 from revgen.training import checkpoint
+from revgen.training.best import chosen_weights
 from revgen.training.callbacks import Clock
 from revgen.training.datamodule import ImageDataModule
 from revgen.training.folder import Run
@@ -21,15 +20,13 @@ from revgen.training.loggers import flush, log_picture
 from revgen.training.module import Diverged
 from revgen.training.monitor import Monitor, few_of
 from revgen.training.settings import limits
+from revgen.training.signals import Listener
 
 PREVIEWS = 5
 SAVE_MINUTES = 1
 LONGEST_PREVIEW_GAP_SECONDS = 600
 UPDATES_PER_VALIDATION_BATCH = 50
 """This spacing keeps validation near 1% of a run, and makes it frequent on few images."""
-SIGNALS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1")]
-SAME_KEYPRESS_SECONDS = 1
-"""Launchers pass Ctrl-C on to a process that has had it already."""
 
 
 class Snapshots(Callback):
@@ -42,9 +39,8 @@ class Snapshots(Callback):
     def __init__(self, run: Run, clock: Clock, checkpoints: bool, validates: bool) -> None:
         self.run, self.clock, self.checkpoints, self.validates = run, clock, checkpoints, validates
         self.state: checkpoint.Checkpoint | None = None
-        self.signal, self.signal_time = 0, 0.0
         self.stop, self.save_due, self.preview_due = 0, False, False
-        self.monitor = Monitor()
+        self.monitor, self.listener = Monitor(), Listener()
 
     def on_save_checkpoint(self, trainer: Trainer, module: Any, state: dict[str, Any]) -> None:
         state["model"] = module.model.describe()
@@ -60,10 +56,7 @@ class Snapshots(Callback):
         ):
             raise RevgenError(f"The machines see different files in {self.run.folder}. Share it.")
         self.marks = self._marks(*self._agree(trainer, module)[:2])
-        if threading.current_thread() is threading.main_thread():
-            for number in SIGNALS:  # Lightning puts the earlier handlers back.
-                if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-                    signal.signal(number, self._notice)
+        self.listener.listen()
         if trainer.received_sigterm:
             raise SystemExit(128 + signal.SIGTERM)
 
@@ -98,18 +91,10 @@ class Snapshots(Callback):
             self._preview(trainer, module, last=True)
         trainer.strategy.barrier()
 
-    def _notice(self, number: int, frame: Any) -> None:
-        if not self.signal:
-            self.signal, self.signal_time = number, time.monotonic()
-        elif (
-            number == signal.SIGINT and time.monotonic() - self.signal_time > SAME_KEYPRESS_SECONDS
-        ):
-            raise KeyboardInterrupt
-
     def _agree(self, trainer: Trainer, module: Any) -> tuple[float, float, int]:
         """The progress and the time by the first rank's clock, and any rank's signal."""
         values = [module.progress, self.clock.time_elapsed()] if trainer.is_global_zero else [0, 0]
-        values.append(self.signal)
+        values.append(self.listener.number)
         if trainer.world_size > 1:
             shared = torch.tensor(values, dtype=torch.float64, device=module.device)
             values = trainer.strategy.reduce(shared, reduce_op="max").tolist()
@@ -155,6 +140,6 @@ class Snapshots(Callback):
 def _calibrate(average: ImageModel, state: checkpoint.Checkpoint, data: ImageDataModule) -> None:
     """Fit the temperature of the model that a run leaves behind. Training never reads it."""
     model = copy.deepcopy(average)
-    model.load_state_dict(weights := checkpoint.chosen_weights(state))
+    model.load_state_dict(weights := chosen_weights(state))
     fitted = model.calibrated(few_of(data.images.train, 2)).ladder.temperature
     weights["ladder.temperature"].copy_(fitted)  # in the state, and in `average` if that is chosen

@@ -17,10 +17,10 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from revgen.core.devices import choose_device, has_fast_bfloat16
 from revgen.errors import RevgenError, check_integer, check_keys, check_number
 from revgen.training import ranks
-from revgen.training.callbacks import Best, Clock, Progress
+from revgen.training.best import Best
+from revgen.training.callbacks import Clock, Progress, Throughput
 from revgen.training.folder import Run
 from revgen.training.module import check_precision
-from revgen.training.monitor import Throughput
 from revgen.training.settings import group, limits, names_code
 from revgen.training.snapshots import Snapshots
 

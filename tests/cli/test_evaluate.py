@@ -56,7 +56,7 @@ def scores_of(model, held_out, train=None, n=200):
 
 def rows(images):
     found = sources.read(images)
-    return type(found.val)(found.val.pixels, np.arange(len(images)), 1)
+    return found.rows
 
 
 def test_a_run_is_scored_on_its_own_held_out_images(trained_run, trained, pixel_features, capsys):

@@ -26,7 +26,7 @@ FORMS = {
 def everything(images):
     """The images and their class names, in the source's order."""
     order = np.argsort([*images.train.indices, *images.val.indices])
-    labels = np.concatenate([images.train_labels, images.val_labels])[order]
+    labels = np.concatenate([images.train.labels, images.val.labels])[order]
     names = [images.classes[label] if label >= 0 else None for label in labels]
     return np.concatenate([images.train, images.val])[order], names
 

@@ -49,8 +49,8 @@ def test_images_stay_with_their_files_and_labels():
     save("a/30.jpg", b"")
     found, images = read_images("pics"), read("pics")
     assert [names[i] for i in found.images[:, 2, 0, 0]] == found.files == sorted(names)
-    assert np.array_equal(images.train[:][:, 2, 0, 0] % 2, images.train_labels)
-    assert np.array_equal(images.val[:][:, 2, 0, 0] % 2, images.val_labels)
+    assert np.array_equal(images.train[:][:, 2, 0, 0] % 2, images.train.labels)
+    assert np.array_equal(images.val[:][:, 2, 0, 0] % 2, images.val.labels)
     assert np.array_equal(images.val, found.images[np.array(found.splits) == "val"])
 
 

@@ -53,9 +53,9 @@ def test_the_demo_is_small_labelled_credited_and_split():
     assert (images.train.shape, images.val.shape) == ((6000, 1, 28, 28), (500, 1, 28, 28))
     assert not {x.tobytes() for x in images.train[:]} & {x.tobytes() for x in images.val[:]}
     saved = np.load(folder / "images.npz")
-    names = np.array(images.classes)[images.train_labels]
+    names = np.array(images.classes)[images.train.labels]
     assert np.array_equal(names, saved["classes"][saved["train_labels"]])
-    assert np.bincount(images.train_labels).tolist() == [600] * 10
+    assert np.bincount(images.train.labels).tolist() == [600] * 10
     assert len((folder / "images.npz").read_bytes()) < 3_000_000
     assert "Zalando" in (folder / "LICENSE").read_text()
 
@@ -67,7 +67,7 @@ def test_a_copy_on_disk_is_read_and_left_alone(inner, suffix):
     images = read("fashion_mnist", root=Path("copy"))
     assert np.array_equal(images.train, TRAIN)
     assert np.array_equal(images.val, TEST)
-    assert [images.classes[label] for label in images.val_labels] == datasets.FashionMNIST.classes
+    assert [images.classes[label] for label in images.val.labels] == datasets.FashionMNIST.classes
     assert sorted(Path("copy").rglob("*")) == before
 
 
@@ -111,4 +111,4 @@ def test_cifar_comes_through_torchvision(root, monkeypatch):
     monkeypatch.setattr(datasets.CIFAR10, "meta", meta)
     found = read("cifar10", root=Path(root))
     assert np.array_equal(np.concatenate([found.train, found.val]), images)
-    assert [found.classes[label] for label in found.val_labels] == ["airplane", "automobile"]
+    assert [found.classes[label] for label in found.val.labels] == ["airplane", "automobile"]

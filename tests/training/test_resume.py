@@ -108,6 +108,13 @@ def test_a_moved_run_resumes_with_its_weights_and_dashboards(options):
         assert [event.step for event in events] == list(column("whole", name))
 
 
+@pytest.mark.parametrize("change", [{"seed": 0}, {"flip": False}, {"components": 2}], ids=str)
+def test_an_argument_is_heard_on_resuming_even_if_it_is_the_default(change):
+    stopped_run(1, max_steps=2, seed=1, flip=True, components=1)
+    with pytest.raises(RevgenError, match="which resume cannot change"):
+        revgen.train(IMAGES, resume="run", **change)
+
+
 def test_a_learned_reversal_resumes_and_notices_other_systems():
     options = {"max_steps": 6, "batch_size": 16, "previews": 0}
     revgen.learn_reversal(*EXAMPLES["moons"](), out="whole", **options)

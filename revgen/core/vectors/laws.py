@@ -5,8 +5,7 @@ import math
 from typing import Any, cast
 
 import torch
-from torch import Tensor
-from torch import distributions as D
+from torch import Tensor, distributions as D
 
 from revgen.core import normal
 from revgen.core.vectors.rows import as_floats
