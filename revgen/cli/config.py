@@ -1,5 +1,6 @@
 """Hydra, set up so that paths stay as typed and mistakes get short messages."""
 
+import gc
 import logging
 import os
 import re
@@ -18,6 +19,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
+from revgen.data.named import NAMES
 from revgen.errors import RevgenError, check_keys
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -32,42 +34,22 @@ TEXT_KEYS = {
 
 def launch(name: str, run: Callable[[dict[str, Any]], Any], arguments: list[str]) -> None:
     """Call `run` on the config `name` with the command line's overrides, once for each job."""
-
-    mistakes: list[Exception] = []
+    jobs: list[Exception | None] = []  # each one's mistake
 
     def job(config: DictConfig) -> Any:
-        try:
-            return checked(config)
-        except (RevgenError, OSError) as error:
-            if HydraConfig.get().mode == RunMode.MULTIRUN:
-                raise
-            mistakes.append(error)  # Hydra would print a line of its own above it.
-
-    def checked(config: DictConfig) -> Any:
-        plain = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
-        known = _known_keys(name)
-        check_keys(plain, known)
-        if "experiment" in plain:  # Hydra has put the file's keys where nothing reads them.
-            raise RevgenError(
-                "An experiment's file must begin with the line `# @package _global_`, before any "
-                "other comment or `---`. Save it as UTF-8 without a byte order mark."
-            )
-        for group in {key.partition(".")[0] for key in known if "." in key} - {"trainer"}:
-            if not isinstance(plain[group], dict):
-                raise RevgenError(
-                    f"{group} is a group of keys. Set one of them, as {group}.KEY=VALUE."
-                )
-            check_keys([f"{group}.{key}" for key in plain[group]], known)
-        data = plain.get("data", {})
-        if data.get("path") and data["name"] == "demo" and "data=demo" not in arguments:
-            data["name"] = None  # A path replaces the default set.
-        state = HydraConfig.get()
-        if state.mode == RunMode.MULTIRUN and plain["out"] is not None:
-            plain["out"] = str(Path(plain["out"], str(state.job.num)))
+        jobs.append(None)
         logging.root.setLevel(logging.WARNING)  # Under Hydra, other libraries narrate every step.
         for handler in logging.root.handlers:
             handler.setFormatter(None)  # Hydra would sign revgen's warnings with its own name.
-        return run(plain)
+        if (state := HydraConfig.get()).mode == RunMode.MULTIRUN:
+            gc.collect()  # The last job's models.
+            plain = _checked(config, name)
+            out = plain["out"] and str(Path(plain["out"], str(state.job.num)))
+            return run(plain | {"out": out})
+        try:
+            return run(_checked(config, name))
+        except (RevgenError, OSError) as error:
+            jobs[-1] = error  # Hydra would print a line of its own above it.
 
     argv = [f"revgen {name}", *(_override(argument, name) for argument in arguments)]
     try:
@@ -76,10 +58,41 @@ def launch(name: str, run: Callable[[dict[str, Any]], Any], arguments: list[str]
             mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
         ):
             hydra.main(str(CONFIGS), name, version_base="1.3")(job)()
-    except (HydraException, OmegaConfBaseException, YAMLError) as error:
+    except (HydraException, OmegaConfBaseException, YAMLError, ValueError) as error:
+        if jobs and not isinstance(error, HydraException | OmegaConfBaseException):
+            raise
         raise RevgenError(_explain(error, name)) from error
-    if mistakes:
-        raise mistakes[0]
+    if jobs and jobs[0]:
+        raise jobs[0]
+
+
+def typed_keys() -> set[str]:
+    """The keys and groups on this job's command line. `data=` chooses only `data.name`."""
+    keys = (override.partition("=")[0].lstrip("+") for override in HydraConfig.get().overrides.task)
+    return {"data.name" if key == "data" else key for key in keys}
+
+
+def _checked(config: DictConfig, name: str) -> dict[str, Any]:
+    """The config as plain values, if the command has all its keys."""
+    plain = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
+    check_keys(plain, known := _known_keys(name))
+    if "experiment" in plain:  # Hydra has put the file's keys where nothing reads them.
+        raise RevgenError(
+            "An experiment's file must begin with the line `# @package _global_`, before any "
+            "other comment or `---`. Save it as UTF-8 without a byte order mark."
+        )
+    for group in {key.partition(".")[0] for key in known if "." in key}:
+        if not isinstance(plain[group], dict):
+            raise RevgenError(f"{group} is a group of keys. Set one of them, as {group}.KEY=VALUE.")
+        if group != "trainer":
+            check_keys([f"{group}.{key}" for key in plain[group]], known)
+    for key in TEXT_KEYS:
+        if not isinstance(value := OmegaConf.select(config, key), str | None):
+            raise RevgenError(f"{key} was read as {value!r}, and not as text. Put it in quotes.")
+    data = plain.get("data", {})
+    if data.get("path") and data["name"] in NAMES and "data.name" not in typed_keys():
+        data["name"] = None  # A path replaces the default set, or a preset's.
+    return plain
 
 
 def _override(argument: str, command: str) -> str:
@@ -123,6 +136,8 @@ def _known_keys(name: str) -> list[str]:
 
 def _explain(error: Exception, name: str) -> str:
     message, folder_cure = str(error).strip(), " For a folder of images, use data.path=."
+    if isinstance(error, UnicodeDecodeError):
+        return "A config file is in another encoding than UTF-8. Save it as UTF-8."
     if isinstance(error, MissingConfigException) and error.options:
         group, _, option = str(error.missing_cfg_file).partition("/")
         cure = folder_cure if group == "data" else ""

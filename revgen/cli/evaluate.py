@@ -46,9 +46,7 @@ def run(config: dict[str, Any]) -> None:
     scoring = report.Scoring(**{key: config[key] for key in keys})
     model, source = shared.image_model(config), config["model"]["path"]
     place_of(scoring.label, model.classes)
-    data = origin.read(
-        files.find(source), model.shape, config["data"], config["split"], scoring.label
-    )
+    data = origin.read(model, files.find(source), config["data"], config["split"], scoring.label)
     measured, pairs = report.evaluate(model, data, scoring)
     scores = {
         "revgen": revgen.__version__,

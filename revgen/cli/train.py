@@ -83,12 +83,12 @@ def run(config: dict[str, Any]) -> float:
 def _given(settings: Settings) -> Settings:
     """The settings that were typed, or that a preset or a file moved from their defaults."""
     import hydra
-    from hydra.core.hydra_config import HydraConfig
     from omegaconf import OmegaConf
 
+    from revgen.cli.config import typed_keys
+
     defaults = flatten(cast(dict[str, Any], OmegaConf.to_container(hydra.compose("train"))))
-    keys = (override.partition("=")[0].lstrip("+") for override in HydraConfig.get().overrides.task)
-    typed = {"data.name" if key == "data" else key for key in keys}
+    typed = typed_keys()
 
     def is_given(key: str, value: Any) -> bool:
         if value is None:  # A typed null takes a saved trainer key back.

@@ -18,7 +18,7 @@ from tqdm import tqdm
 
 from revgen.data import files
 from revgen.data.arrangement import Collection
-from revgen.data.cache import Entry, cached, check_room
+from revgen.data.cache import Entry, cache_folder, cached, check_room
 from revgen.data.files import Decoded
 from revgen.data.images import Size, choose_size
 from revgen.data.listing import Listing, complaint, list_files, splits_and_classes
@@ -33,13 +33,16 @@ LOWER_WHITES = (2**8 - 1, 2**10 - 1, 2**12 - 1)
 
 
 def read_folder(folder: Path, size: Size, cache: PathLike | None, white: int = 0) -> Collection:
-    """A folder's images, in the order of their paths. `white` is as `least` in `choose_white`."""
+    """A folder's images, in the order of their paths. `white` is as in `read_images`."""
     listing = list_files(folder)
-    version = digest(listing.stamps.tobytes() + repr((files.formats(), white)).encode())
-    build = functools.partial(_build, folder, listing, size, white)
+    version = digest(listing.stamps.tobytes() + repr(files.formats()).encode())
+    build = functools.partial(_build, folder, listing, size)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"PIL\.")  # These name no file. `skipped` does.
-        entry = cached(folder, size, version, build, cache)
+        entry = cached(folder, size, version, functools.partial(build, 0), cache)
+        if white and entry.facts["white"] not in (0, white):
+            apart = cache_folder(cache) / f"white-{white}"
+            entry = cached(folder, size, version, functools.partial(build, white), apart)
     names = [listing.names[place] for place in entry.facts["places"]]
     held_out, classes = splits_and_classes(names)
     return Collection(
@@ -58,7 +61,7 @@ def _build(
     folder: Path,
     listing: Listing,
     size: Size,
-    least_white: int,
+    white: int,
     file: BinaryIO,
     earlier: Entry | None,
 ) -> dict[str, ArrayLike]:
@@ -73,13 +76,15 @@ def _build(
             return Decoded(with_channels(earlier.pixels.array[row], 3), -1)
         return files.decode(folder / names[place], target, white)
 
-    places, peaks, skipped = _write(file, names, functools.partial(fetch, WHITE_16))
+    places, peaks, skipped = _write(file, names, functools.partial(fetch, white or WHITE_16))
     if len(places) == 0:
         raise _no_images(folder, names, listing.skipped + skipped)
-    white, notes = choose_white(peaks, least_white)
-    if white in LOWER_WHITES:
-        file.truncate(file.seek(0))
-        places, peaks, skipped = _write(file, names, functools.partial(fetch, white))
+    notes: list[str] = []
+    if not white:
+        white, notes = choose_white(peaks)
+        if white in LOWER_WHITES:
+            file.truncate(file.seek(0))
+            places, peaks, skipped = _write(file, names, functools.partial(fetch, white))
     some = [names[place] for place in places[evenly(len(places), 8)]]
     notes += pixel_art_notes(_pictures(folder, some), target)
     return {
@@ -130,15 +135,10 @@ def _in_parallel(fetch: Callable[[int], Decoded | str], count: int) -> Iterator[
         yield from (future.result() for future in pending)
 
 
-def choose_white(peaks: np.ndarray, least: int = 0) -> tuple[int, list[str]]:
-    """The value of white in 16-bit files, which sensors often fill with fewer bits, or 0 for none.
-
-    It is never below `least`, so that a few dark files are read as a model's training set was.
-    """
+def choose_white(peaks: np.ndarray) -> tuple[int, list[str]]:
+    """The value of white in 16-bit files, which sensors often fill with fewer bits, or 0."""
     if (peak := int(peaks.max())) <= 0:
         return 0, []
-    if peak <= least:
-        return least, []
     if peak <= LOWER_WHITES[-1]:
         white = next(white for white in LOWER_WHITES if peak <= white)
         return white, [

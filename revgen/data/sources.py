@@ -59,6 +59,7 @@ def read_images(
         channels: 1 or 3. By default 3 if any image has colour.
         cache: Where the prepared images are kept. By default ~/.cache/revgen.
         white: A model's `white`, to scale 16-bit files as those that it was trained on.
+            By default they are scaled by their own range.
     """
     check(folder, size=size, channels=channels, cache=cache)
     check_choice("white", white, (0, *LOWER_WHITES, WHITE_16))
@@ -80,9 +81,9 @@ def read_images(
 
 def read_file(path: Path, size: tuple[int, int], channels: int, white: int) -> np.ndarray:
     """One image (C, H, W), as `read_images` would give it."""
-    found = files.decode(path, size, WHITE_16)
-    if isinstance(found, files.Decoded):
-        white, notes = choose_white(np.array([found.peak]), white)
+    found = files.decode(path, size, white or WHITE_16)
+    if isinstance(found, files.Decoded) and not white:
+        white, notes = choose_white(np.array([found.peak]))
         for note in notes:
             log.warning("%s: %s", path, note)
         if white in LOWER_WHITES:
@@ -131,6 +132,8 @@ def read(
     size: Size = None,
     channels: int | None = None,
     cache: PathLike | None = None,
+    white: int = 0,
+    to_train: bool = True,
 ) -> ImageSet:
     """The images to train on, and those held out. Remarks on them are logged as warnings.
 
@@ -138,7 +141,8 @@ def read(
         data: One of NAMES; any other string or a Path, as a folder or a .npy file; or an array, a
             list or a torch Dataset of images or of (image, label).
         root: A copy on disk of a named set, to use in place of a download.
-        size, channels, cache: As in `read_images`.
+        size, channels, cache, white: As in `read_images`.
+        to_train: Whether to refuse a set of which all is held out.
     """
     check(data, root=root, size=size, channels=channels, cache=cache)
     if isinstance(data, str) and data in NAMES:
@@ -146,11 +150,11 @@ def read(
     elif not isinstance(data, str | os.PathLike):
         found = read_arrays(data, size)
     elif (path := _existing(data)).is_dir():
-        found = read_folder(path, size, cache)
+        found = read_folder(path, size, cache, white)
     else:
         found = read_npy(path, size, cache)
     images = arrange(found, channels, by_content=bool(found.files))
-    if images.held_out.all():
+    if to_train and images.held_out.all():
         raise RevgenError(
             f"There are no images to train on in {data}: all are in folders called val, valid, "
             "validation or test, or are copies of those. Add others, or give that folder itself."

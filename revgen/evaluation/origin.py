@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from revgen.data import seen, sources
 from revgen.data.images import Rows, asked_size, check_format
 from revgen.errors import RevgenError, check_choice, place_of
+from revgen.learned.model import ImageModel
 from revgen.runs import read_config, read_record, run_of
 
 SPLITS = ("held_out", "all")
@@ -30,24 +31,32 @@ class Evidence(NamedTuple):
 
 
 def read(
-    model: Path, shape: tuple[int, ...], keys: dict[str, Any], split: str, label: str | None = None
+    model: ImageModel, folder: Path, keys: dict[str, Any], split: str, label: str | None = None
 ) -> Evidence:
-    """The data that the `data` keys name, or else those of the run that holds the model folder.
+    """The data that the `data` keys name, or else those of the run that holds the model's folder.
 
     With a label, only the images of that class.
     """
     check_choice("split", split, SPLITS)
-    _check_shape(shape, keys.get("size"), keys.get("channels"))
+    _check_shape(model.shape, keys.get("size"), keys.get("channels"))
     given = {key: keys[key] for key in SOURCE if keys.get(key) is not None}
-    config, record = read_config(run := run_of(model)), read_record(run)
+    config, record = read_config(run := run_of(folder)), read_record(run)
     saved, fingerprint = (config["data"], record.data) if config and record else ({}, None)
     by_default = not given.keys() & {"name", "path"}
     name, path, root, cache = map((saved | given if by_default else given).get, SOURCE)
     if name is None and path is None:
         cause = "was trained on data from Python" if fingerprint else "is not in a run's folder"
-        raise RevgenError(f"Which images? The model at {model} {cause}. {ASK}")
-    source, size = sources.from_keys(name, path, of_run=by_default), (shape[1], shape[2])
-    images = sources.read(source, root=root, cache=cache, size=size, channels=shape[0])
+        raise RevgenError(f"Which images? The model at {folder} {cause}. {ASK}")
+    source, (channels, *size) = sources.from_keys(name, path, of_run=by_default), model.shape
+    images = sources.read(
+        source,
+        root=root,
+        cache=cache,
+        size=size,
+        channels=channels,
+        white=model.white,
+        to_train=False,
+    )
     own = images.fingerprint == fingerprint
     if by_default and not own:
         raise RevgenError(
@@ -59,7 +68,7 @@ def read(
     rows, held_out = images.rows, images.held_out | (split == "all")
     wanted = (rows.labels == place_of(label, images.classes, source)) | (label is None)
     train, fresh = rows.where(wanted & ~held_out), rows.where(wanted & held_out)
-    fresh = fresh.where(seen.unseen(fresh, seen.read(model)))
+    fresh = fresh.where(seen.unseen(fresh, seen.read(folder)))
     if len(fresh) == 0:
         raise RevgenError(
             f"{source} is too small to have held-out images, or they were all trained on. Give "

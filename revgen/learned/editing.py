@@ -12,7 +12,7 @@ from revgen.core.diffusion import DEFAULT_STEPS
 from revgen.errors import RevgenError, check_integer, check_number
 from revgen.learned import codes
 from revgen.learned.model import ImageModel
-from revgen.learned.pixels import as_bytes, as_images, gather
+from revgen.learned.pixels import as_bytes, as_images, count_of, gather
 from revgen.learned.sampling import Sampling
 
 MAX_FRAMES = 1024
@@ -63,7 +63,7 @@ def vary(
         return as_bytes(x)
 
     with arithmetic(model.device, "float32"):
-        return gather(len(images), map(redraw, model.parts(len(images))))
+        return gather(count_of(images), map(redraw, model.parts(len(images))))
 
 
 @torch.no_grad()
@@ -78,7 +78,7 @@ def interpolate(
 ) -> Tensor:
     """n frames from each uint8 image to the next, the images themselves included."""
     check_integer("n", n, 2, MAX_FRAMES)
-    if not 2 <= len(images) <= 1 + (MAX_FRAMES - 1) // (n - 1):
+    if not 2 <= count_of(images) <= 1 + (MAX_FRAMES - 1) // (n - 1):
         raise RevgenError(
             f"A strip needs two images or more, and has at most {MAX_FRAMES} frames. "
             f"There are {len(images)} images, with n={n}."

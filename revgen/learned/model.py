@@ -21,7 +21,7 @@ from revgen.learned.architecture import COMPONENTS, WIDTHS, check_architecture
 from revgen.learned.conditioner import LadderConditioner
 from revgen.learned.ladder import Ladder
 from revgen.learned.loss import OBJECTIVES, ladder_loss
-from revgen.learned.pixels import as_bytes, as_images, as_states, gather
+from revgen.learned.pixels import as_bytes, as_images, as_states, count_of, gather
 from revgen.learned.sampling import Sampling
 from revgen.output import PathLike, unused_folder
 
@@ -54,11 +54,18 @@ class ImageModel(nn.Module):
         super().__init__()
         check_architecture(widths, components, autoregressive, objective)
         check_choice("channels", shape[0], (1, 3))
+        check_integer("white", white, 0, 2**16 - 1)
         for side in shape[1:]:
             check_integer("size", side, 1, MAX_SIDE)
-        self.shape, self.widths, self.schedule = tuple(shape), tuple(widths), schedule
+        self.shape, self.widths, self.schedule = (
+            tuple(map(int, shape)),
+            tuple(map(int, widths)),
+            schedule,
+        )
         self.classes, self.objective, self.white = tuple(classes), objective, white
-        self.ladder = Ladder(shape, widths, components, len(classes), autoregressive)
+        self.ladder = Ladder(
+            self.shape, self.widths, int(components), len(classes), bool(autoregressive)
+        )
 
     @classmethod
     def for_images(
@@ -255,7 +262,7 @@ class ImageModel(nn.Module):
     ) -> Tensor:
         """An estimate for each uint8 image, whose expectation bounds -log2 P(image) / (C H W)."""
         traces = self._traces(images, first, batch_size, steps=steps, seed=seed, label=label)
-        return gather(len(images), (trace.bits.sum(1) for trace in traces))
+        return gather(count_of(images), (trace.bits.sum(1) for trace in traces))
 
     def encode(
         self,
@@ -276,7 +283,7 @@ class ImageModel(nn.Module):
         traces = precise._traces(
             images, first, batch_size, steps=steps, seed=seed, label=label, dequantise=False
         )
-        return gather(len(images), (trace.z for trace in traces))
+        return gather(count_of(images), (trace.z for trace in traces))
 
     @torch.no_grad()
     def decode(self, z: Any, *, label: str | None = None, batch_size: int | None = None) -> Tensor:

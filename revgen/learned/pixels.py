@@ -1,6 +1,6 @@
 """8-bit images, on their way into the model and out of it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 from typing import Any
 
 import numpy as np
@@ -24,14 +24,24 @@ def as_bytes(x: Tensor) -> Tensor:
 
 def as_images(images: Any, shape: tuple[int, ...] | None = None) -> Tensor:
     """A user's images as a uint8 tensor (N, C, H, W), of this shape if one is given."""
-    images = images if isinstance(images, Tensor) else torch.from_numpy(np.array(images))
+    images = images if isinstance(images, Tensor) else np.array(images)
     fits = images.shape[1:] == shape if shape else images.ndim == 4 and images.shape[1] in (1, 3)
-    if images.dtype != torch.uint8 or not fits:
+    if images.dtype not in (torch.uint8, np.uint8) or not fits:
         raise RevgenError(
             f"Images must be uint8 with the shape {shape or '(1 or 3, H, W)'}, but these are "
             f"{images.dtype} with the shape {tuple(images.shape[1:])}. Use revgen.read_images."
         )
-    return images
+    return torch.as_tensor(images)
+
+
+def count_of(images: Any) -> int:
+    """How many images a user gave, without reading them."""
+    if isinstance(images, str) or not isinstance(images, Sized):
+        raise RevgenError(
+            f"Images must be an array (N, C, H, W), not a {type(images).__name__}. For files, use "
+            "revgen.read_images."
+        )
+    return len(images)
 
 
 def gather(n: int, batches: Iterable[Tensor]) -> Tensor:

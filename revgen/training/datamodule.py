@@ -69,12 +69,12 @@ class ImageDataModule(LightningDataModule):
         if batch_size is not None:
             check_integer("data.batch_size", batch_size, 1)
         self.data, self.labels, self.flip = data, labels, flip
-        self.batch_size, self.seed = batch_size, seed
+        self.batch_size, self.seed, self.white = batch_size, seed, 0
 
     @functools.cached_property
     def images(self) -> ImageSet:
         """The training and the held-out images, read on first use."""
-        return sources.read(self.data, **self.source)
+        return sources.read(self.data, **self.source, white=self.white)
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -99,9 +99,10 @@ class ImageDataModule(LightningDataModule):
             if self.source[key] not in (None, own, list(model.shape[1:]), model.shape[1:]):
                 raise RevgenError(f"The model of init has data.{key}={own}. Leave that key out.")
             self.source[key] = own
+        self.white = model.white
         vars(self).pop("images", None)
         model = model.with_classes(self.classes)
-        model.white = self.images.white
+        model.white = model.white or self.images.white
         return model
 
     def after(self, earlier: np.ndarray) -> np.ndarray:

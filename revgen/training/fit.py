@@ -11,6 +11,7 @@ from revgen.data import seen
 from revgen.errors import RevgenError, check_integer, check_number
 from revgen.learned.architecture import check_architecture, widths_for
 from revgen.learned.loading import build, load
+from revgen.learned.model import ImageModel
 from revgen.training import checkpoint, messages, ranks
 from revgen.training.batches import own_rows
 from revgen.training.best import chosen_weights, has_worsened
@@ -43,7 +44,12 @@ def fit(run: Run, data: DataModule, objects: dict[str, Any]) -> Result:
     check_learning_rate(settings["optimizer.lr"])
     check_logger(group(settings, "logger"))
 
-    with messages.quiet(), messages.explained(run), contextlib.ExitStack() as stack:
+    with (
+        torch.inference_mode(False),
+        messages.quiet(),
+        messages.explained(run),
+        contextlib.ExitStack() as stack,
+    ):
         trainer, snapshots = make_trainer(run, objects, small=isinstance(data, PathDataModule))
         if settings["model.widths"] is None:
             seconds, device = snapshots.clock.time_remaining(), trainer.strategy.root_device
@@ -59,6 +65,8 @@ def fit(run: Run, data: DataModule, objects: dict[str, Any]) -> Result:
         else:
             data.trainer = trainer
             model = build(**state["model"]) if state else _first_model(run, data)
+            if isinstance(data, ImageDataModule) and isinstance(model, ImageModel):
+                data.white = model.white
             _check_continues(run, data, state, trainer, snapshots)
             _begin(run, data, state, trainer, stack)
             state = _train(run, data, model, state is not None, trainer, snapshots)
@@ -83,7 +91,7 @@ def _first_model(run: Run, data: DataModule) -> Any:
     if run.settings["init"] is None:
         return data.new_model(**group(run.settings, "model"))
     model = load(run.settings["init"], "cpu")
-    if not isinstance(data, ImageDataModule) or model.describe()["kind"] != "images":
+    if not isinstance(data, ImageDataModule) or not isinstance(model, ImageModel):
         raise RevgenError("init fine-tunes an image model on images. Leave it out for a system.")
     for name in group(run.settings, "model"):
         key, own = f"model.{name}", model.describe()[name]

@@ -24,8 +24,10 @@ def flatten(config: Mapping[str, Any]) -> Settings:
         inner = {f"{key}.{k}": v for k, v in value.items()} if key in GROUPS else {key: value}
         settings |= _plain(inner)
     for key in PATHS:
-        if settings.get(key) is not None:
-            settings[key] = str(as_path(str(settings[key])).absolute())
+        if isinstance(path := settings.get(key), str):
+            settings[key] = str(as_path(path).absolute())
+        elif path is not None:
+            raise RevgenError(f"{key} must be the path of a folder.")
     return settings
 
 

@@ -42,7 +42,7 @@ def make_trainer(run: Run, objects: dict[str, Any], small: bool) -> tuple[Traine
         {"auto": "cpu" if small else None, "gpu": "cuda"}.get(str(accelerator), accelerator)
     )
     asked = (run.record.command | run.given).get("trainer.precision")
-    if given.get("precision") == "bf16-mixed" != asked and not has_fast_bfloat16(device):
+    if given.get("precision") == "bf16-mixed" and not asked and not has_fast_bfloat16(device):
         del given["precision"]  # It was chosen for another machine, and this one would crawl.
     extra = given.pop("callbacks", [])
     extra = list(extra) if isinstance(extra, list | tuple) else [extra]

@@ -267,3 +267,28 @@ def test_an_experiment_whose_keys_would_be_ignored_is_refused(header):
     Path("mine/experiment/short.yaml").write_text(f"{header}minutes: 0.01\n")
     with pytest.raises(SystemExit, match="must begin with"):
         main(["train", "--config-dir", "mine", "experiment=short"])
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding", "message"),
+    [
+        ("seed: 1", "utf-16", "Save it as UTF-8"),
+        ("seed: 1 # données", "cp1252", "Save it as UTF-8"),
+        ("trainer:\n  # max_steps: 1", "utf-8", "trainer is a group"),
+        ("data:\n  path: 007", "utf-8", "Put it in quotes"),
+    ],
+)
+def test_an_experiment_that_cannot_be_read_as_meant_names_the_cause(text, encoding, message):
+    Path("own/experiment").mkdir(parents=True)
+    Path("own/experiment/mine.yaml").write_text(f"# @package _global_\n{text}\n", encoding)
+    with pytest.raises(SystemExit, match=message):
+        main(["train", "--config-dir", "own", "experiment=mine"])
+
+
+def test_a_path_replaces_the_set_of_a_preset_but_not_a_typed_one():
+    np.save("own.npy", random_images(4, (1, 2, 2)))
+    arguments = ["train", "experiment=likelihood", "data.path=own.npy", "trainer.max_steps=1"]
+    with pytest.raises(SystemExit, match="two sets"):
+        main([*arguments, "data=demo"])
+    main([*arguments, "model.widths=[4]", "previews=0", "out=run"])
+    assert revgen.load("run").shape == (1, 2, 2)

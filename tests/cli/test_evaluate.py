@@ -13,7 +13,7 @@ from PIL import Image, ImageDraw
 import revgen
 from revgen.cli import main
 from revgen.data import sources
-from revgen.evaluation import features, origin, report, streams
+from revgen.evaluation import batches, features, origin, report
 from tests.models import random_images, random_model
 
 NAME = "$\\x$ ${oc.env:HOME} été, [1].npy"
@@ -142,7 +142,7 @@ def test_other_images_are_prepared_for_the_model_and_vouched_for_by_its_run(
 
 def test_no_batch_is_kept_and_progress_is_shown(monkeypatch, capsys):
     model, alive, counts = random_model(SHAPE), weakref.WeakValueDictionary(), []
-    trace, tqdm = model.trace, streams.tqdm
+    trace, tqdm = model.trace, batches.tqdm
 
     def watched(images, **options):
         found = trace(images, **options)
@@ -151,7 +151,7 @@ def test_no_batch_is_kept_and_progress_is_shown(monkeypatch, capsys):
         return found
 
     monkeypatch.setattr(model, "trace", watched)
-    monkeypatch.setattr(streams, "tqdm", lambda **options: tqdm(**options | {"delay": 0}))
+    monkeypatch.setattr(batches, "tqdm", lambda **options: tqdm(**options | {"delay": 0}))
     scores_of(model, rows(random_images(300, SHAPE)), n=300)
     assert len(counts) == 6
     assert max(counts) == counts[1]
@@ -206,3 +206,20 @@ def test_a_label_scores_that_class_on_its_own_images():
     assert scores["memorisation"]["train"] == 2
     with pytest.raises(SystemExit, match="'z' is not one of the 2 classes of photos"):
         main(["evaluate", "model=model", "data.path=photos", "label=z"])
+
+
+def test_16_bit_files_keep_the_scale_of_training_so_that_seen_ones_are_known():
+    for i, pixels in enumerate(np.random.default_rng(0).integers(1000, size=(24, 4, 4))):
+        (folder := Path("all", "bright" if i % 2 else "dark")).mkdir(parents=True, exist_ok=True)
+        Image.fromarray((pixels * (1 + 3 * (i % 2))).astype(np.uint16)).save(folder / f"{i}.png")
+    found = revgen.read_images("all")
+    unseen = list(zip(found.labels, found.splits, strict=True)).count(("dark", "val"))
+    Path("new/test").mkdir(parents=True)
+    shutil.copytree("all/dark", "new/test/dark")
+    Image.fromarray(np.full((4, 4), 7, np.uint16)).save("new/test/other.png")
+    revgen.train("all", widths=[4], max_steps=1, previews=0, out="run")
+    scores = evaluate("model=run", "data.path=new", "split=all", "features=none")
+    assert scores["bits_per_dim"]["images"] == unseen + 1
+
+    revgen.train("all/dark", init="run", max_steps=1, previews=0, out="tuned")
+    assert revgen.train(resume="tuned", max_steps=2).white == 4095

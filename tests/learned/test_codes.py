@@ -1,6 +1,7 @@
 """Codes, the bound on the likelihood, and edits."""
 
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -108,6 +109,8 @@ def test_the_states_lead_from_noise_to_the_samples(trained, exact):
     [
         (lambda model: model.encode(torch.zeros(1, 1, 4, 4)), "must be uint8"),
         (lambda model: model.encode(random_images(1, (1, 5, 5))), "shape"),
+        (lambda model: model.encode(["cat.jpg"]), "read_images"),
+        (lambda model: revgen.vary(model, Path("cat.jpg")), "read_images"),
         (lambda model: model.bits_per_dim(random_images(0, (1, 4, 4))), "no images"),
         (lambda model: model.decode(torch.zeros(1, 6, 1, 5, 5)), "Codes have the shape"),
         (lambda model: revgen.vary(model, model.sample(1), 2), "strength=2"),

@@ -41,7 +41,7 @@ def wandb_records(folder):
 @pytest.mark.parametrize("artifact", [False, True])
 def test_both_dashboards_get_the_same_right_things(artifact, monkeypatch):
     pytest.importorskip("wandb")
-    monkeypatch.setattr("revgen.training.monitor.THROUGHPUT_SECONDS", 0)
+    monkeypatch.setattr("revgen.training.callbacks.THROUGHPUT_SECONDS", 0)
     logger = {"kind": "wandb"} | ({"artifact": True} if artifact else {})
     model = revgen.train(IMAGES, widths=[8], max_steps=10, previews=1, logger=logger, out="run")
     board = EventAccumulator("run/tensorboard").Reload()
