@@ -72,16 +72,18 @@ def calibration(scores: dict[str, Any]) -> Figure:
 
 def nearest(scores: dict[str, Any], pairs: Tensor) -> Figure:
     """Each of pairs (N, 2, C, H, W): a sample, and on its right the nearest training image."""
-    figure = Figure((9, 0.6 + 1.3 * (rows := math.ceil(len(pairs) / 4))), 110, layout="constrained")
-    found = scores["memorisation"]
+    found, rows = scores["memorisation"], math.ceil(len(pairs) / 4)
+    figure = Figure((9, 0.6 + 1.3 * rows), 110, layout="constrained")
+    axis, (height, width) = figure.add_subplot(), pairs.shape[-2:]
     for i, (pair, ratio) in enumerate(zip(pairs, found["shown_ratios"], strict=True)):
-        axis, width = figure.add_subplot(rows, 4, i + 1), pair.shape[-1]
-        for left, image in zip((0, 1.02 * width), pair, strict=True):
-            extent = (left, left + width, 0, pair.shape[-2])
+        x, y = 2.2 * (i % 4), -1.3 * (i // 4)
+        for left, image in zip((x, x + 1.02), pair, strict=True):
+            extent = (left, left + 1, y - 1, y)
             axis.imshow(picture(image).convert("RGB"), extent=extent, interpolation="nearest")
-        axis.set_xlim(-0.1 * width, 2.1 * width)
-        axis.set_axis_off()
-        axis.set_title(f"ratio {ratio:.2f}", size="medium", color=ALARM if ratio < COPY else "k")
+        colour = ALARM if ratio < COPY else "k"
+        axis.text(x + 1, y, f"ratio {ratio:.2f}", ha="center", va="bottom", color=colour)
+    axis.set(xlim=(-0.1, 8.7), ylim=(0.25 - 1.3 * rows, 0.25), aspect=height / width)
+    axis.set_axis_off()
     figure.suptitle(
         f"The closest of {found['samples']} samples (left), each beside its nearest training "
         f"image (right)\n{found['copies']:.1%} of samples have a ratio below {COPY}",

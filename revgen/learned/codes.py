@@ -67,8 +67,8 @@ def best_temperature(step: ReverseStep[Any], x_0: Tensor, u: Tensor) -> Tensor:
     """The factor on each group's scales that spreads v as a uniform law is spread."""
 
     def best(law: Mixture, values: Tensor) -> Tensor:
-        laws = (Mixture(law.log_weight, law.mean, factor * law.scale) for factor in TEMPERATURES)
-        spreads = [(tried.encode(values) / 2**0.5).erf().abs().mean() for tried in laws]
+        weight, e = law.log_weight.exp(), (values - law.mean) / (law.scale * 2**0.5)
+        spreads = [(weight * (e / t).erf()).sum(0).abs().mean() for t in TEMPERATURES]  # of 2v - 1
         return values.new_tensor(TEMPERATURES)[(torch.stack(spreads) - 0.5).abs().argmin()]
 
     return step.conditioner.measure(step.system(x_0, u), u, best)[0][0].clone()
