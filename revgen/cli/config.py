@@ -76,11 +76,6 @@ def _checked(config: DictConfig, name: str) -> dict[str, Any]:
     """The config as plain values, if the command has all its keys."""
     plain = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
     check_keys(plain, known := _known_keys(name))
-    if "experiment" in plain:  # Hydra has put the file's keys where nothing reads them.
-        raise RevgenError(
-            "An experiment's file must begin with the line `# @package _global_`, before any "
-            "other comment or `---`. Save it as UTF-8 without a byte order mark."
-        )
     for group in {key.partition(".")[0] for key in known if "." in key}:
         if not isinstance(plain[group], dict):
             raise RevgenError(f"{group} is a group of keys. Set one of them, as {group}.KEY=VALUE.")
@@ -100,6 +95,8 @@ def _override(argument: str, command: str) -> str:
     key, equals, value = argument.partition("=")
     if key == "model" and command != "train":
         key = "model.path"  # Hydra would take a bare `model` for the config group of that name.
+    if key.lstrip("+") == "experiment" and command == "train":
+        key = "+experiment@_global_"  # Hydra misses a file's own header after a byte order mark.
     already_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
     if equals and key.lstrip("+") in TEXT_KEYS and not already_quoted:
         if not value:

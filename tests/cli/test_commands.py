@@ -259,14 +259,14 @@ def test_wandb_without_a_key_records_offline_and_never_prompts():
     assert list(Path("run/tensorboard").glob("events.*"))
 
 
-@pytest.mark.parametrize(
-    "header", ["", "---\n# @package _global_\n", "# Mine\n# @package _global_\n"]
-)
-def test_an_experiment_whose_keys_would_be_ignored_is_refused(header):
+@pytest.mark.parametrize("header", ["", "---\n", "\ufeff# @package _global_\r\n"], ids=ascii)
+def test_an_experiment_is_read_however_it_begins(header, capsys):
     Path("mine/experiment").mkdir(parents=True)
-    Path("mine/experiment/short.yaml").write_text(f"{header}minutes: 0.01\n")
-    with pytest.raises(SystemExit, match="must begin with"):
-        main(["train", "--config-dir", "mine", "experiment=short"])
+    text = f"{header}defaults: [gpu_64, override /data: mnist]\nminutes: 7\n"
+    Path("mine/experiment/own.yaml").write_bytes(text.encode())
+    main(["train", "--config-dir", "mine", "data=cifar10", "experiment=own", "--cfg", "job"])
+    found = yaml.safe_load(capsys.readouterr().out)
+    assert (found["minutes"], found["data"]["size"], found["data"]["name"]) == (7, 64, "cifar10")
 
 
 @pytest.mark.parametrize(
