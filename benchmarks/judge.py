@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.contenders import Family
-from revgen.core.devices import choose_device
+from revgen.core.devices import choose_device, reuse_freed_memory
 from revgen.data.images import ImageSet
 from revgen.evaluation import features, memorisation, quality
 from revgen.evaluation.pictures import grid
@@ -30,6 +30,7 @@ class Judge:
     """Holds features of held-out images and of two sets of training images, kept in `folder`."""
 
     def __init__(self, images: ImageSet, samples: int, folder: Path) -> None:
+        reuse_freed_memory()  # So that every contender has it.
         self.images, self.device = images, choose_device()
         self.shape = images.train.shape[1:]
         self.batch_size = max(1, BATCH_PIXELS[self.device.type] // math.prod(self.shape[1:]))

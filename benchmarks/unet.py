@@ -19,6 +19,8 @@ from revgen.learned.pixels import as_bytes
 WIDTHS = (16, 32, 32)
 LEARNING_RATE = 4e-3
 CPU_BATCH = 16
+CPU_PIXELS = 2**16
+"""It samples fastest on a CPU in batches of this size."""
 PROCESS = {
     "beta_schedule": "squaredcos_cap_v2",
     "prediction_type": "v_prediction",
@@ -68,6 +70,10 @@ class UNet(nn.Module):
 
     @torch.inference_mode()
     def sample(self, n: int, steps: int, solver: str, top: float | str, bottom: float) -> Tensor:
+        most = max(1, CPU_PIXELS // (self.shape[1] * self.shape[2]))
+        if n > most and self.network.device.type == "cpu":
+            counts = (min(most, n - done) for done in range(0, n, most))
+            return torch.cat([self.sample(k, steps, solver, top, bottom) for k in counts])
         scheduler = SOLVERS[solver](**PROCESS)
         if "DPM" in solver and top != "trailing":
             levels = (1 / scheduler.alphas_cumprod - 1).sqrt()

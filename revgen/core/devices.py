@@ -1,6 +1,9 @@
 """The choice of device and of arithmetic."""
 
 import contextlib
+import ctypes
+import functools
+import platform
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -10,6 +13,7 @@ import torch
 from revgen.errors import RevgenError
 
 PRECISIONS = ("float32", "bfloat16")
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 def choose_device(device: str | torch.device | None = None) -> torch.device:
@@ -34,6 +38,19 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return bool(torch.cpu._is_avx512_bf16_supported()) and torch.backends.mkldnn.is_available()
+
+
+@functools.cache
+def reuse_freed_memory() -> None:
+    """Have glibc keep up to 512 MB of what is freed, for the rest of the process.
+
+    It would hand each layer's tensors back to the system, and fetching those pages again takes up
+    to a quarter of the time of sampling on a CPU.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(M_MMAP_THRESHOLD, 2**25)
+        mallopt(M_TRIM_THRESHOLD, 2**29)
 
 
 @contextlib.contextmanager

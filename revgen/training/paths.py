@@ -75,8 +75,9 @@ class PathDataModule(LightningDataModule):
 
     def summary(self) -> str:
         """What is trained on."""
-        n = self.paths.x[0].shape[1]
-        return f"Training on paths of {len(self.systems)} steps in {n} dimensions"
+        return (
+            f"Training on paths of {len(self.systems) + 1} states in R^{self.paths.x[0].shape[1]}"
+        )
 
     def preview(self, model: VectorModel) -> Image.Image:
         """v against x_next on simulated paths, which is even once the model is right."""
