@@ -51,7 +51,8 @@ def launch(name: str, run: Callable[[dict[str, Any]], Any], arguments: list[str]
         except (RevgenError, OSError) as error:
             jobs[-1] = error  # Hydra would print a line of its own above it.
 
-    argv = [f"revgen {name}", *(_override(argument, name) for argument in arguments)]
+    overrides = [_override(argument, name) for argument in arguments]
+    argv = [f"revgen {name}", *(_at_top_level(overrides) if name == "train" else overrides)]
     try:
         with (
             mock.patch.object(sys, "argv", argv),
@@ -95,8 +96,6 @@ def _override(argument: str, command: str) -> str:
     key, equals, value = argument.partition("=")
     if key == "model" and command != "train":
         key = "model.path"  # Hydra would take a bare `model` for the config group of that name.
-    if key.lstrip("+") == "experiment" and command == "train":
-        key = "+experiment@_global_"  # Hydra misses a file's own header after a byte order mark.
     already_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
     if equals and key.lstrip("+") in TEXT_KEYS and not already_quoted:
         if not value:
@@ -106,6 +105,16 @@ def _override(argument: str, command: str) -> str:
         tags = filter(None, map(str.strip, value.strip("[]").split(",")))
         value = f"[{','.join(map(_quoted, tags))}]"
     return ("++" if key.startswith("trainer.") else "") + key + equals + value
+
+
+def _at_top_level(overrides: list[str]) -> list[str]:
+    """Place the last experiment's keys. After a byte order mark, Hydra misses the file's header."""
+    presets = [x for x in overrides if x.lstrip("+").startswith("experiment=")]
+    if not presets:
+        return overrides
+    at, preset = overrides.index(presets[0]), presets[-1].partition("=")[2]
+    rest = [x for x in overrides[at:] if x not in presets]
+    return [*overrides[:at], "~experiment", f"+experiment@_global_={preset}", *rest]
 
 
 def _quoted(text: str) -> str:

@@ -49,7 +49,7 @@ class ReverseStep(Generic[C]):
 
     def back(self, x_next: Tensor, z: Tensor) -> Tensor:
         """The same x from z = Phi^-1(v), which keeps the tails."""
-        z = torch.as_tensor(z, dtype=torch.float64)  # In a long step, x_next and u nearly cancel.
+        z = torch.as_tensor(z, dtype=torch.float64)  # For vectors: x_next and u nearly cancel.
         return self.system.undo(x_next, self.decode(x_next, z))
 
 

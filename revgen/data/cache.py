@@ -2,6 +2,7 @@
 
     images-KEY/NAME.pixels   the images as bare bytes, to be memory-mapped
     images-KEY/index.npz     that file's name and shape, its version, and facts about each image
+    white-N/images-KEY/      the same, for 16-bit files read with another white than their own
 
 The index is replaced last and in one move, so a build that is cut short changes nothing.
 """

@@ -79,7 +79,7 @@ def _build(
     places, peaks, skipped = _write(file, names, functools.partial(fetch, white or WHITE_16))
     if len(places) == 0:
         raise _no_images(folder, names, listing.skipped + skipped)
-    notes: list[str] = []
+    notes = [f"16-bit files are read as the model's own were, with {white} as white."]
     if not white:
         white, notes = choose_white(peaks)
         if white in LOWER_WHITES:

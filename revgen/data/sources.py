@@ -17,7 +17,7 @@ from revgen.data.images import ImageSet, Size, check_format
 from revgen.data.named import NAMES, TORCHVISION, read_named
 from revgen.data.pictures import WHITE_16
 from revgen.data.pixels import with_channels
-from revgen.errors import RevgenError, check_choice
+from revgen.errors import RevgenError, check_choice, check_integer
 from revgen.output import PathLike, as_path
 
 log = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ def read_images(
             By default they are scaled by their own range.
     """
     check(folder, size=size, channels=channels, cache=cache)
-    check_choice("white", white, (0, *LOWER_WHITES, WHITE_16))
+    check_integer("white", white, 0, WHITE_16)
     if not (path := _existing(folder)).is_dir():
         raise RevgenError(f"{path} is not a folder. To look at an array, use numpy.load.")
     found = read_folder(path, size, cache, white)

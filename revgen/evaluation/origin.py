@@ -1,9 +1,11 @@
 """The images to evaluate on: a run's own, or others, and what is known of their being unseen."""
 
+import logging
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from revgen.data import seen, sources
+from revgen.data.folder import summarise
 from revgen.data.images import Rows, asked_size, check_format
 from revgen.errors import RevgenError, check_choice, place_of
 from revgen.learned.model import ImageModel
@@ -57,6 +59,8 @@ def read(
         white=model.white,
         to_train=False,
     )
+    if images.skipped:
+        logging.getLogger(__name__).warning(summarise(images.skipped))
     own = images.fingerprint == fingerprint
     if by_default and not own:
         raise RevgenError(

@@ -97,7 +97,7 @@ def evaluate(
         scores["memorisation"], pairs = _memorisation(samples, unseen, data.train, model.device)
         scores["memorisation"] |= _gap(model, data.train, count, scores["bits_per_dim"], scoring)
     else:
-        left_out["memorisation"] = "split=all has no training images."
+        left_out["memorisation"] = "there are no training images to compare with."
     return scores | {"left_out": left_out, "warnings": warnings(scores)}, pairs
 
 

@@ -168,7 +168,8 @@ def path_data(run: Run, systems: Sequence[VectorSystem], initial: Any) -> PathDa
 
 def _plan(defaults: Settings, arguments: dict[str, Any]) -> Run:
     """The run for arguments that are named as the settings are, without their groups."""
-    check_keys(trainer := arguments["trainer"], (*TRAINER_KEYS, *arguments))
+    names = [name for name in arguments if name not in ("name", "path", "trainer")]
+    check_keys(trainer := arguments["trainer"], (*TRAINER_KEYS, *names))
     logger = arguments["logger"]
     chosen = {key: arguments.get(key.rpartition(".")[2]) for key in defaults}
     chosen |= {

@@ -26,7 +26,7 @@ PREVIEWS = 5
 SAVE_MINUTES = 1
 LONGEST_PREVIEW_GAP_SECONDS = 600
 UPDATES_PER_VALIDATION_BATCH = 50
-"""This spacing keeps validation near 1% of a run, and makes it frequent on few images."""
+"""This spacing keeps validation near 2% of a run, and makes it frequent on few images."""
 
 
 class Snapshots(Callback):

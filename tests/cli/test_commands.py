@@ -264,9 +264,11 @@ def test_an_experiment_is_read_however_it_begins(header, capsys):
     Path("mine/experiment").mkdir(parents=True)
     text = f"{header}defaults: [gpu_64, override /data: mnist]\nminutes: 7\n"
     Path("mine/experiment/own.yaml").write_bytes(text.encode())
-    main(["train", "--config-dir", "mine", "data=cifar10", "experiment=own", "--cfg", "job"])
+    keys = "experiment=smoke", "data=cifar10", "experiment=own"
+    main(["train", "--config-dir", "mine", *keys, "--cfg", "job"])
     found = yaml.safe_load(capsys.readouterr().out)
     assert (found["minutes"], found["data"]["size"], found["data"]["name"]) == (7, 64, "cifar10")
+    assert found["trainer"]["max_steps"] is None
 
 
 @pytest.mark.parametrize(
