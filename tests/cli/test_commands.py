@@ -268,7 +268,7 @@ def test_an_experiment_is_read_however_it_begins(header, capsys):
     main(["train", "--config-dir", "mine", *keys, "--cfg", "job"])
     found = yaml.safe_load(capsys.readouterr().out)
     assert (found["minutes"], found["data"]["size"], found["data"]["name"]) == (7, 64, "cifar10")
-    assert found["trainer"]["max_steps"] is None
+    assert "max_steps" not in found["trainer"]
 
 
 @pytest.mark.parametrize(

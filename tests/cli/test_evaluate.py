@@ -208,7 +208,7 @@ def test_a_label_scores_that_class_on_its_own_images():
         main(["evaluate", "model=model", "data.path=photos", "label=z"])
 
 
-def test_16_bit_files_keep_the_scale_of_training_so_that_seen_ones_are_known(caplog):
+def test_16_bit_files_keep_the_scale_of_training_so_that_seen_ones_are_known(capsys):
     for i, pixels in enumerate(np.random.default_rng(0).integers(1000, size=(24, 4, 4))):
         (folder := Path("all", "bright" if i % 2 else "dark")).mkdir(parents=True, exist_ok=True)
         Image.fromarray((pixels * (1 + 3 * (i % 2))).astype(np.uint16)).save(folder / f"{i}.png")
@@ -221,7 +221,7 @@ def test_16_bit_files_keep_the_scale_of_training_so_that_seen_ones_are_known(cap
     revgen.train("all", widths=[4], max_steps=1, previews=0, out="run")
     scores = evaluate("model=run", "data.path=new", "split=all", "features=none")
     assert scores["bits_per_dim"]["images"] == unseen + 1
-    assert "Skipped 1 file: test/beyond.png" in caplog.text
+    assert "Skipped 1 file: test/beyond.png" in "".join(capsys.readouterr())
 
     revgen.train("all/dark", init="run", max_steps=1, previews=0, out="tuned")
     assert revgen.train(resume="tuned", max_steps=2).white == 4095
