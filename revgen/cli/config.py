@@ -1,4 +1,4 @@
-"""Hydra, set up so that paths stay as typed and mistakes get short messages."""
+"""A command's config from Hydra, with short messages for mistakes."""
 
 import gc
 import logging
@@ -12,24 +12,18 @@ from unittest import mock
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
+from revgen.cli.overrides import TEXT_KEYS, for_hydra
 from revgen.data.named import NAMES
 from revgen.errors import RevgenError, check_keys
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-TEXT_KEYS = {
-    *("out", "resume", "init", "model.path", "images", "to", "codes", "label", "shard", "features"),
-    *("data.path", "data.root", "data.cache", "trainer.default_root_dir"),
-    *("logger.project", "logger.entity", "logger.name", "logger.group"),
-}
-"""Their values are taken as typed."""
 
 
 def launch(name: str, run: Callable[[dict[str, Any]], Any], arguments: list[str]) -> None:
@@ -51,8 +45,7 @@ def launch(name: str, run: Callable[[dict[str, Any]], Any], arguments: list[str]
         except (RevgenError, OSError) as error:
             jobs[-1] = error  # Hydra would print a line of its own above it.
 
-    overrides = [_override(argument, name) for argument in arguments]
-    argv = [f"revgen {name}", *(_at_top_level(overrides) if name == "train" else overrides)]
+    argv = [f"revgen {name}", *for_hydra(arguments, name)]
     try:
         with (
             mock.patch.object(sys, "argv", argv),
@@ -89,37 +82,6 @@ def _checked(config: DictConfig, name: str) -> dict[str, Any]:
     if data.get("path") and data["name"] in NAMES and "data.name" not in typed_keys():
         data["name"] = None  # A path replaces the default set, or a preset's.
     return plain
-
-
-def _override(argument: str, command: str) -> str:
-    """Quote a path or a name against Hydra's grammar, and let any Trainer argument through."""
-    key, equals, value = argument.partition("=")
-    if key == "model" and command != "train":
-        key = "model.path"  # Hydra would take a bare `model` for the config group of that name.
-    already_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
-    if equals and key.lstrip("+") in TEXT_KEYS and not already_quoted:
-        if not value:
-            raise RevgenError(f"{argument} is empty. Give it a value, or leave it out.")
-        value = _quoted(value)
-    if key == "logger.tags" and not {"'", '"'} & set(value):  # A tag such as 1e3 stays text too.
-        tags = filter(None, map(str.strip, value.strip("[]").split(",")))
-        value = f"[{','.join(map(_quoted, tags))}]"
-    return ("++" if key.startswith("trainer.") else "") + key + equals + value
-
-
-def _at_top_level(overrides: list[str]) -> list[str]:
-    """Place the last experiment's keys. After a byte order mark, Hydra misses the file's header."""
-    presets = [x for x in overrides if x.lstrip("+").startswith("experiment=")]
-    if not presets:
-        return overrides
-    at, preset = overrides.index(presets[0]), presets[-1].partition("=")[2]
-    rest = [x for x in overrides[at:] if x not in presets]
-    return [*overrides[:at], "~experiment", f"+experiment@_global_={preset}", *rest]
-
-
-def _quoted(text: str) -> str:
-    uninterpolated = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
-    return QuotedString(uninterpolated, Quote.double).with_quotes()
 
 
 def _known_keys(name: str) -> list[str]:

@@ -53,8 +53,9 @@ def vary(
         for step, u_k in zip(redrawn, u, strict=True):
             x = step.system(x, u_k)
         streams = noise.streams("vary", first + part.start, len(x))
-        v = noise.uniform(seed, streams, (count + 1, *model.shape))
+        v = noise.uniform(seed, streams, model.noise_shape(steps, exact=True))
         start, *z = normal.quantile(v).to(x).unbind(1)
+        z = z[-count:]
         z[0] = _between(exact[count - 1].encode(x, u[-1]), z[0], share)
         if count == len(exact):  # The first state hardly shows, so it goes with the noisiest step.
             x = exact.start.decode(None, _between(exact.start.encode(None, x), start, share))

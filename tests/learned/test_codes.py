@@ -76,11 +76,11 @@ def test_variations_drift_with_their_strength(trained):
 def test_a_variation_is_the_image_of_a_code_whose_fine_blocks_are_redrawn(strength):
     model, images = random_model((3, 5, 6)), torch.tensor(random_images(3, (3, 5, 6), 1))
     z, count = model.encode(images, seed=2), math.ceil(5 * strength)
-    fresh = torch.special.ndtri(noise.uniform(2, noise.streams("vary", 0, 3), (count + 1, 3, 5, 6)))
+    fresh = torch.special.ndtri(noise.uniform(2, noise.streams("vary", 0, 3), z.shape[1:]))
     angle = (5 * strength - count + 1) * math.pi / 2
     for block in [-count] + [0] * (count == 5):
         z[:, block] = z[:, block] * math.cos(angle) + fresh[:, block] * math.sin(angle)
-    z[:, 7 - count :] = fresh[:, 2:]
+    z[:, 7 - count :] = fresh[:, 7 - count :]
     varied = revgen.vary(model, images, strength, seed=2, guidance=1)
     assert levels_apart(varied, model.decode(z)) <= 1 < levels_apart(varied, images)
 
