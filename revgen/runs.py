@@ -56,14 +56,15 @@ def read_config(run: Path | None) -> dict[str, Any] | None:
         return None
     with _reading(run / CONFIG):
         config = yaml.safe_load((run / CONFIG).read_bytes())
-        return config | {group: dict(config.get(group, {})) for group in GROUPS}
+        groups = {group: dict(config.get(group, {})) for group in GROUPS}
+        return config | groups | {"data": dict(config["data"])}  # Every run names its data.
 
 
 @contextlib.contextmanager
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except (AttributeError, TypeError, ValueError, yaml.YAMLError) as error:
+    except (AttributeError, KeyError, TypeError, ValueError, yaml.YAMLError) as error:
         raise RevgenError(
             f"{path} is damaged, or this revgen did not write it. Copy it again, or name another "
             "folder."

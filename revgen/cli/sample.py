@@ -70,8 +70,8 @@ def run(config: dict[str, Any]) -> None:
 
 def _indices(config: dict[str, Any]) -> range:
     n, first, shard = config["n"], config["first"], config["shard"]
-    check_integer("n", n, 1)
-    check_integer("first", first, 0)
+    check_integer("n", n, 1, 2**62)
+    check_integer("first", first, 0, 2**62)
     found = re.fullmatch(r"(\d+)/(\d+)", "0/1" if shard is None else str(shard))
     part, parts = map(int, found.groups()) if found else (0, 0)
     if not part < parts <= n:

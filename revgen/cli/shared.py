@@ -1,5 +1,6 @@
 """What the commands on a model's images share: reading a model and images, and writing images."""
 
+import contextlib
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -39,8 +40,10 @@ def image_model(config: dict[str, Any]) -> "ImageModel":
 
 def run_id(source: str) -> str | None:
     """The id of the run that holds this model, which outlasts its weights."""
-    record = read_record(run_of(source))
-    return record.id if record else None
+    with contextlib.suppress(RevgenError):  # A model is of use even if its run's record is damaged.
+        if record := read_record(run_of(source)):
+            return record.id
+    return None
 
 
 def read_pictures(source: str | None, model: "ImageModel") -> tuple["np.ndarray", list[str]]:

@@ -113,3 +113,11 @@ def test_dark_16_bit_files_are_scaled_as_in_training(white, given):
     revgen.train("bright", widths=[4], max_steps=1, previews=0).save("alone")
     main(["vary", "model=alone", f"images={given}", "strength=0", "n=1", "out=same"])
     assert (pixels("same") == round(255 * 1000 / white)).all()
+
+
+def test_a_damaged_record_of_the_run_does_not_stop_encoding(prepared):
+    random_model((1, 6, 6)).save("run/model")
+    Path("run/run.json").write_text("{")
+    main(["encode", "model=run", "images=mine, (1)", "out=codes"])
+    main(["decode", "codes=codes", "model=run", "out=a"])
+    assert np.array_equal(pixels("a"), prepared)

@@ -200,6 +200,7 @@ def test_a_sweep_of_runs_on_several_devices_is_refused():
         ("sample model=nowhere", "no model at nowhere"),
         ("sample model=saved step=2", "Did you mean steps?"),
         ("sample model=saved n=-3", "n=-3 is not possible"),
+        (f"sample model=saved n={2**64}", "is not possible"),
         ("sample model=saved device=tpu", "Choose cpu or cuda"),
         ("sample model=saved out=saved", "not empty"),
     ],

@@ -225,3 +225,9 @@ def test_16_bit_files_keep_the_scale_of_training_so_that_seen_ones_are_known(cap
 
     revgen.train("all/dark", init="run", max_steps=1, previews=0, out="tuned")
     assert revgen.train(resume="tuned", max_steps=2).white == 4095
+
+
+def test_a_config_without_its_data_is_damaged(run):
+    Path("run/config.yaml").write_text("seed: 0")
+    with pytest.raises(SystemExit, match=r"config\.yaml is damaged"):
+        evaluate(run)
