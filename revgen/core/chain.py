@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
-import torch
 from torch import Tensor
 
 from revgen.core.walk import Conditioner
@@ -49,8 +48,7 @@ class ReverseStep(Generic[C]):
 
     def back(self, x_next: Tensor, z: Tensor) -> Tensor:
         """The same x from z = Phi^-1(v), which keeps the tails."""
-        z = torch.as_tensor(z, dtype=torch.float64)  # For vectors: x_next and u nearly cancel.
-        return self.system.undo(x_next, self.decode(x_next, z))
+        return self.system.undo(x_next, self.decode(x_next, self.conditioner.widen(z)))
 
 
 @dataclass(frozen=True)

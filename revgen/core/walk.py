@@ -66,6 +66,11 @@ class Conditioner(ABC):
         return entries
 
     @staticmethod
+    def widen(z: Tensor) -> Tensor:
+        """z in the type that u must have for g to undo a long step, where x_next and u cancel."""
+        return z
+
+    @staticmethod
     def to_normal(v: Tensor) -> Tensor:
         """z = Phi^-1(v), for uniform noise that a user gave."""
         if not v.is_floating_point() or not ((v >= 0) & (v <= 1)).all():

@@ -45,7 +45,10 @@ def count_of(images: Any) -> int:
 
 
 def gather(n: int, batches: Iterable[Tensor]) -> Tensor:
-    """Batches of n rows in all, as one tensor on the CPU. They are never all held beside it."""
+    """Batches of n rows in all, as one tensor on the CPU.
+
+    It is one allocation: many small ones, kept between large ones, fragment the heap.
+    """
     rows, done = torch.empty(0), 0
     for batch in batches:
         rows = rows if done else torch.empty(n, *batch.shape[1:], dtype=batch.dtype, device="cpu")

@@ -58,6 +58,10 @@ class VectorConditioner(Conditioner):
     m: int
     chunk: int
 
+    @staticmethod
+    def widen(z: Tensor) -> Tensor:
+        return as_floats("z", z).double()
+
     def encode(self, x_next: Tensor | None, u: Tensor) -> Tensor:
         return self.by_rows(super().encode, x_next, u=u)
 
