@@ -14,6 +14,7 @@ from torch import Tensor, nn
 import revgen
 from revgen.core.devices import choose_device, has_fast_bfloat16
 from revgen.learned.architecture import widths_for
+from revgen.learned.model import BATCH_PIXELS
 
 
 class Family(NamedTuple):
@@ -23,12 +24,14 @@ class Family(NamedTuple):
         sample: From n, the number of passes and the options, to n new uint8 images.
         passes: The numbers of passes to score.
         options: Each option's candidates, which are tuned for each number of passes.
+        cpu_pixels: In each batch that it draws on a CPU.
     """
 
     name: str
     sample: Callable[..., Tensor]
     passes: tuple[int, ...]
     options: dict[str, tuple[Any, ...]]
+    cpu_pixels: int = BATCH_PIXELS["cpu"]
 
 
 def ours(source: dict[str, Any], minutes: float, folder: Path) -> list[Family]:
@@ -79,7 +82,7 @@ def peer(source: dict[str, Any], minutes: float, folder: Path) -> list[Family]:
     data = revgen.ImageDataModule(**source, labels=False, batch_size=batch_size)
     module = WithAdam(unet.UNet(data.images.train.shape[1:]), unet.LEARNING_RATE)
     model = _trained(module, data, minutes, folder)
-    return [Family("diffusers", model.sample, (4, 10, 20), unet.OPTIONS)]
+    return [Family("diffusers", model.sample, (4, 10, 20), unet.OPTIONS, unet.CPU_PIXELS)]
 
 
 CONTENDERS = {"revgen": ours, "denoiser": denoiser, "diffusers": peer}

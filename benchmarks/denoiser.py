@@ -16,7 +16,7 @@ from revgen.learned.conditioner import LadderStart, corrected_wiener, wiener
 from revgen.learned.ladder import wiener_error
 from revgen.learned.loss import WEAK_WEIGHT, clipped_error, stratified
 from revgen.learned.model import ImageModel
-from revgen.learned.pixels import as_bytes
+from revgen.learned.pixels import as_bytes, as_states
 
 SOLVERS = ("DPM-Solver++", "SDE-DPM-Solver++", "Gaussian step")
 LOG_NOISE_SPREAD = 1.3
@@ -67,7 +67,7 @@ class Denoiser(nn.Module):
 
     def loss(self, images: Tensor, generator: torch.Generator, labels: None) -> Tensor:
         """EDM's, with log-normal noise levels about the middle of the schedule, stratified."""
-        x_0, place = images / 127.5 - 1, stratified(len(images), generator)
+        x_0, place = as_states(images), stratified(len(images), generator)
         normal = torch.special.ndtri(place.clamp(1e-4, 1 - 1e-4)).view(-1, 1, 1, 1)
         noise = torch.randn(x_0.shape, generator=generator, device=x_0.device)
         middle = math.sqrt(self.schedule.lowest * self.schedule.knee)

@@ -33,7 +33,6 @@ class Judge:
         reuse_freed_memory()  # So that every contender has it.
         self.images, self.device = images, choose_device()
         self.shape = images.train.shape[1:]
-        self.batch_size = max(1, BATCH_PIXELS[self.device.type] // math.prod(self.shape[1:]))
         self.n = min(samples, len(images.val), len(images.train) // 2)
         sides = {"resnet18": self.shape[1], "dinov2": PATCH * math.ceil(self.shape[1] / PATCH)}
         self.networks = {
@@ -61,7 +60,7 @@ class Judge:
         for key, candidates in family.options.items():
             if len(candidates) > 1:
                 best = min((best | {key: value} for value in candidates), key=lambda o: trial(**o))
-        self._draw(family, self.batch_size, passes, best)  # A GPU compiles and records first.
+        self._draw(family, self._batch_size(family), passes, best)  # A GPU must record first.
         start = time.perf_counter()
         samples = self._draw(family, self.n, passes, best)
         rate = self.n / (time.perf_counter() - start)
@@ -94,8 +93,13 @@ class Judge:
 
     def _draw(self, family: Family, n: int, passes: int, options: dict[str, Any]) -> Tensor:
         torch.manual_seed(0)
-        counts = (min(self.batch_size, n - done) for done in range(0, n, self.batch_size))
+        size = self._batch_size(family)
+        counts = (min(size, n - done) for done in range(0, n, size))
         return torch.cat([family.sample(count, passes, **options) for count in counts])
+
+    def _batch_size(self, family: Family) -> int:
+        pixels = family.cpu_pixels if self.device.type == "cpu" else BATCH_PIXELS["cuda"]
+        return max(1, pixels // math.prod(self.shape[1:]))
 
     def _features(self, images: Tensor, names: Any = NETWORKS) -> dict[str, Tensor]:
         return {name: self.networks[name].features([images], len(images)) for name in names}

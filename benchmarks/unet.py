@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from benchmarks.denoiser import edm_levels
 from revgen.learned.loss import stratified
-from revgen.learned.pixels import as_bytes
+from revgen.learned.pixels import as_bytes, as_states
 
 WIDTHS = (16, 32, 32)
 LEARNING_RATE = 4e-3
@@ -62,7 +62,7 @@ class UNet(nn.Module):
         return self.network(x.contiguous(memory_format=torch.channels_last), times).sample
 
     def loss(self, images: Tensor, generator: torch.Generator, labels: None) -> Tensor:
-        x_0, count = images / 127.5 - 1, len(self.process)
+        x_0, count = as_states(images), len(self.process)
         times = (stratified(len(x_0), generator) * count).long().clamp(max=count - 1)
         noise = torch.randn(x_0.shape, generator=generator, device=x_0.device)
         predicted = self(self.process.add_noise(x_0, noise, times), times)
@@ -70,10 +70,6 @@ class UNet(nn.Module):
 
     @torch.inference_mode()
     def sample(self, n: int, steps: int, solver: str, top: float | str, bottom: float) -> Tensor:
-        most = max(1, CPU_PIXELS // (self.shape[1] * self.shape[2]))
-        if n > most and self.network.device.type == "cpu":
-            counts = (min(most, n - done) for done in range(0, n, most))
-            return torch.cat([self.sample(k, steps, solver, top, bottom) for k in counts])
         scheduler = SOLVERS[solver](**PROCESS)
         if "DPM" in solver and top != "trailing":
             levels = (1 / scheduler.alphas_cumprod - 1).sqrt()
