@@ -17,7 +17,6 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import revgen
 from revgen import RevgenError
 from revgen.experiments.examples import EXAMPLES
-from revgen.training.checkpoint import FORMAT_VERSION
 from tests.training.runs import (
     IMAGES,
     TINY,
@@ -246,16 +245,3 @@ def test_a_damaged_run_is_refused_and_runs_no_code(name, damage, message):
     with pytest.raises(RevgenError, match=message):
         revgen.train(IMAGES, resume="run")
     assert not Path("ran").exists()
-
-
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_a_run_of_each_format_resumes(version, pytestconfig):
-    """Each is `stopped_run(2, max_steps=4, widths=[4], previews=0)`, less models and logs."""
-    shutil.copytree(pytestconfig.rootpath / f"tests/fixtures/checkpoint_v{version}", "old")
-    before = checkpoint("old")["state_dict"]
-    revgen.train(IMAGES, resume="old")
-    after = checkpoint("old")
-    assert max(state["step"] for state in after["optimizer_states"][0]["state"].values()) == 4
-    before["average.ladder.temperature"] = after["state_dict"]["average.ladder.temperature"]
-    # That is fitted at the end. Adam moves a weight by about the rate: 1e-3 over two updates.
-    torch.testing.assert_close(after["state_dict"], before, atol=2e-3, rtol=0)

@@ -1,0 +1,102 @@
+"""Files that a release wrote must open in every later one. `tests/fixtures/pin.py` made them."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+import revgen
+from revgen.learned import codebook
+from tests.fixtures.cases import CASES, images_of, results, run_data, vector_results
+from tests.models import levels_apart
+from tests.training.runs import checkpoint
+
+each_case = pytest.mark.parametrize("case", CASES)
+
+
+@pytest.fixture(
+    params=sorted(Path(__file__).parents[1].glob("fixtures/format_*")), ids=lambda p: p.name
+)
+def pinned(request):
+    return Path(shutil.copytree(request.param, "pinned"))
+
+
+def expected(folder):
+    return safetensors.torch.load_file(folder / "results.safetensors")
+
+
+@each_case
+def test_a_model_computes_what_it_did(pinned, case):
+    found = results(revgen.load(pinned / case, "cpu"), images_of(case))
+    before = expected(pinned / case)
+    torch.testing.assert_close(found.pop("bits"), before.pop("bits"), rtol=1e-4, atol=0)
+    assert found.keys() == before.keys()
+    for name, images in found.items():  # Another CPU may round a few pixels the other way.
+        assert levels_apart(images, before[name]) <= 1, name
+        assert (images != before[name]).float().mean() < 0.01, name
+
+
+def test_a_model_keeps_its_white_and_its_classes(pinned):
+    assert revgen.load(pinned / "12_bit").white == 4095
+    assert revgen.load(pinned / "colour").classes == ("cat", "dog")
+
+
+@each_case
+def test_codes_decode_with_their_model_and_with_a_copy_saved_today(pinned, case):
+    codes = codebook.read(codebook.find(pinned / case))
+    revgen.load(pinned / case).save("copy")
+    for folder in pinned / case, "copy":
+        assert codes.decode(revgen.load(folder)).equal(torch.tensor(images_of(case)[:1]))
+
+
+def test_codes_are_refused_once_their_model_has_changed(pinned):
+    model = revgen.load(pinned / "colour")
+    next(model.parameters()).add_(0.1)
+    model.save("changed")
+    for changed in model, revgen.load("changed"):
+        with pytest.raises(revgen.RevgenError, match="other weights"):
+            codebook.read(codebook.find(pinned / "colour")).decode(changed)
+
+
+def test_a_vector_model_computes_what_it_did(pinned):
+    found = vector_results(revgen.load(pinned / "vectors"))
+    torch.testing.assert_close(found, expected(pinned / "vectors"), rtol=0, atol=1e-9)
+
+
+def test_an_unfinished_run_ends_where_the_release_ended_it(pinned):
+    """The two updates move weights by 1e-3, so lost momenta or other noise would show."""
+    before = revgen.load(pinned / "unfinished", "cpu").state_dict()
+    resumed = revgen.train(run_data(), resume=pinned / "unfinished").state_dict()
+    finished = revgen.load(pinned / "finished", "cpu").state_dict()
+    torch.testing.assert_close(resumed, finished, rtol=0, atol=2e-5)
+    assert max((resumed[name] - before[name]).abs().max() for name in before) > 5e-4
+
+
+def test_a_finished_run_stays_as_it_is_or_is_extended(pinned):
+    run = pinned / "finished"
+    images, digest = expected(run)["sample"], revgen.load(run).digest()
+    assert levels_apart(revgen.train(run_data(), resume=run).sample(2, label="1"), images) <= 1
+    revgen.train(run_data(), resume=run, max_steps=6)
+    assert checkpoint(run)["global_step"] == 6
+    assert revgen.load(run / "model_step4").digest() == digest != revgen.load(run).digest()
+
+
+@each_case
+def test_a_model_is_fine_tuned(pinned, case):
+    before = revgen.load(pinned / case, "cpu")
+    options = {"max_steps": 2, "batch_size": 4, "previews": 0, "accelerator": "cpu"}
+    after = revgen.train(images_of(case), init=pinned / case, **options)
+    weights = dict(before.named_parameters())
+    moves = [(w - weights[name]).abs().max() for name, w in after.named_parameters()]
+    assert 0 < max(moves) < 2e-3
+
+
+def test_one_changed_byte_of_the_weights_is_noticed(pinned):
+    weights = pinned / "colour/model/model.safetensors"
+    content = bytearray(weights.read_bytes())
+    content[-100] ^= 1
+    weights.write_bytes(content)
+    with pytest.raises(revgen.RevgenError, match=r"damaged.*checksum"):
+        revgen.load(pinned / "colour")
