@@ -19,7 +19,7 @@ import revgen
 from benchmarks import colour, standings
 from benchmarks.contenders import CONTENDERS
 from benchmarks.judge import Judge
-from revgen.output import whole_file
+from revgen.storage.output import whole_file
 
 
 def source_of(options: argparse.Namespace) -> dict[str, Any]:

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 import revgen
 from revgen.core.devices import choose_device, has_fast_bfloat16
-from revgen.learned.architecture import widths_for
-from revgen.learned.model import BATCH_PIXELS
+from revgen.images.architecture import widths_for
+from revgen.images.model import BATCH_PIXELS
 
 
 class Family(NamedTuple):

@@ -11,12 +11,12 @@ import math
 import torch
 from torch import Tensor, nn
 
-from revgen.learned import haar, network
-from revgen.learned.conditioner import LadderStart, corrected_wiener, wiener
-from revgen.learned.ladder import wiener_error
-from revgen.learned.loss import WEAK_WEIGHT, clipped_error, stratified
-from revgen.learned.model import ImageModel
-from revgen.learned.pixels import as_bytes, as_states
+from revgen.images.conditioner import LadderStart, corrected_wiener, wiener
+from revgen.images.loss import WEAK_WEIGHT, clipped_error, stratified
+from revgen.images.model import ImageModel
+from revgen.images.pixels import as_bytes, as_states
+from revgen.networks import blocks as network, haar
+from revgen.networks.ladder import wiener_error
 
 SOLVERS = ("DPM-Solver++", "SDE-DPM-Solver++", "Gaussian step")
 LOG_NOISE_SPREAD = 1.3

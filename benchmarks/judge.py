@@ -15,7 +15,7 @@ from revgen.core.devices import choose_device, reuse_freed_memory
 from revgen.data.images import ImageSet
 from revgen.evaluation import features, memorisation, quality
 from revgen.evaluation.pictures import grid
-from revgen.learned.model import BATCH_PIXELS
+from revgen.images.model import BATCH_PIXELS
 
 NETWORKS = {"resnet18": 64, "dinov2": 56}
 """Each feature network, and the least side at which it sees the images."""

@@ -12,8 +12,8 @@ from scipy import optimize, stats
 
 import revgen
 from benchmarks.timing import report, seconds
-from revgen.evaluation.distances import sliced_wasserstein
-from revgen.experiments import examples, paper
+from revgen.systems import examples, paper
+from revgen.systems.distances import sliced_wasserstein
 
 A, MU, SIGMA = 0.8, 3.0, 0.6
 

@@ -25,7 +25,7 @@ from benchmarks.timing import report, seconds
 from revgen.core import noise
 from revgen.core.mixture import Mixture
 from revgen.core.normal import quantile
-from revgen.learned.sampling import Sampling
+from revgen.images.sampling import Sampling
 
 Problem = tuple[Mixture, Tensor]
 

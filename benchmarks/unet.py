@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from benchmarks.denoiser import edm_levels
-from revgen.learned.loss import stratified
-from revgen.learned.pixels import as_bytes, as_states
+from revgen.images.loss import stratified
+from revgen.images.pixels import as_bytes, as_states
 
 WIDTHS = (16, 32, 32)
 LEARNING_RATE = 4e-3

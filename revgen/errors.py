@@ -44,6 +44,15 @@ def check_keys(keys: Iterable[str], known: Collection[str], prefix: str = "") ->
             raise RevgenError(f"There is no key {prefix}{key}. {cure}")
 
 
+def check_layers(widths: Sequence[int], components: int) -> None:
+    """Refuse widths of a network, or a number of Gaussians in a mixture, that cannot be built."""
+    if not isinstance(widths, list | tuple) or not widths:
+        raise RevgenError(f"widths={widths!r} is not possible. Give a list such as [32,64].")
+    for width in widths:
+        check_integer("widths", width, 4, 2048)
+    check_integer("components", components, 1, 32)
+
+
 def place_of(label: str | None, classes: Sequence[str], owner: object = "the model") -> int:
     """The place of a label among the classes, or -1 for no label. Any other is refused."""
     if label is None:

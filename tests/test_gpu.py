@@ -9,7 +9,7 @@ import revgen
 from revgen.core import cuda, noise
 from revgen.core.mixture import Mixture
 from revgen.core.normal import quantile
-from revgen.learned.sampling import Sampling
+from revgen.images.sampling import Sampling
 from tests.core.mixtures import assert_inverts, extreme_mixtures, hard_mixtures
 from tests.models import levels_apart, random_model
 

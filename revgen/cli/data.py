@@ -29,7 +29,7 @@ from revgen.data.listing import REPORT, printable
 from revgen.data.pixels import evenly
 from revgen.errors import check_choice
 from revgen.evaluation.pictures import grid, grid_capacity, write_png
-from revgen.output import unused_folder, write_json
+from revgen.storage.output import unused_folder, write_json
 
 LISTED = 20
 

@@ -15,7 +15,7 @@ Examples:
 from typing import Any
 
 from revgen.cli import shared
-from revgen.output import unused_folder
+from revgen.storage.output import unused_folder
 
 
 def run(config: dict[str, Any]) -> None:
@@ -23,7 +23,7 @@ def run(config: dict[str, Any]) -> None:
     folder = unused_folder(config["out"], "samples")
     given = shared.required(config["codes"], "codes=PATH", "what `revgen encode` printed")
 
-    from revgen.learned import codebook
+    from revgen.images import codebook
 
     codes = codebook.read(path := codebook.find(given))
     source, copy = config["model"]["path"], path.with_name("model")

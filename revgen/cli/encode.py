@@ -16,14 +16,14 @@ Examples:
 from typing import Any
 
 from revgen.cli import shared
-from revgen.output import unused_folder
+from revgen.storage.output import unused_folder
 
 
 def run(config: dict[str, Any]) -> None:
     """Write `codes.safetensors`, and a copy of the model."""
     folder, model = unused_folder(config["out"], "codes"), shared.image_model(config)
 
-    from revgen.learned import codebook
+    from revgen.images import codebook
 
     images, files = shared.read_pictures(config["images"], model)
     codebook.check_size(model, len(images), config["steps"])

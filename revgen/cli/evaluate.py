@@ -29,8 +29,8 @@ from typing import Any
 import revgen
 from revgen.cli import shared
 from revgen.errors import place_of
-from revgen.output import unused_folder, whole_file, write_json
-from revgen.runs import run_of
+from revgen.storage.output import unused_folder, whole_file, write_json
+from revgen.storage.runs import run_of
 
 
 def run(config: dict[str, Any]) -> None:
@@ -40,7 +40,7 @@ def run(config: dict[str, Any]) -> None:
 
     from revgen.evaluation import origin, report, score_plots
     from revgen.evaluation.score_table import table
-    from revgen.learned import files
+    from revgen.storage import files
 
     keys = [field.name for field in dataclasses.fields(report.Scoring)]
     scoring = report.Scoring(**{key: config[key] for key in keys})

@@ -17,7 +17,7 @@ Examples:
 from typing import Any
 
 from revgen.cli import shared
-from revgen.output import unused_folder
+from revgen.storage.output import unused_folder
 
 
 def run(config: dict[str, Any]) -> None:
@@ -26,7 +26,7 @@ def run(config: dict[str, Any]) -> None:
 
     import numpy as np
 
-    from revgen.learned.editing import interpolate
+    from revgen.images.editing import interpolate
 
     images, files = shared.read_pictures(config["images"], model)
     if config["to"] is not None:

@@ -10,10 +10,11 @@ Examples:
   revgen paper updates=10000 out=figures
 """
 
+import functools
 from typing import Any
 
 from revgen.errors import check_integer
-from revgen.output import unused_folder
+from revgen.storage.output import unused_folder
 
 
 def run(config: dict[str, Any]) -> None:
@@ -23,12 +24,16 @@ def run(config: dict[str, Any]) -> None:
 
     from tqdm import tqdm
 
-    from revgen.experiments.paper import PARTS
+    from revgen.systems.paper import PARTS
+    from revgen.training.run import learn_reversal
 
+    learn = functools.partial(
+        learn_reversal, max_steps=config["updates"], enable_progress_bar=False
+    )
     folder.mkdir(parents=True, exist_ok=True)
     lines = ["| Quantity | Result |", "|---|---|"]
     for part in tqdm(PARTS, unit="figure"):
-        figure, rows = part(max_steps=config["updates"], enable_progress_bar=False)
+        figure, rows = part(learn)
         figure.savefig(folder / f"{part.__name__}.png")
         for name, value in rows.items():
             lines.append(f"| {name} | {f'{value:.3g}' if isinstance(value, float) else value} |")

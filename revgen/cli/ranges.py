@@ -12,7 +12,7 @@ from typing import Any
 from filelock import FileLock
 
 from revgen.errors import RevgenError
-from revgen.output import as_path, unused_folder, write_json
+from revgen.storage.output import as_path, unused_folder, write_json
 
 RECORD, LOCK = "samples.json", ".samples.lock"
 

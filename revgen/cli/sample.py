@@ -40,7 +40,7 @@ def run(config: dict[str, Any]) -> None:
     from tqdm import tqdm
 
     from revgen.evaluation.pictures import grid, grid_capacity, picture, write_png
-    from revgen.learned.sampling import Sampling
+    from revgen.images.sampling import Sampling
 
     keys = [field.name for field in dataclasses.fields(Sampling)]
     settings = dataclasses.asdict(Sampling(**{key: config[key] for key in keys}))

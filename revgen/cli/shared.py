@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import revgen
 from revgen.errors import RevgenError
-from revgen.output import as_path, write_json
-from revgen.runs import read_record, run_of
+from revgen.storage.output import as_path, write_json
+from revgen.storage.runs import read_record, run_of
 
 if TYPE_CHECKING:
     import numpy as np
     from torch import Tensor
 
-    from revgen.learned.model import ImageModel
+    from revgen.images.model import ImageModel
 
 
 def required(value: Any, key: str, what: str) -> Any:

@@ -56,7 +56,7 @@ def run(config: dict[str, Any]) -> float:
         )
 
     from revgen.data.named import NAMES
-    from revgen.experiments.examples import EXAMPLES
+    from revgen.systems.examples import EXAMPLES
     from revgen.training.fit import DataModule, fit
     from revgen.training.run import image_data, path_data
 

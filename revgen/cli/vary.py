@@ -20,7 +20,7 @@ from typing import Any
 
 from revgen.cli import shared
 from revgen.errors import check_integer
-from revgen.output import unused_folder
+from revgen.storage.output import unused_folder
 
 
 def run(config: dict[str, Any]) -> None:
@@ -28,7 +28,7 @@ def run(config: dict[str, Any]) -> None:
     check_integer("n", config["n"], 1, 1024)
     folder, model = unused_folder(config["out"], "samples"), shared.image_model(config)
 
-    from revgen.learned.editing import vary
+    from revgen.images.editing import vary
 
     images, files = shared.read_pictures(config["images"], model)
     keys = "strength", "seed", "steps", "guidance", "label", "class_guidance"

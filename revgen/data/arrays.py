@@ -16,7 +16,7 @@ from revgen.data.listing import stamp
 from revgen.data.pictures import FLOAT_SLACK, pixel_art_notes, prepare, turn_upright
 from revgen.data.pixels import Pixels, evenly, measure, with_channels
 from revgen.errors import RevgenError
-from revgen.output import PathLike
+from revgen.storage.output import PathLike
 
 MAX_BYTES_IN_MEMORY = 8 * 10**9
 

@@ -26,7 +26,7 @@ from numpy.typing import ArrayLike
 from revgen.data.images import Size, asked_size
 from revgen.data.pixels import Pixels, digest, mapped, measure, pieces
 from revgen.errors import RevgenError
-from revgen.output import PathLike, as_path, whole_file
+from revgen.storage.output import PathLike, as_path, whole_file
 
 RECIPE = f"revgen 2, Pillow {PIL.__version__}"
 """Count up with any change to how pixels are prepared or stored."""

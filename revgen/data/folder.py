@@ -25,7 +25,7 @@ from revgen.data.listing import Listing, complaint, list_files, splits_and_class
 from revgen.data.pictures import WHITE_16, pixel_art_notes, turn_upright
 from revgen.data.pixels import digest, evenly, with_channels
 from revgen.errors import RevgenError
-from revgen.output import PathLike
+from revgen.storage.output import PathLike
 
 WORKERS = min(8, os.cpu_count() or 1)
 """Threads, as Pillow decodes without the GIL, and spawned processes would rerun a user's script."""

@@ -19,7 +19,7 @@ from revgen.data.arrays import read_arrays
 from revgen.data.cache import cache_folder
 from revgen.data.images import Size
 from revgen.errors import RevgenError
-from revgen.output import PathLike
+from revgen.storage.output import PathLike
 
 TORCHVISION = {"fashion_mnist": "FashionMNIST", "mnist": "MNIST", "cifar10": "CIFAR10"}
 NAMES = ("demo", *TORCHVISION)

@@ -12,8 +12,8 @@ import numpy as np
 
 from revgen.data.images import ImageSet, Rows
 from revgen.errors import RevgenError
-from revgen.output import PathLike, write_whole
-from revgen.runs import run_of
+from revgen.storage.output import PathLike, write_whole
+from revgen.storage.runs import run_of
 
 NAME = "trained_on.npy"
 

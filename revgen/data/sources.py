@@ -18,7 +18,7 @@ from revgen.data.named import NAMES, TORCHVISION, read_named
 from revgen.data.pictures import WHITE_16
 from revgen.data.pixels import with_channels
 from revgen.errors import RevgenError, check_choice, check_integer
-from revgen.output import PathLike, as_path
+from revgen.storage.output import PathLike, as_path
 
 log = logging.getLogger(__name__)
 

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from revgen.learned import haar
+from revgen.networks import haar
 
 if TYPE_CHECKING:
-    from revgen.learned.codes import Trace
+    from revgen.images.codes import Trace
 
 BINS, SHOWN_BINS = 1000, 20
 

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from revgen.learned import haar
-from revgen.learned.codes import Trace
+from revgen.images.codes import Trace
+from revgen.networks import haar
 
 WAVES = 2
 

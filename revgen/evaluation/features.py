@@ -14,8 +14,8 @@ from torch import Tensor
 
 from revgen.core.devices import arithmetic
 from revgen.errors import RevgenError
-from revgen.learned.pixels import gather
-from revgen.output import as_path
+from revgen.images.pixels import gather
+from revgen.storage.output import as_path
 
 HUB = {"resnet18": ("resnet18.a1_in1k", 64), "dinov2": ("vit_small_patch14_dinov2.lvd142m", 112)}
 """timm's name for each network, and the side at which it sees images that are no larger."""

@@ -10,8 +10,8 @@ from torch import Tensor
 from revgen.errors import RevgenError
 from revgen.evaluation.calibration import Calibration, block_names
 from revgen.evaluation.dependence import Dependence
-from revgen.learned import haar
-from revgen.learned.model import ImageModel
+from revgen.images.model import ImageModel
+from revgen.networks import haar
 
 KOLMOGOROV_LIMIT, SCALE_LIMIT, STATE_LIMIT = 0.02, 0.06, 0.04
 """What a fair model stays within. Chance adds to each when the images are few."""

@@ -8,8 +8,8 @@ from revgen.data import seen, sources
 from revgen.data.folder import summarise
 from revgen.data.images import Rows, asked_size, check_format
 from revgen.errors import RevgenError, check_choice, place_of
-from revgen.learned.model import ImageModel
-from revgen.runs import read_config, read_record, run_of
+from revgen.images.model import ImageModel
+from revgen.storage.runs import read_config, read_record, run_of
 
 SPLITS = ("held_out", "all")
 SOURCE = ("name", "path", "root", "cache")

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image
 
-from revgen.output import whole_file
+from revgen.storage.output import whole_file
 
 GRID_SIDE = 2048
 SMALLEST_CELL = 56

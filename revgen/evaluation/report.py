@@ -14,8 +14,8 @@ from revgen.errors import check_integer
 from revgen.evaluation import features, held_out, memorisation
 from revgen.evaluation.batches import chosen, progress
 from revgen.evaluation.origin import Evidence
-from revgen.learned.model import ImageModel
-from revgen.learned.sampling import Sampling
+from revgen.images.model import ImageModel
+from revgen.images.sampling import Sampling
 
 CPU_PIXELS, CPU_IMAGES, GPU_IMAGES = 2**21, (200, 2000), 10_000
 """The default n: a few minutes' work, at most."""

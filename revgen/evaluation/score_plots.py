@@ -12,7 +12,7 @@ from torch import Tensor
 from revgen.data.pixels import evenly
 from revgen.evaluation.memorisation import COPY
 from revgen.evaluation.pictures import picture
-from revgen.evaluation.plots import panels
+from revgen.figures import panels
 
 ALARM = "firebrick"
 MOST_LABELS = 10

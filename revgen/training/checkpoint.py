@@ -9,8 +9,8 @@ import torch
 from lightning.pytorch import Trainer
 
 from revgen.errors import RevgenError, check_version
-from revgen.learned import files
-from revgen.output import write_whole
+from revgen.storage import files
+from revgen.storage.output import write_whole
 from revgen.training.best import chosen_weights, last_weights
 
 FORMAT_VERSION = 1

@@ -15,8 +15,8 @@ from revgen.data.folder import summarise
 from revgen.data.images import ImageSet, Size
 from revgen.errors import RevgenError, check_choice, check_integer
 from revgen.evaluation.pictures import grid, grid_capacity
-from revgen.learned.model import ImageModel
-from revgen.output import PathLike
+from revgen.images.model import ImageModel
+from revgen.storage.output import PathLike
 from revgen.training.batches import Batches, own_rows
 
 BATCH = {"cpu": (64, 2**16), "cuda": (256, 2**20)}

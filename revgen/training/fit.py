@@ -9,9 +9,9 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from revgen.data import seen
 from revgen.errors import RevgenError, check_integer, check_number
-from revgen.learned.architecture import check_architecture, widths_for
-from revgen.learned.loading import build, load
-from revgen.learned.model import ImageModel
+from revgen.images.architecture import check_architecture, widths_for
+from revgen.images.model import ImageModel
+from revgen.loading import build, load
 from revgen.training import checkpoint, messages, ranks
 from revgen.training.batches import own_rows
 from revgen.training.best import chosen_weights, has_worsened

@@ -13,8 +13,8 @@ import yaml
 
 from revgen.data import sources
 from revgen.errors import RevgenError
-from revgen.output import as_path, command_line, unused_folder, write_json, write_whole
-from revgen.runs import CONFIG, RECORD, Record, read_config, read_record
+from revgen.storage.output import as_path, command_line, unused_folder, write_json, write_whole
+from revgen.storage.runs import CONFIG, RECORD, Record, read_config, read_record
 from revgen.training import ranks
 from revgen.training.settings import Settings, amend, flatten, names_code, nest
 

@@ -13,7 +13,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
 from revgen.errors import RevgenError
-from revgen.output import command_line
+from revgen.storage.output import command_line
 from revgen.training import checkpoint, ranks
 from revgen.training.best import has_worsened
 from revgen.training.checkpoint import Checkpoint

@@ -8,7 +8,7 @@ from typing import Any
 
 from lightning.pytorch.loggers import Logger
 
-from revgen.output import write_whole
+from revgen.storage.output import write_whole
 
 
 class MetricsFile(Logger):

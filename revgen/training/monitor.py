@@ -10,7 +10,7 @@ from lightning.pytorch import Trainer
 from revgen.data.pixels import evenly
 from revgen.evaluation.calibration import Calibration, block_names
 from revgen.evaluation.pictures import grid
-from revgen.learned.model import ImageModel
+from revgen.images.model import ImageModel
 from revgen.training.datamodule import ImageDataModule
 from revgen.training.loggers import log_histogram, log_numbers, log_picture
 

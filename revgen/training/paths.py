@@ -12,11 +12,11 @@ from PIL import Image
 from torch import Tensor
 from torch.distributions import Distribution
 
-from revgen.core.vectors.laws import VectorLaw
-from revgen.core.vectors.paths import as_samples, as_systems, probe, run_forward, seeded
-from revgen.core.vectors.systems import VectorSystem
 from revgen.errors import check_integer
-from revgen.learned.mlp import VectorModel, as_table
+from revgen.systems.forward import VectorSystem
+from revgen.systems.laws import VectorLaw
+from revgen.systems.mlp import VectorModel, as_table
+from revgen.systems.paths import as_samples, as_systems, probe, run_forward, seeded
 from revgen.training.batches import Batches, own_rows
 
 BATCH_ROWS = 8192
@@ -81,9 +81,10 @@ class PathDataModule(LightningDataModule):
 
     def preview(self, model: VectorModel) -> Image.Image:
         """v against x_next on simulated paths, which is even once the model is right."""
-        from revgen.evaluation import plots  # Matplotlib is slow to import.
+        from revgen.figures import as_picture  # Matplotlib is slow to import.
+        from revgen.systems import plots
 
-        return plots.as_picture(plots.calibration(model.chain(self.systems), self.paths))
+        return as_picture(plots.calibration(model.chain(self.systems), self.paths))
 
     def train_dataloader(self) -> Batches:
         """New paths in every batch."""

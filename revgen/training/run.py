@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from revgen.core.chain import Chain
-from revgen.core.vectors.systems import VectorSystem
 from revgen.data import sources
 from revgen.data.images import Size
 from revgen.data.named import NAMES
 from revgen.errors import RevgenError, check_keys
-from revgen.learned import mlp
-from revgen.learned.architecture import COMPONENTS
-from revgen.learned.model import ImageModel
-from revgen.output import PathLike
+from revgen.images.architecture import COMPONENTS
+from revgen.images.model import ImageModel
+from revgen.storage.output import PathLike
+from revgen.systems import mlp
+from revgen.systems.forward import VectorSystem
 from revgen.training.datamodule import ImageDataModule
 from revgen.training.fit import fit
 from revgen.training.folder import Run, plan

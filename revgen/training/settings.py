@@ -6,8 +6,8 @@ from datetime import timedelta
 from typing import Any
 
 from revgen.errors import RevgenError
-from revgen.output import as_path
-from revgen.runs import GROUPS
+from revgen.storage.output import as_path
+from revgen.storage.runs import GROUPS
 
 Settings = dict[str, Any]
 

@@ -10,7 +10,7 @@ from lightning.pytorch import Callback, Trainer
 
 from revgen.errors import RevgenError
 from revgen.evaluation.pictures import write_png
-from revgen.learned.model import ImageModel
+from revgen.images.model import ImageModel
 from revgen.training import checkpoint
 from revgen.training.best import chosen_weights
 from revgen.training.callbacks import Clock

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from revgen.errors import RevgenError
-from revgen.output import command_line
+from revgen.storage.output import command_line
 from revgen.training.folder import Run
 from revgen.training.settings import PATHS, nest
 

@@ -8,8 +8,8 @@ from scipy import stats
 from revgen.evaluation import held_out
 from revgen.evaluation.calibration import BINS, Calibration
 from revgen.evaluation.dependence import Dependence, groups
-from revgen.learned import haar
-from revgen.learned.codes import Trace
+from revgen.images.codes import Trace
+from revgen.networks import haar
 from tests.models import random_images, random_model
 
 

@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 
 import revgen
-from revgen.learned import codebook
+from revgen.images import codebook
 from tests.fixtures.cases import CASES, images_of, results, run_data, vector_results
 from tests.models import levels_apart
 from tests.training.runs import checkpoint

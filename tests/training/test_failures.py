@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 
 import revgen
 from revgen import RevgenError
-from revgen.learned import files
+from revgen.storage import files
 from revgen.training.metrics import MetricsFile
 from tests.models import random_model
 from tests.training.runs import IMAGES, before_step, checkpoint, contents, same, stopped_run, train

@@ -16,7 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import revgen
 from revgen import RevgenError
-from revgen.experiments.examples import EXAMPLES
+from revgen.systems.examples import EXAMPLES
 from tests.training.runs import (
     IMAGES,
     TINY,

@@ -1,1 +1,0 @@
-"""Forward systems on vectors, their laws, and what their conditioners share."""

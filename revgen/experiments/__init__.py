@@ -1,1 +1,0 @@
-"""The paper's systems, and the figures and the table of `revgen paper`."""

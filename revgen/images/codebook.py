@@ -1,0 +1,94 @@
+"""A folder of codes: `codes.safetensors`, and beside it a copy of the model that made them."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from revgen.errors import RevgenError, check_version
+from revgen.images.model import ImageModel
+from revgen.storage.output import PathLike, as_path, write_whole
+
+FORMAT_VERSION = 1
+NAME = "codes.safetensors"
+MAX_BYTES = 2**32
+
+
+class Codes(NamedTuple):
+    """Codes, with what it takes to decode them and to know that the result is right.
+
+    Attributes:
+        z: (N, steps + 2, C, H, W).
+        files: The name of each image.
+        weights: The model's `digest`.
+        run: The id of the run that the model was taken from, if any.
+        pixels: The SHA-256 of the images.
+    """
+
+    z: Tensor
+    files: list[str]
+    steps: int
+    label: str | None
+    weights: str
+    run: str | None
+    pixels: str
+
+    def decode(self, model: ImageModel, batch_size: int | None = None) -> Tensor:
+        """The very images that were encoded."""
+        if model.digest() != self.weights:
+            raise RevgenError(
+                "These codes were made with other weights. Give the model/ that `revgen encode` "
+                "wrote beside them."
+            )
+        images = model.decode(self.z, label=self.label, batch_size=batch_size)
+        if checksum(images) != self.pixels:
+            raise RevgenError(
+                "The decoded images fail their checksum, so the codes are damaged. Copy them again."
+            )
+        return images
+
+
+def checksum(images: Any) -> str:
+    """The SHA-256 of uint8 images."""
+    return hashlib.sha256(torch.as_tensor(images).numpy().tobytes()).hexdigest()
+
+
+def check_size(model: ImageModel, count: int, steps: int) -> None:
+    """Refuse more codes than one file holds."""
+    most = MAX_BYTES // (8 * torch.Size(model.noise_shape(steps, exact=True)).numel())
+    if count > most:
+        raise RevgenError(
+            f"One file holds the codes of {most:,} images, not {count:,}. Encode them in parts."
+        )
+
+
+def write(folder: Path, codes: Codes, model: ImageModel) -> Path:
+    """Write the codes and their model, and return the codes' file."""
+    model.save(folder / "model")
+    facts = {"format_version": FORMAT_VERSION, **codes._asdict()}
+    metadata = {key: json.dumps(value) for key, value in facts.items() if key != "z"}
+    write_whole(folder / NAME, safetensors.torch.save({"z": codes.z.contiguous()}, metadata))
+    return folder / NAME
+
+
+def find(codes: PathLike) -> Path:
+    """The codes' file, given that or its folder."""
+    given = as_path(codes)
+    if not (path := given / NAME if given.is_dir() else given).is_file():
+        raise RevgenError(f"There are no codes at {given}. Give what `revgen encode` printed.")
+    return path
+
+
+def read(path: Path) -> Codes:
+    """The codes that `write` was given."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            facts = {key: json.loads(value) for key, value in dict(file.metadata()).items()}
+            check_version(path, facts.pop("format_version"), FORMAT_VERSION)
+            return Codes(file.get_tensor("z"), **facts)
+    except (KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
+        raise RevgenError(f"{path} is damaged, or holds no codes. Copy it again.") from error

@@ -1,0 +1,74 @@
+"""The settings of sampling, and the chain that they describe."""
+
+import dataclasses
+import itertools
+from typing import Any, cast
+
+import numpy as np
+import torch
+
+from revgen.core.chain import Chain, ReverseStep
+from revgen.core.devices import PRECISIONS
+from revgen.core.diffusion import DEFAULT_STEPS, Diffusion, Schedule
+from revgen.errors import RevgenError, check_choice, check_integer, check_keys, check_number
+from revgen.images.conditioner import LadderConditioner, LadderStart
+from revgen.networks.ladder import Ladder
+
+GUIDANCE = 1.5
+GUIDANCE_FADE = (0.5, 0.8)
+"""Guidance fades out between these times of the schedule. In heavy noise it only adds contrast."""
+MAX_STEPS = 256
+
+
+@dataclasses.dataclass
+class Sampling:
+    """How noise becomes images.
+
+    Attributes:
+        steps: Network passes. Training covers 2 to 16, or 32 if it was for likelihood.
+        guidance: 1 is the calibrated model. The default is 1.5, or 1 with `exact`.
+        exact: Run the unmodified chain, with one more pass for the step down to the image.
+            Otherwise that step is replaced by its mean, which the pass before yields.
+        precision: Of the network, "float32" or "bfloat16". The cdf is always in float32.
+        label: The name of a class. By default images come from all classes.
+        class_guidance: How far to push images towards that class, at twice the passes.
+    """
+
+    steps: int = DEFAULT_STEPS
+    guidance: float | None = None
+    exact: bool = False
+    precision: str = "float32"
+    label: str | None = None
+    class_guidance: float = 0.0
+
+    def __post_init__(self) -> None:
+        check_integer("steps", self.steps, 1, MAX_STEPS)
+        check_choice("exact", self.exact, (True, False))
+        check_choice("precision", self.precision, PRECISIONS)
+        if self.guidance is None:
+            self.guidance = 1.0 if self.exact else GUIDANCE
+        check_number("guidance", self.guidance, 0, 10)
+        check_number("class_guidance", self.class_guidance, 0, 10)
+        if self.class_guidance and self.label is None:
+            raise RevgenError("class_guidance pushes images towards a class. Name one with label.")
+        if self.exact and (self.guidance != 1 or self.class_guidance):
+            raise RevgenError(
+                "The exact chain has no guidance. Leave out either guidance or exact."
+            )
+
+    def chain(self, ladder: Ladder, schedule: Schedule, label: int) -> Chain[LadderConditioner]:
+        """A ladder's reverse steps, for the class with this number."""
+        times = torch.arange(self.steps + 1, dtype=torch.float64, device="cpu") / self.steps
+        levels, steps = ([0.0] if self.exact else []) + schedule(times).tolist(), []
+        for k, diffusion in enumerate(itertools.starmap(Diffusion, itertools.pairwise(levels))):
+            fade = float(np.interp(k / self.steps, GUIDANCE_FADE, (1, 0)))
+            guidance = 1 + (cast(float, self.guidance) - 1) * fade
+            law = LadderConditioner(ladder, diffusion, guidance, label, self.class_guidance)
+            steps.append(ReverseStep(diffusion, law))
+        return Chain(tuple(steps), LadderStart(ladder, levels[-1]))
+
+    @classmethod
+    def of(cls, options: dict[str, Any]) -> "Sampling":
+        """From a user's keyword arguments."""
+        check_keys(options, [field.name for field in dataclasses.fields(cls)])
+        return cls(**options)

@@ -1,0 +1,1 @@
+"""Files on disk: models and their migrations, the records of runs, and atomic writes."""

@@ -1,0 +1,1 @@
+"""Everything on vectors: forward systems, their exact and learned reversals, and checks."""

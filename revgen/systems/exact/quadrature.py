@@ -1,0 +1,259 @@
+"""The law of u given x_next by quadrature, for any f and any laws that have densities.
+
+    p(u | x_next) p'(x_next) = p_U(u) p(g(x_next, u)) / |det df/dx|
+
+The law of entry i integrates this over the later entries, with the earlier ones fixed.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from revgen.core import normal
+from revgen.core.walk import Groups, Law, with_gradient
+from revgen.errors import RevgenError
+from revgen.systems.exact.cubature import ROUNDING, Axes, Integral, log_sum_by
+from revgen.systems.exact.posterior import Moments, Posterior
+from revgen.systems.forward import VectorSystem
+from revgen.systems.laws import bulk
+
+MAX_ENTRIES = 3
+CHUNK = {1: 4096, 2: 256, 3: 8}
+MAX_ITERATIONS = 200
+LEAST_REACH = 32
+"""Narrow modes are sought at least this many spreads from the centre."""
+
+
+class Density(Protocol):
+    def log_prob(self, x: Tensor) -> Tensor:
+        """log p(x) for rows x."""
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """The relative error aimed at, and what earlier steps' tables have already lost.
+
+    Attributes:
+        tolerance: For each integral.
+        inherited: The relative error of the state's density.
+        log_floor: The density under which its table ends, as a log.
+    """
+
+    tolerance: float
+    inherited: float = 0.0
+    log_floor: float = -math.inf
+
+
+def log_joint(system: VectorSystem, state: Density, x_next: Tensor, u: Tensor) -> Tensor:
+    """log p(x_next, u) on rows. It is NaN where g was not found."""
+    x, log_det = system.g(x_next, u)
+    lost = x.sum(1).isnan()
+    log_p = system.noise.log_prob(u) + state.log_prob(x.nan_to_num()) - log_det
+    return log_p.masked_fill(lost, math.nan)
+
+
+class Quadrature(Posterior):
+    """The law of u given x_next, from their joint density.
+
+    Args:
+        log_joint: That density, on rows.
+        x_next, u: A sample from it, which shows where its mass is and how narrow its modes are.
+        bounds: The ends of the support of each entry of u, (2, m).
+        accuracy: See `Accuracy`.
+    """
+
+    def __init__(
+        self,
+        log_joint: Callable[[Tensor, Tensor], Tensor],
+        x_next: Tensor,
+        u: Tensor,
+        bounds: Tensor,
+        accuracy: Accuracy,
+    ) -> None:
+        self.n, self.m, self.chunk = x_next.shape[1], u.shape[1], CHUNK[u.shape[1]]
+        self.log_joint, self.accuracy = log_joint, accuracy
+        centre, spread = bulk(u)
+        bends = []
+        for step in (1e-4 * spread).diag():
+            with torch.no_grad():
+                values = torch.stack([log_joint(x_next, u + j * step) for j in range(-2, 3)])
+            # The lesser of the bends on each side, which a kink cannot both disturb.
+            bend = -values.diff(n=2, dim=0)[::2].amax(0) / step.sum() ** 2
+            bends.append(bend.nan_to_num(0, 0, 0))
+        curvature, distance = torch.stack(bends, 1), (u - centre).abs()
+        narrow = curvature * distance**2 > 100  # A heavy tail is far out, but wide.
+        reach = (1.5 * distance * narrow).amax(0).maximum(LEAST_REACH * spread)
+        self.axes = Axes(bounds[0], bounds[1], centre, spread, reach, curvature.amax(0))
+
+    @classmethod
+    def of(cls, law: Density, sample: Tensor, bounds: Tensor, accuracy: Accuracy) -> "Quadrature":
+        """A law that has no x_next."""
+        return cls(lambda _, x: law.log_prob(x), sample[:, :0], sample, bounds, accuracy)
+
+    def groups(self, x_next: Tensor) -> Groups[Law, None]:
+        known = x_next.new_zeros(len(x_next), 0)
+        for i in range(self.m):
+            u = yield (..., i), _Entry(self, x_next, known)
+            known = torch.cat([known, u[:, None]], 1)
+
+    def log_prob(self, x_next: Tensor | None, u: Tensor) -> Tensor:
+        def on_rows(x_next: Tensor, u: Tensor) -> Tensor:
+            joint = self.log_joint(x_next, u)
+            self.check_floor(joint.where(joint > -math.inf, 0))
+            return joint.where(~joint.isnan(), -math.inf) - self._log_marginal(x_next)
+
+        return self.by_rows(on_rows, x_next, u=u)
+
+    def error(self, x_next: Tensor | None, u: Tensor) -> Tensor:
+        """An estimate of the error in each entry of `encode(x_next, u)`, meant to be too large."""
+        return self.by_rows(lambda *rows: self.measure(*rows, _Entry.error)[0], x_next, u=u)
+
+    def check_floor(self, log_density: Tensor) -> Tensor:
+        """The relative error that the state's table adds to such a density, if it is tolerable."""
+        beyond = (self.accuracy.log_floor - log_density.detach()).exp().nan_to_num()
+        if (beyond > self.accuracy.tolerance).any():
+            raise RevgenError(
+                f"This x_next or u is too far out: its density, exp({log_density.min():.0f}), "
+                f"depends on states beyond the table of the step before, which ends at "
+                f"exp({self.accuracy.log_floor:.0f})."
+            )
+        return self.accuracy.inherited + beyond
+
+    def _log_marginal(self, x_next: Tensor) -> Tensor:
+        return _Entry(self, x_next, x_next[:, :0]).log_total()
+
+    def _cumulant(self, x_next: Tensor, t: Tensor) -> Tensor:
+        tilted = _Entry(self, x_next, x_next[:, :0], lambda row, u: (t[row] * u).sum(1))
+        return tilted.log_total() - self._log_marginal(x_next)
+
+    def _moments(self, x_next: Tensor) -> Moments:
+        def tilt(_: Tensor, u: Tensor) -> Tensor:  # Second moments must converge, not just mass.
+            return ((u - self.axes.centre) / self.axes.spread).square().sum(1).log1p()
+
+        entry, rows = _Entry(self, x_next, x_next[:, :0], tilt), len(x_next)
+        self.check_floor(entry.integral.sides()[0][0])
+        row, u, log_weight = entry.rule()
+        log_mass = log_weight + self.log_joint(x_next[row], u)
+        weight = (log_mass - log_sum_by(row, log_mass, rows)[row]).exp()[:, None]
+        mean = u.new_zeros(rows, self.m).index_add(0, row, weight * u)
+        gap = u - mean[row]
+        squares = (weight * gap)[:, :, None] * gap[:, None]
+        return Moments(mean, u.new_zeros(rows, self.m, self.m).index_add(0, row, squares))
+
+
+def _refuse_second_derivatives(_: Tensor) -> None:
+    if torch.is_grad_enabled():
+        raise RevgenError(
+            "Quadrature's h and psi have first derivatives only. Leave out create_graph."
+        )
+
+
+class _Entry:
+    """The law of the entry of u that follows the `known` ones. A `tilt` adds to its log density."""
+
+    def __init__(
+        self,
+        of: Quadrature,
+        x_next: Tensor,
+        known: Tensor,
+        tilt: Callable[[Tensor, Tensor], Tensor] | None = None,
+    ) -> None:
+        def log_f(row: Tensor, rest: Tensor) -> Tensor:
+            u = torch.cat([known.index_select(0, row), rest], 1)
+            log_p = of.log_joint(x_next.index_select(0, row), u)
+            return log_p + tilt(row, u) if tilt else log_p
+
+        self.of, self.log_f = of, log_f
+        self.axes = Axes(*(values[known.shape[1] :] for values in of.axes))
+        keys = torch.arange(len(x_next))[:, None] if tilt else torch.cat([x_next, known], 1)
+        self.integral = Integral(log_f, keys, self.axes, of.accuracy.tolerance)
+        first = torch.zeros(min(1, len(x_next)), dtype=torch.long)
+        tried = log_f(first, self.axes.centre.expand(len(first), -1))
+        self.tracked = torch.is_grad_enabled() and (tried.requires_grad or x_next.requires_grad)
+
+    def rule(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Fixed nodes, which give derivatives too unless a jump moves across them."""
+        if self.tracked and self.integral.has_jump():
+            raise RevgenError(
+                "The density jumps, as it does at a bounded state or a kink in f, and quadrature "
+                "cannot differentiate across a jump. Use torch.no_grad() and finite differences."
+            )
+        return self.integral.rule()
+
+    def log_total(self) -> Tensor:
+        return self._log_masses(None)[0]
+
+    def log_prob(self, u: Tensor) -> Tensor:
+        log_mass = self.integral.sides(u.detach())[0]
+        return self.integral.log_density() - log_mass.logsumexp(0)
+
+    def encode(self, u: Tensor) -> Tensor:
+        log_mass = self._log_masses(u.detach())
+        if log_mass.isinf().any():
+            raise RevgenError("This u is outside the support of its law given x_next.")
+        moved = (u - u.detach()) * (self.integral.log_density() - log_mass.detach()).exp()
+        if moved.requires_grad:
+            moved.register_hook(_refuse_second_derivatives)
+        return normal.quantile_of_sides(
+            *(log_mass + moved * u.new_tensor([[1], [-1]])).log_softmax(0)
+        )
+
+    def error(self, u: Tensor) -> Tensor:
+        log_mass, error = self.integral.sides(u)
+        log_sides = log_mass.log_softmax(0)
+        dz = (log_sides.sum(0) - normal.log_pdf(normal.quantile_of_sides(*log_sides))).exp()
+        return dz * (error + self.of.check_floor(log_mass) + ROUNDING * (1 + log_mass.abs())).sum(0)
+
+    def decode(self, z: Tensor) -> Tensor:
+        u = self._solve(z.detach())
+        tracked = self.tracked or (torch.is_grad_enabled() and z.requires_grad)
+        return with_gradient(self, u, z, orders=1) if tracked else u
+
+    def _log_masses(self, cut: Tensor | None) -> Tensor:
+        log_mass = self.integral.sides(cut)[0]
+        self.of.check_floor(log_mass if cut is not None else log_mass[0])
+        if not self.tracked:
+            return log_mass
+        side, u, log_weight = self.rule()
+        terms = log_weight + self.log_f(side % self.integral.rows, u)
+        return log_sum_by(side, terms, 2 * self.integral.rows).view_as(log_mass)
+
+    def _solve(self, z: Tensor) -> Tensor:
+        """Newton steps on z(u) from the heaviest box. A step that leaves the bracket bisects."""
+        low, high, centre, spread = (values[0] for values in self.axes[:4])
+        u, answer = self._heaviest(), torch.empty_like(z)  # u is NaN once its row is answered.
+        for iteration in range(MAX_ITERATIONS):
+            log_mass = self.integral.sides(u)[0]
+            now = normal.quantile_of_sides(*log_mass.log_softmax(0))
+            log_slope = self.integral.log_density() - log_mass.logsumexp(0) - normal.log_pdf(now)
+            reach = 2 * ((u - centre).abs() + spread)
+            step = ((z - now) / log_slope.exp()).clamp(-reach, reach)
+            step = step.where(log_mass.isfinite().all(0), reach.copysign(log_mass[1] - log_mass[0]))
+            low, high = u.where(step > 0, low), u.where(step < 0, high)
+            close = (z - now).abs() <= self.of.accuracy.tolerance * z.abs().clamp(min=1)
+            done = close | (high - low <= 1e-15 * reach) | (step == 0)
+            self.of.check_floor(log_mass[:, done & ~u.isnan()])
+            last = step.where(close & (step.abs() < 1e-6 * spread), 0)
+            answer, u = (
+                (u + last).where(done & ~u.isnan(), answer),
+                (u + step).where(~done, math.nan),
+            )
+            if u.isnan().all():
+                return answer
+            slow = (high - low).isfinite() & (iteration > 8 and iteration % 3 == 0)
+            u = ((low + high) / 2).where(((u <= low) | (u >= high) | slow) & ~u.isnan(), u)
+        raise RevgenError(f"The inverse cdf was not found for z as large as {z.abs().max():g}.")
+
+    def _heaviest(self) -> Tensor:
+        """The middle of each row's heaviest box, or its finite end."""
+        self.integral.sides()
+        boxes = self.integral.boxes
+        order = boxes.log_mass.argsort()
+        last = torch.zeros(self.integral.rows, dtype=torch.long)
+        chosen = order[last.scatter_reduce(0, boxes.row[order], torch.arange(len(order)), "amax")]
+        ends = torch.stack([boxes.low[chosen, 0], boxes.high[chosen, 0]])
+        return ends.where(ends.isfinite(), math.nan).nanmean(0)

@@ -1,0 +1,150 @@
+"""The exact reversal of a sequence of systems, and what can be made of one."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from revgen.core.chain import Chain, ReverseStep
+from revgen.core.walk import Groups, Law
+from revgen.errors import RevgenError, check_number
+from revgen.systems.exact import closed, table
+from revgen.systems.exact.marginals import as_conditioner
+from revgen.systems.exact.posterior import Posterior
+from revgen.systems.exact.quadrature import MAX_ENTRIES, Accuracy, Density, Quadrature, log_joint
+from revgen.systems.forward import LinearSystem, VectorSystem
+from revgen.systems.laws import Gaussians, VectorLaw
+from revgen.systems.paths import as_systems, probe
+from revgen.systems.rows import VectorConditioner
+
+MAX_COMPONENTS = 2**16
+KNOWN_MODES = 512
+
+
+def exact_reversal(
+    systems: Sequence[VectorSystem],
+    initial: Distribution,
+    *,
+    quadrature: bool = False,
+    tolerance: float = 1e-9,
+) -> Chain[Posterior]:
+    """The reverse steps of Theorem 4: `chain[k](x_next, v)` is x_k given x_{k+1} and uniform v.
+
+    Linear steps are in closed form while state and noise are Gaussian mixtures. The rest use
+    quadrature, for noise of up to 3 entries. A state that quadrature has propagated is tabulated,
+    which takes a state and noise of up to 2 entries each.
+
+    Args:
+        systems: The forward steps, first to last.
+        initial: The law of x_0.
+        quadrature: Use quadrature even where there is a closed form.
+        tolerance: The relative error that quadrature allows in each probability.
+    """
+    systems, law = as_systems(systems), VectorLaw("initial", initial)
+    check_number("tolerance", tolerance, 1e-12, 1e-2)
+    closed_steps = 0 if quadrature else _closed_steps(systems, law)
+    for k in range(closed_steps, len(systems)):
+        if systems[k].noise.size > MAX_ENTRIES:
+            raise RevgenError(
+                f"Step {k} needs quadrature, which takes noise of up to {MAX_ENTRIES} entries, "
+                f"not {systems[k].noise.size}. Use learn_reversal."
+            )
+        if k + 1 < len(systems):
+            _check_tabulable(k, law.size, systems[k].noise.size)
+    paths = probe(systems, initial)
+
+    steps: list[ReverseStep[Posterior]] = []
+    mixture: Any = law.gaussians
+    for system in systems[:closed_steps]:
+        pair = closed.joint(system, mixture, system.noise.gaussians)  # type: ignore[arg-type]
+        steps.append(ReverseStep(system, conditioner := closed.ClosedForm(pair, law.size)))
+        mixture = conditioner.next_state
+    if closed_steps == len(systems):
+        return Chain(tuple(steps), closed.ClosedForm(mixture, 0))
+
+    for given in {law, *(system.noise for system in systems)}:
+        if given.size <= 2:
+            as_conditioner(given)  # Refuses a density that does not integrate to 1.
+    state: Density = mixture or law
+    accuracy, x = Accuracy(tolerance), paths.x[closed_steps]
+    for k, system in enumerate(systems[closed_steps:], closed_steps):
+        x, u = _with_modes(x, state, paths.u[k])
+        u, x = _with_modes(u, system.noise.gaussians, x)
+        x = system.f(x, u).detach()
+        joint = functools.partial(log_joint, system, state)
+        step = Quadrature(joint, x, u, system.noise.bounds, accuracy)
+        steps.append(ReverseStep(system, step))
+        if k + 1 < len(systems):
+            state = tabulated = table.Table(step, x)
+            accuracy = tabulated.accuracy
+    return Chain(tuple(steps), _Start(len(systems) - 1, step, x))
+
+
+def moment_matched(chain: Chain[Posterior]) -> Chain[VectorConditioner]:
+    """The best Gaussian kernels: each step has the true mean and covariance given x_next.
+
+    The chain still starts from the true law of the last state.
+    """
+    if not all(isinstance(step.conditioner, Posterior) for step in chain):
+        raise RevgenError("Only a chain from exact_reversal knows its true moments.")
+    steps = (ReverseStep(step.system, closed.MomentMatched(step.conditioner)) for step in chain)
+    return Chain(tuple(steps), chain.start)
+
+
+class _Start(VectorConditioner):
+    """The law of the state after a step by quadrature. It is tabulated on first use."""
+
+    def __init__(self, k: int, step: Quadrature, sample: Tensor) -> None:
+        self.k, self.step, self.sample = k, step, sample
+        self.n, self.m, self.chunk = 0, step.n, step.chunk
+
+    @functools.cached_property
+    def law(self) -> Quadrature:
+        _check_tabulable(self.k, self.step.n, self.step.m)
+        state = table.Table(self.step, self.sample)
+        everywhere = self.sample.new_tensor([[-math.inf], [math.inf]]).expand(2, self.m)
+        return Quadrature.of(state, self.sample, everywhere, state.accuracy)
+
+    def groups(self, x_next: Tensor) -> Groups[Law, None]:
+        return self.law.groups(x_next)
+
+    def log_prob(self, x_next: Tensor | None, u: Tensor) -> Tensor:
+        return self.step.log_marginal(u)
+
+
+def _with_modes(sample: Tensor, law: object, other: Tensor) -> tuple[Tensor, Tensor]:
+    """A sample with a mixture's means added, however rare they are, and another as long."""
+    if isinstance(law, Gaussians):
+        sample = torch.cat([sample, law.mean[:KNOWN_MODES].detach()])
+    return sample, other[torch.arange(len(sample)) % len(other)]
+
+
+def _closed_steps(systems: Sequence[VectorSystem], initial: VectorLaw) -> int:
+    """How many steps, from the first, keep the state a Gaussian mixture."""
+    if not initial.gaussians:
+        return 0
+    components = len(initial.gaussians.mean)
+    for k, system in enumerate(systems):
+        if not isinstance(system, LinearSystem) or not system.noise.gaussians:
+            return k
+        components *= len(system.noise.gaussians.mean)
+        if components > MAX_COMPONENTS:
+            raise RevgenError(
+                f"Mixture noise multiplies the state's components: step {k} would have "
+                f"{components:,}, and the limit is {MAX_COMPONENTS:,}. Take fewer steps, set "
+                "quadrature=True, or use learn_reversal."
+            )
+    return len(systems)
+
+
+def _check_tabulable(k: int, n: int, m: int) -> None:
+    if n not in table.DEPTH or m not in table.MAX_NODES:
+        raise RevgenError(
+            f"The density of the state after step {k} has no closed form, and a table of it takes "
+            f"n and m of up to 2, not {n} and {m}. Reverse that step last and draw its x_next with "
+            "revgen.simulate, or use learn_reversal."
+        )

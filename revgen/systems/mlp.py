@@ -1,0 +1,154 @@
+"""The learned reversal of systems on vectors: one small network for every entry of every step.
+
+A path is held as K + 1 rows of length 2n. Row k is (x_{k+1}, u_k), and the last row, for the
+state that the chain starts from, is (0, x_K). Both halves are padded with zeros. Each row has a
+Gaussian fit, and the network corrects the law of each entry in the units of that fit, so that
+long steps, in which x_next nearly fixes u, are no harder than short ones.
+"""
+
+import copy
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from revgen.core.chain import Chain, ReverseStep
+from revgen.core.mixture import Mixture
+from revgen.core.walk import Groups, Index, Law, walk
+from revgen.errors import RevgenError, check_layers
+from revgen.networks.blocks import zero_linear
+from revgen.systems.forward import VectorSystem
+from revgen.systems.laws import bulk
+from revgen.systems.paths import Paths, as_systems, seeded
+from revgen.systems.rows import VectorConditioner
+
+WIDTHS = (32, 32, 32)
+COMPONENTS = 8
+OUTLIER = 10
+"""Rows this many spreads from the centre are left out of the Gaussian fit."""
+
+
+def as_table(paths: Paths) -> Tensor:
+    """Paths as (N, K + 1, 2n), in float64."""
+    last = paths.x[-1]
+    pairs = zip([*paths.x[1:], torch.zeros_like(last)], [*paths.u, last], strict=True)
+    rows = [torch.cat([x, F.pad(u, (0, x.shape[1] - u.shape[1]))], 1) for x, u in pairs]
+    return torch.stack(rows, 1).double()
+
+
+class VectorModel(nn.Module):
+    """The law of u_k given x_{k+1} for each step, and of x_K. It holds no systems, hence no code.
+
+    Args:
+        n: The size of the state.
+        sizes: The size of each step's noise.
+        widths: Of the hidden layers.
+        components: Gaussians in each mixture.
+    """
+
+    centre: Tensor
+    tril: Tensor
+
+    def __init__(
+        self, n: int, sizes: Sequence[int], widths: Sequence[int], components: int
+    ) -> None:
+        super().__init__()
+        check_layers(widths, components)
+        self.n, self.sizes, self.widths, self.components = n, list(sizes), list(widths), components
+        rows = len(sizes) + 1
+        self.register_buffer("centre", torch.zeros(rows, 1, 2 * n, dtype=torch.float64))
+        self.register_buffer("tril", torch.zeros(rows, 2 * n, 2 * n, dtype=torch.float64))
+        self.layers = nn.ModuleList(nn.Linear(*io) for io in itertools.pairwise([2 * n, *widths]))
+        # Each layer's gain and bias, for each entry of each row.
+        self.settings = nn.ParameterList(torch.zeros(n, 2, rows, 1, width) for width in widths)
+        self.head = zero_linear(widths[-1], 3 * components)
+        self.head.bias.data.view(3, -1)[1] = 1.5 - 3 * (torch.arange(components) + 0.5) / components
+        self.head.bias.data.view(3, -1)[2] = -0.5
+
+    @classmethod
+    def for_paths(
+        cls,
+        paths: Paths,
+        widths: Sequence[int] = WIDTHS,
+        components: int = COMPONENTS,
+        seed: int = 0,
+    ) -> "VectorModel":
+        """An untrained model, with the Gaussian fit of these paths."""
+        with seeded(seed):
+            model = cls(paths.x[0].shape[1], [u.shape[1] for u in paths.u], widths, components)
+        for k, rows in enumerate(as_table(paths).unbind(1)):
+            centre, spread = bulk(rows)
+            rows = rows[(((rows - centre).abs() <= OUTLIER * spread) | (spread == 0)).all(1)]
+            cov = rows.T.cov()
+            ridge = (1e-12 * cov.diag()).where(cov.diag() > 0, 1)
+            model.centre[k], model.tril[k] = rows.mean(0), torch.linalg.cholesky(cov + ridge.diag())
+        return model
+
+    def groups(self, rows: int | slice, x_next: Tensor, entries: int) -> Groups[Law, None]:
+        """The law of each entry in turn, for x_next (N, n) of one row or (rows, N, n) of many."""
+        n, centre, tril = self.n, self.centre[rows], self.tril[rows]
+        white = torch.linalg.solve_triangular(
+            tril[..., :n, :n].mT, x_next - centre[..., :n], upper=True, left=False
+        )
+        for i in range(n, n + entries):
+            mean = centre[..., i] + (white @ tril[..., i, :i, None])[..., 0]
+            unit = tril[..., i, i, None]
+            h = F.pad(2 * (white / 2).asinh(), (0, 2 * n - i)).to(self.head.weight)
+            for depth, (layer, settings) in enumerate(zip(self.layers, self.settings, strict=True)):
+                gain, bias = settings[i - n, :, rows]
+                new = F.silu(torch.addcmul(bias, layer(h), 1 + gain))
+                h = h + new if depth and new.shape == h.shape else new
+            logits, offset, log_scale = self.head(h).movedim(-1, 0).contiguous().chunk(3)
+            scale = unit * log_scale.clamp(-12, 8).exp()
+            law = Mixture(logits.log_softmax(0).to(unit), mean + unit * offset, scale)
+            u = yield (..., i - n), law
+            white = torch.cat([white, ((u - mean) / unit)[..., None]], -1)
+
+    def loss(self, table: Tensor, *_: Any, **__: Any) -> Tensor:
+        """The mean of -log p over all entries of a batch of paths, laid out by `as_table`."""
+        x_next, u = table.transpose(0, 1).chunk(2, -1)
+        used = torch.arange(self.n) < torch.tensor([*self.sizes, self.n])[:, None]
+        terms = []
+
+        def teach(index: Index, law: Law) -> Tensor:
+            terms.append(law.log_prob(u[index]).mean(1))
+            return u[index]
+
+        with torch.autocast(table.device.type, enabled=False):  # bfloat16 has too few digits.
+            walk(self.groups(slice(None), x_next, self.n), teach)
+        return -torch.stack(terms, 1)[used].mean()
+
+    def chain(self, systems: Sequence[VectorSystem]) -> Chain["MlpConditioner"]:
+        """The reverse steps, for the systems that the model was trained on."""
+        systems = as_systems(systems)
+        if (sizes := [system.noise.size for system in systems]) != self.sizes:
+            raise RevgenError(
+                f"The model reverses steps with noise of the sizes {self.sizes}, not {sizes}. "
+                "Give the systems that it was trained on."
+            )
+        model = copy.deepcopy(self).to("cpu", torch.float64).requires_grad_(False)
+        steps = (
+            ReverseStep(f, MlpConditioner(model, k, self.n, f.noise.size))
+            for k, f in enumerate(systems)
+        )
+        return Chain(tuple(steps), MlpConditioner(model, len(systems), 0, self.n))
+
+    def describe(self) -> dict[str, Any]:
+        """All that rebuilds the model, its weights aside, as plain values."""
+        keys = "n", "sizes", "widths", "components"
+        return {"kind": "vectors", **{key: getattr(self, key) for key in keys}}
+
+
+class MlpConditioner(VectorConditioner):
+    """One row of a `VectorModel`."""
+
+    chunk = 8192
+
+    def __init__(self, model: VectorModel, k: int, n: int, m: int) -> None:
+        self.model, self.k, self.n, self.m = model, k, n, m
+
+    def groups(self, x_next: Tensor) -> Groups[Law, None]:
+        return self.model.groups(self.k, F.pad(x_next, (0, self.model.n - self.n)), self.m)

@@ -1,0 +1,131 @@
+"""Simulated forward paths, and the test along them that a system meets the paper's assumptions."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from revgen.core.tensors import as_floats
+from revgen.errors import RevgenError, check_integer
+from revgen.systems import newton
+from revgen.systems.forward import NonlinearSystem, VectorSystem
+from revgen.systems.laws import VectorLaw, bulk
+
+PROBE_PATHS = 4096
+PROBE_STRETCH = 1.6
+"""f is probed this much further out than the paths go: to six deviations of a Gaussian."""
+
+
+class Paths(NamedTuple):
+    """Forward paths: the states x_0 to x_K, each (N, n), and the noise u_0 to u_{K-1}."""
+
+    x: list[Tensor]
+    u: list[Tensor]
+
+
+def simulate(
+    systems: Sequence[VectorSystem], initial: Any, n: int | None = None, seed: int = 0
+) -> Paths:
+    """Run the systems forward.
+
+    Args:
+        systems: One for each step.
+        initial: The law of x_0, or samples of it as rows.
+        n: How many paths. By default one from each sample, or 10,000 from a law.
+        seed: For all that is drawn.
+    """
+    with seeded(seed):
+        if n is not None:
+            check_integer("n", n, 1)
+        if isinstance(initial, Distribution):
+            x = VectorLaw("initial", initial).sample(n or 10_000).double()
+        else:
+            x = as_samples(initial)
+            x = x if n is None else x[torch.randint(len(x), (n,))]
+        return run_forward(as_systems(systems), x)
+
+
+def run_forward(systems: Sequence[VectorSystem], x: Tensor) -> Paths:
+    """`simulate` from the rows x, with torch's global generator."""
+    paths = Paths([x], [])
+    for k, system in enumerate(systems):
+        if system.n not in (None, x.shape[1]):
+            raise RevgenError(
+                f"System {k} has n={system.n}, but the state has {x.shape[1]} entries."
+            )
+        paths.u.append(system.noise.sample(len(x)).to(x))
+        paths.x.append(x := system.f(x, paths.u[-1]).detach())
+        if not x.isfinite().all():
+            raise RevgenError(f"System {k} gives states that are not finite.")
+    return paths
+
+
+def probe(systems: Sequence[VectorSystem], initial: Any) -> Paths:
+    """Simulated paths, along which each f has been found to meet the paper's assumptions."""
+    paths = simulate(systems, initial, PROBE_PATHS)
+    for k, (system, x, u) in enumerate(zip(systems, paths.x, paths.u, strict=False)):
+        if isinstance(system, NonlinearSystem):
+            _check_assumptions(f"f of step {k}", system, x, u)
+        elif _misses(system, x.double(), u.double(), 1e-5).any():
+            raise RevgenError(
+                f"F of step {k} is nearly singular: so little of x is left in x_next that rounding "
+                "wipes it out. Take a shorter step."
+            )
+    return paths
+
+
+def as_systems(systems: Any) -> tuple[VectorSystem, ...]:
+    """One system or a sequence of them, as a tuple."""
+    found = tuple(systems) if isinstance(systems, Sequence) else (systems,)
+    if not found or not all(isinstance(system, VectorSystem) for system in found):
+        raise RevgenError("systems must be a list of LinearSystem or NonlinearSystem, one a step.")
+    return found
+
+
+def as_samples(initial: Any) -> Tensor:
+    """Samples of x_0 as rows."""
+    x = as_floats("initial", initial).detach().cpu()
+    if x.ndim not in (1, 2) or x.numel() == 0:
+        raise RevgenError(f"initial must be a law or samples (N, n), not {tuple(x.shape)}.")
+    return x.reshape(len(x), -1)
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed the CPU's global generator, which torch.distributions use, and then restore it.
+
+    The seed is hashed, or a user's own draws after `torch.manual_seed(seed)` would repeat ours.
+    """
+    check_integer("seed", seed, 0, 2**64 - 1)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(int(np.random.SeedSequence(seed).generate_state(1)[0]))
+        yield
+
+
+def _misses(system: VectorSystem, x: Tensor, u: Tensor, share: float) -> Tensor:
+    """The rows where g(f(x, u), u) is further from x than this share of its size."""
+    found, spread = system.g(system.f(x, u).detach(), u)[0], bulk(x)[1]
+    return ~((found - x).abs() <= share * (spread.where(spread > 0, 1) + x.abs() / 10)).all(1)
+
+
+def _check_assumptions(name: str, system: NonlinearSystem, x: Tensor, u: Tensor) -> None:
+    wider = x.lerp(bulk(x)[0], 1 - PROBE_STRETCH)
+    wider = wider.where(system.f(wider, u).isfinite().all(1, keepdim=True), x)
+    signs = newton.log_determinant(newton.jacobian(system.f, wider, u)[1])[0]
+    wrong = _misses(system, x, u, 1e-2) | (signs * signs.median() < 0)
+    if wrong.any() or not signs.any():
+        raise RevgenError(
+            f"{name} is not invertible in x, or not differentiable by torch: df/dx vanishes or "
+            f"changes sign, or several x give one x_next, near "
+            f"x={wider[wrong.int().argmax()].tolist()}."
+        )
+    by_noise = newton.jacobian(lambda u, x: system.f(x, u), u, x)[1]
+    if (rank := int(torch.linalg.matrix_rank(by_noise).max())) < u.shape[1]:
+        raise RevgenError(
+            f"{name} has {u.shape[1]} entries of noise, but df/du has rank {rank}, so x and "
+            "x_next do not fix u. Drop the entries that add nothing."
+        )

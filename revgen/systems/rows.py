@@ -1,0 +1,83 @@
+"""Batches of vectors (..., n), as users give them, and conditioners that work on such batches."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from revgen.core import normal
+from revgen.core.tensors import as_floats
+from revgen.core.walk import Conditioner
+from revgen.errors import RevgenError
+
+
+def as_rows(**named: tuple[Any, int | None]) -> tuple[list[Tensor], torch.Size]:
+    """Each (value, size) as rows (N, size) of one type, and the batch shape that they share."""
+    tensors = {name: as_floats(name, value) for name, (value, _) in named.items()}
+    for name, x in tensors.items():
+        size = named[name][1]
+        if x.ndim == 0 or size not in (None, x.shape[-1]):
+            raise RevgenError(
+                f"{name} has the shape {tuple(x.shape)}, but must be (..., {size or 'n'}), with "
+                "the entries of each vector on the last axis."
+            )
+    try:
+        batch = np.broadcast_shapes(*(x.shape[:-1] for x in tensors.values()))
+    except ValueError:
+        shapes = " and ".join(f"{name} {tuple(x.shape)}" for name, x in tensors.items())
+        raise RevgenError(f"The batch shapes of {shapes} do not broadcast.") from None
+    like = max(tensors.values(), key=lambda x: (x.shape[-1] > 0, x.element_size()))
+    rows = [x.to(like).expand(*batch, -1).unsqueeze(0).flatten(0, -2) for x in tensors.values()]
+    return rows, torch.Size(batch)
+
+
+class VectorConditioner(Conditioner):
+    """A conditioner for x_next (..., n) and u (..., m).
+
+    `groups` sees a chunk of rows, in float64 on the CPU, whatever the user gave.
+
+    Attributes:
+        n, m: The sizes. The law of a first state has n = 0.
+        chunk: How many rows are worked on at a time.
+    """
+
+    n: int
+    m: int
+    chunk: int
+
+    @staticmethod
+    def widen(z: Tensor) -> Tensor:
+        return as_floats("z", z).double()
+
+    def encode(self, x_next: Tensor | None, u: Tensor) -> Tensor:
+        return self.by_rows(super().encode, x_next, u=u)
+
+    def decode(self, x_next: Tensor | None, z: Tensor) -> Tensor:
+        return self.by_rows(super().decode, x_next, z=z)
+
+    def log_prob(self, x_next: Tensor | None, u: Tensor) -> Tensor:
+        return self.by_rows(super().log_prob, x_next, u=u)
+
+    @staticmethod
+    def to_normal(v: Tensor) -> Tensor:
+        """Refuses 0 and 1, where psi is infinite, but not the 0 that float32 generators draw."""
+        v = as_floats("v", v)
+        if not (((v >= 0) if v.dtype == torch.float32 else (v > 0)) & (v < 1)).all():
+            raise RevgenError(
+                f"v must lie strictly between 0 and 1, but runs from {v.min():g} to {v.max():g}. "
+                "Draw it with torch.rand, or give z = Phi^-1(v) to decode."
+            )
+        return normal.quantile(v)
+
+    def by_rows(self, function: Callable[..., Tensor], x_next: Any, **of_size_m: Any) -> Tensor:
+        """Apply a function of rows to a user's batches, and give the result their shape."""
+        rows, batch = as_rows(
+            x_next=(x_next if self.n else torch.empty(0), self.n),
+            **{name: (value, self.m) for name, value in of_size_m.items()},
+        )
+        working = [x.to("cpu", torch.float64) for x in rows]
+        chunks = zip(*(x.split(self.chunk) for x in working), strict=True)
+        result = torch.cat([function(*chunk) for chunk in chunks])
+        return result.to(rows[0]).view((*batch, *result.shape[1:]))
