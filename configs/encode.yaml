@@ -5,6 +5,7 @@ defaults:
 
 model:
   path: null # set by model=
+  network: null # for a model with your own network: model.network._target_=MODULE.FUNCTION
 images: null # an image file, or a folder of them
 label: null
 steps: 4

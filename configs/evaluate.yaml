@@ -6,6 +6,7 @@ defaults:
 
 model:
   path: null # set by model=: a run's folder, or a model's
+  network: null # for a model with your own network: model.network._target_=MODULE.FUNCTION
 split: held_out # or all, for a set that the model has not seen
 n: null # the most images for each score; follows the device and the size
 features: resnet18 # or dinov2; inception, or the path of its weights; none

@@ -5,6 +5,7 @@ defaults:
 
 model:
   path: null # set by model=
+  network: null # for a model with your own network: model.network._target_=MODULE.FUNCTION
 images: null # an image file, or a folder of them
 to: null # more of them
 n: 8 # frames from one image to the next

@@ -5,6 +5,7 @@ defaults:
 
 model:
   path: null # set by model=: a run's folder, or the model/ inside it
+  network: null # for a model with your own network: model.network._target_=MODULE.FUNCTION
 n: 64
 seed: 0
 first: 0 # the number of the first image

@@ -9,6 +9,9 @@ from revgen.errors import RevgenError as RevgenError
 from revgen.images.editing import interpolate as interpolate, vary as vary
 from revgen.images.model import ImageModel as ImageModel
 from revgen.loading import load as load
+from revgen.networks.blocks import ClassEmbedding as ClassEmbedding
+from revgen.networks.interface import NetworkSpec as NetworkSpec, Prediction as Prediction
+from revgen.networks.ladder import Ladder as Ladder
 from revgen.systems.checks import (
     check_affine as check_affine,
     check_characteristic as check_characteristic,

@@ -1,10 +1,12 @@
 """The error that a user's mistake raises, and the argument checks that raise it."""
 
 import difflib
+import functools
 import math
 import unicodedata
 from collections.abc import Collection, Iterable, Sequence
 from numbers import Integral, Real
+from typing import Any
 
 
 class RevgenError(Exception):
@@ -53,6 +55,13 @@ def check_layers(widths: Sequence[int], components: int) -> None:
     check_integer("components", components, 1, 32)
 
 
+def name_of(code: Any) -> str:
+    """The dotted name of a function or a class, or of the class of any other object."""
+    code = code.func if isinstance(code, functools.partial) else code
+    named = code if hasattr(code, "__qualname__") else type(code)
+    return f"{named.__module__}.{named.__qualname__}"
+
+
 def place_of(label: str | None, classes: Sequence[str], owner: object = "the model") -> int:
     """The place of a label among the classes, or -1 for no label. Any other is refused."""
     if label is None:
@@ -70,9 +79,10 @@ def place_of(label: str | None, classes: Sequence[str], owner: object = "the mod
     return names.index(name)
 
 
-def check_version(path: object, found: object, known: int) -> None:
-    """Refuse a file of another format than this release reads."""
-    if found != known:
+def check_version(path: object, found: object, latest: int) -> None:
+    """Refuse a file of a format that this release does not know."""
+    if found not in range(1, latest + 1):
         raise RevgenError(
-            f"{path} has format {found}, and this revgen reads format {known}. Upgrade revgen."
+            f"{path} has format {found}, and this revgen reads formats up to {latest}. "
+            "Upgrade revgen."
         )

@@ -1,45 +1,78 @@
-"""Models from their folders, through a fixed table of kinds."""
+"""Models from their folders. No name in a file is ever imported or called."""
 
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
+from torch import Tensor
 
 from revgen.core.devices import choose_device
 from revgen.core.diffusion import Schedule
-from revgen.errors import RevgenError
+from revgen.errors import RevgenError, name_of
 from revgen.images.model import ImageModel
+from revgen.networks.interface import NetworkFactory
 from revgen.storage import files
 from revgen.storage.output import PathLike
 from revgen.systems.mlp import VectorModel
 
-KINDS: dict[str, Any] = {
-    "images": lambda schedule, **rest: ImageModel(schedule=Schedule(**schedule), **rest),
-    "vectors": VectorModel,
-}
 
-
-def build(kind: str, **description: Any) -> Any:
+def build(description: dict[str, Any], network: NetworkFactory | None = None) -> Any:
     """The untrained model that `describe` described."""
+    fields = {key: value for key, value in description.items() if key != "kind"}
     with torch.random.fork_rng(devices=[]):
-        return KINDS[kind](**description)
+        if description["kind"] == "vectors":
+            return VectorModel(**fields)
+        fields["schedule"] = Schedule(**fields["schedule"])
+        return ImageModel(**fields, own_network=network)
 
 
-def load(model: PathLike, device: str | torch.device | None = None) -> Any:
+def restore(
+    description: dict[str, Any],
+    weights: dict[str, Tensor],
+    alias: files.Alias | None,
+    network: NetworkFactory | None,
+) -> Any:
+    """The trained model, on the CPU and ready to sample from."""
+    model = build(description, network)
+    try:
+        model.load_state_dict(weights)
+    except RuntimeError as error:
+        if network is None:
+            raise
+        raise RevgenError(
+            f"The saved weights do not fit the network that {name_of(network)} made. Give the "
+            f"function and arguments that it was trained with. {str(error).splitlines()[1].strip()}"
+        ) from error
+    model.alias = alias
+    return model.requires_grad_(False).eval()
+
+
+def load(
+    model: PathLike, device: str | torch.device | None = None, network: NetworkFactory | None = None
+) -> Any:
     """Read the `ImageModel` or `VectorModel` in a run's folder, or in one that `save` wrote.
 
     Args:
         model: The folder.
         device: "cpu" or "cuda". By default a GPU, if there is one.
+        network: If it was trained with a network of your own, the function that builds that.
     """
     folder, device = files.find(model), choose_device(device)
-    faults = OSError, ValueError, TypeError, LookupError, RuntimeError, SafetensorError
+    with _damaged(folder):
+        parts = files.read(folder)
+    with _damaged(folder) if network is None else contextlib.nullcontext():
+        loaded = restore(*parts, network)  # A user's own code fails with its own traceback.
+    return loaded.to(device)
+
+
+@contextlib.contextmanager
+def _damaged(folder: Path) -> Iterator[None]:
     try:
-        description, weights = files.read(folder)
-        loaded = build(**description)
-        loaded.load_state_dict(weights)
-    except faults as error:
+        yield
+    except (OSError, ValueError, TypeError, LookupError, RuntimeError, SafetensorError) as error:
         raise RevgenError(
             f"The model at {folder} is damaged ({str(error).splitlines()[0]}). Copy it again."
         ) from error
-    return loaded.requires_grad_(False).eval().to(device)

@@ -30,6 +30,6 @@ def run(config: dict[str, Any]) -> None:
     # A run may have trained further since, but the copy still has the weights of that time.
     if source is None or (copy.is_dir() and codes.run and codes.run == shared.run_id(source)):
         source = copy
-    model = shared.image_model(config | {"model": {"path": source}})
+    model = shared.image_model(config | {"model": config["model"] | {"path": source}})
     images = codes.decode(model, config["batch_size"])
     shared.write_pictures(folder, images, {"files": codes.files}, "grid.png")

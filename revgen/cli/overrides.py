@@ -21,7 +21,7 @@ def for_hydra(arguments: list[str], command: str) -> list[str]:
 
 
 def _override(argument: str, command: str) -> str:
-    """Quote a path or a name against Hydra's grammar, and let any Trainer argument through."""
+    """Quote a path or a name against Hydra's grammar. A Trainer and a network take any key."""
     key, equals, value = argument.partition("=")
     if key == "model" and command != "train":
         key = "model.path"  # Hydra would take a bare `model` for the config group of that name.
@@ -33,7 +33,7 @@ def _override(argument: str, command: str) -> str:
     if key == "logger.tags" and not {"'", '"'} & set(value):  # A tag such as 1e3 stays text too.
         tags = filter(None, map(str.strip, value.strip("[]").split(",")))
         value = f"[{','.join(map(_quoted, tags))}]"
-    return ("++" if key.startswith("trainer.") else "") + key + equals + value
+    return ("++" if key.startswith(("trainer.", "model.network.")) else "") + key + equals + value
 
 
 def _at_top_level(overrides: list[str]) -> list[str]:

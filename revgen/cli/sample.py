@@ -23,6 +23,7 @@ Examples:
 """
 
 import dataclasses
+import itertools
 import re
 from typing import Any
 
@@ -39,6 +40,7 @@ def run(config: dict[str, Any]) -> None:
 
     from tqdm import tqdm
 
+    from revgen.core.threads import in_thread
     from revgen.evaluation.pictures import grid, grid_capacity, picture, write_png
     from revgen.images.sampling import Sampling
 
@@ -50,15 +52,20 @@ def run(config: dict[str, Any]) -> None:
     )
     origin = {"revgen": revgen.__version__, "model": source, "device": str(model.device)}
 
-    with ranges.adding(folder, indices, settings | {"weights": model.digest()}, origin):
-        shown: list[Any] = []
-        images = (image for batch in batches for image in batch.numpy())
-        progress = tqdm(images, total=len(indices), unit="image", delay=1, mininterval=1)
-        for index, image in enumerate(progress, indices.start):
+    def write(numbered: tuple[int, Any]) -> Any:
+        first, batch = numbered
+        for index, image in enumerate(images := batch.numpy(), first):
             if not (path := folder / "images" / f"{index:06d}.png").exists():
                 write_png(path, picture(image))
-            if len(shown) < grid_capacity(model.shape):
-                shown.append(image)
+        return images
+
+    with ranges.adding(folder, indices, settings | {"weights": model.digest()}, origin):
+        shown: list[Any] = []
+        with tqdm(total=len(indices), unit="image", delay=1, mininterval=1) as progress:
+            firsts = itertools.count(indices.start, config["batch_size"] or model.batch_size)
+            for images in in_thread(write, zip(firsts, batches, strict=False)):
+                shown += list(images[: grid_capacity(model.shape) - len(shown)])
+                progress.update(len(images))
         with ranges.locked(folder):
             if not (folder / "grid.png").exists():
                 write_png(folder / "grid.png", grid(shown))

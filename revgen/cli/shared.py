@@ -29,13 +29,27 @@ def image_model(config: dict[str, Any]) -> "ImageModel":
     source = required(
         config["model"]["path"], "model=RUN", "the folder that `revgen train` printed"
     )
-    model = revgen.load(source, config["device"])
+    model = revgen.load(source, config["device"], own_network(config))
     if not isinstance(model, revgen.ImageModel):
         raise RevgenError(
             f"{source} reverses systems on vectors, and draws no images. In Python, use "
             "revgen.load(RUN).chain(systems)."
         )
     return model
+
+
+def own_network(config: dict[str, Any]) -> Any:
+    """The function that `model.network._target_` names, with the arguments given beside it.
+
+    That key comes from the command line or a preset, and never from a model's or a run's folder.
+    """
+    if (network := config["model"].get("network")) is None:
+        return None
+    if not isinstance(network, dict) or "_target_" not in network:
+        raise RevgenError("Name the function as model.network._target_=MODULE.FUNCTION.")
+    import hydra
+
+    return hydra.utils.instantiate(network, _partial_=True, _convert_="all")
 
 
 def run_id(source: str) -> str | None:

@@ -9,6 +9,7 @@ Usage: revgen train [key=value ...]
   data.labels=true    learn the classes, if the data have any
   data.flip=false     mirror half of the images
   data.batch_size=64  of all devices together; by default it follows the devices and the size
+  model.size=base     tiny, small, base, medium or large; by default it follows device, time, data
   minutes=3           the time limit, over all resumes; or give trainer.max_steps=N
   resume=RUN          continue a run, or with a higher limit extend it; needs no other key
   init=MODEL          fine-tune a model
@@ -32,6 +33,7 @@ import sys
 from typing import Any, cast
 from unittest import mock
 
+from revgen.cli.shared import own_network
 from revgen.errors import RevgenError, check_choice
 from revgen.training.settings import Settings, flatten
 
@@ -72,12 +74,13 @@ def run(config: dict[str, Any]) -> float:
         data = image_data(run)
     # Only what was typed is built or interpolated, and never what a run's folder holds.
     objects = hydra.utils.instantiate(config["trainer"], _convert_="all")
+    network = own_network(config)
     # Lightning starts the other devices' processes from sys.argv, and adds to it if it sees Hydra.
     with (
         mock.patch.object(sys, "argv", COMMAND_LINE),
         mock.patch.object(HydraConfig, "initialized", return_value=False),
     ):
-        return fit(run, data, objects).loss
+        return fit(run, data, objects, network).loss
 
 
 def _given(settings: Settings) -> Settings:

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import logging
 import platform
 import re
 from collections.abc import Iterator
@@ -17,11 +18,14 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 def choose_device(device: str | torch.device | None = None) -> torch.device:
-    """The device asked for, or by default a CUDA GPU if there is one and otherwise the CPU.
+    """The device asked for, or by default a CUDA GPU if torch can use one and otherwise the CPU.
 
     Apple's GPU is never used, because it has no float64.
     """
     if device is None:
+        if torch.cuda.is_available() and (fault := _fault(torch.device("cuda"))):
+            logging.getLogger(__name__).warning(f"{fault} Until then, revgen uses the CPU.")
+            return torch.device("cpu")
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     if not re.fullmatch(r"cpu|cuda(:\d{1,2})?", str(device)):
         raise RevgenError(f"revgen does not run on the device '{device}'. Choose cpu or cuda.")
@@ -30,7 +34,29 @@ def choose_device(device: str | torch.device | None = None) -> torch.device:
         count = torch.cuda.device_count() if torch.cuda.is_available() else 0
         if (device.index or 0) >= count:
             raise RevgenError(f"There is no device {device}: torch finds {count} GPUs. Choose cpu.")
+        if fault := _fault(device):
+            raise RevgenError(f"{fault} Or choose cpu.")
     return device
+
+
+def _fault(device: torch.device) -> str | None:
+    """A message, if this build of torch has no kernels for the GPU.
+
+    That is read from the build's list, because running a kernel would take memory on the first GPU
+    in every process of a run on several.
+    """
+    major, minor = torch.cuda.get_device_capability(device)
+    builds = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    # Machine code (sm) runs within its major version, and PTX (compute) on any later GPU.
+    if not builds or any(
+        (int(a), int(b)) <= (major, minor) and (kind == "compute" or int(a) == major)
+        for kind, a, b in builds
+    ):
+        return None
+    return (
+        f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(device)}, "
+        f"of compute capability {major}.{minor}. Install a build for it from pytorch.org."
+    )
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:

@@ -43,7 +43,7 @@ class Mixture:
         *parameters, spread = torch.broadcast_tensors(self.log_weight, self.mean, self.scale, z)
         if len(spread) == 1:
             return parameters[1][0] + parameters[2][0] * z
-        solve = cuda.solver(spread) or inverse.solve
+        solve = kernels.solve if (kernels := cuda.kernels(spread)) else inverse.solve
         with torch.no_grad():
             rows = [p.reshape(len(p), -1) for p in parameters]
             u = solve(spread[0].reshape(-1), *rows).view(spread.shape[1:])

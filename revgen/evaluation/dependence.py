@@ -6,7 +6,6 @@ is taken within one group and one block, so that those of opposite signs cannot 
 """
 
 import math
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -28,9 +27,9 @@ class Dependence:
         angle = math.pi * torch.special.ndtr(trace.z)
         waves = torch.stack([angle.cos(), (2 * angle).cos()])  # (WAVES, N, blocks, C, H, W)
         levels, state, neighbours = haar.pyramid(trace.x_next), [], []
-        for level, colours, rows, columns in groups(*trace.z.shape[2:]):
-            v, own = waves[..., colours, rows, columns], levels[level][..., colours, rows, columns]
-            mean = levels[level][..., colours, : own.shape[-2], : own.shape[-1]]  # the low band
+        for level, band, colours, place in haar.groups(trace.z.shape[2:]):
+            v = waves[..., colours, place[0], place[1]]
+            own, mean = (haar.crop(levels[level][b, ..., colours, :, :], place) for b in (band, 0))
             state.append(_moments(v, torch.stack([own, own.abs(), mean])))
             for axis in (-3, -2, -1):
                 pairs = v.shape[axis] - 1
@@ -51,16 +50,6 @@ class Dependence:
         The model takes these entries to be independent, so training cannot remove all of it.
         """
         return _correlations(self._neighbours).diagonal(dim1=1, dim2=2)
-
-
-def groups(channels: int, height: int, width: int) -> Iterator[tuple[int, slice, slice, slice]]:
-    """The level, colours, rows and columns of each group: one band's luma, or its chroma."""
-    sizes = haar.sizes(height, width)
-    for level, size in enumerate(sizes):
-        for rows, columns in haar.bands(*size)[0 if size == sizes[-1] else 1 :]:
-            yield level, slice(0, 1), rows, columns
-            if channels == 3:
-                yield level, slice(1, 3), rows, columns
 
 
 def _moments(a: Tensor, b: Tensor) -> Tensor:

@@ -1,30 +1,76 @@
-"""The size of a network: its defaults and its limits."""
+"""A model's networks, from the plain values that describe them."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from revgen.errors import check_choice, check_layers
+from torch import nn
+
+from revgen.errors import RevgenError, check_choice, check_layers, check_number, name_of
 from revgen.images.loss import OBJECTIVES
+from revgen.networks.format_1 import Format1Ladder
+from revgen.networks.interface import NetworkFactory, NetworkSpec
+from revgen.networks.ladder import Ladder
+from revgen.networks.sizes import SIZES, Layers, guide_layers, layers_of
 
 COMPONENTS = 2
-WIDTHS = (48, 80, 96)
-WIDTHS_MINUTES = {"cpu": 10, "cuda": 1 / 3}
-"""The training time that WIDTHS suit. The GPU's is an estimate."""
-SCALES = (2 / 3, 8 / 3)
-
-
-def widths_for(minutes: float | None, device_type: str) -> list[int]:
-    """Widths that grow as the fourth root of the training time, if that is known.
-
-    More time then goes in equal parts to more weights and to more updates.
-    """
-    scale = 1 if minutes is None else (minutes / WIDTHS_MINUTES[device_type]) ** 0.25
-    return [8 * round(min(max(scale, SCALES[0]), SCALES[1]) * width / 8) for width in WIDTHS]
 
 
 def check_architecture(
-    widths: Sequence[int], components: int, autoregressive: bool = True, objective: str = "samples"
+    size: str | None = None,
+    widths: Sequence[int] | None = None,
+    components: int = COMPONENTS,
+    autoregressive: bool = True,
+    objective: str = "samples",
+    dropout: float = 0.0,
+    network: Any = None,
 ) -> None:
-    """Refuse a network that cannot be built."""
+    """Refuse a model that cannot be built."""
+    if size is not None:
+        check_choice("model.size", size, SIZES)
     check_choice("autoregressive", autoregressive, (True, False))
     check_choice("objective", objective, OBJECTIVES)
-    check_layers(widths, components)
+    check_layers([4] if widths is None else widths, components)
+    check_number("model.dropout", dropout, 0, 0.9)
+    if network is not None and (size, widths) != (None, None):
+        raise RevgenError(
+            "model.size and model.widths are those of revgen's own network. With model.network, "
+            "leave them out, and any preset that sets them."
+        )
+
+
+def describe_networks(
+    shape: Sequence[int], size: str | None, widths: Sequence[int] | None, own: NetworkFactory | None
+) -> dict[str, dict[str, Any]]:
+    """The descriptions of a new model's network and guide."""
+    size = size or "tiny"
+    network = {"name": "ladder", "size": size, **layers_of(size, shape, widths).describe()}
+    return {
+        "network": network if own is None else {"name": "own", "made_by": name_of(own)},
+        "guide": {"name": "ladder", **guide_layers(network["widths"]).describe()},
+    }
+
+
+def build_network(
+    description: dict[str, Any], spec: NetworkSpec, own: NetworkFactory | None = None
+) -> nn.Module:
+    """The network of a description. A user's own comes from `own`, never from a name in a file."""
+    fields = {key: value for key, value in description.items() if key not in ("name", "size")}
+    if description["name"] != "own":
+        if own is not None:
+            raise RevgenError("This model has one of revgen's networks. Leave out network.")
+        if description["name"] == "format_1":
+            check_layers(fields["widths"], spec.components)
+            return Format1Ladder(spec, **fields)
+        return Ladder(spec, Layers(**fields))
+    if own is None:
+        raise RevgenError(
+            f"This model has its author's own network, made by {fields['made_by']!r}, and loading "
+            "runs no code that a file names. If you have that function, give it with the same "
+            "arguments: network= in Python, or model.network._target_= in a command."
+        )
+    if not callable(own) or isinstance(own, nn.Module):
+        raise RevgenError(
+            f"network must be a function or a class that builds a network from a NetworkSpec, not "
+            f"an instance of {type(own).__name__}."
+        )
+    return own(spec)

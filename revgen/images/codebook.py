@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
@@ -54,7 +55,7 @@ class Codes(NamedTuple):
 
 def checksum(images: Any) -> str:
     """The SHA-256 of uint8 images."""
-    return hashlib.sha256(torch.as_tensor(images).numpy().tobytes()).hexdigest()
+    return hashlib.sha256(np.asarray(images).tobytes()).hexdigest()
 
 
 def check_size(model: ImageModel, count: int, steps: int) -> None:

@@ -37,7 +37,8 @@ def draw_path(
 ) -> tuple[Tensor, Tensor]:
     """x_0 within the bins of pixels (N, C, H, W), or at their centres, and the u of each step."""
     streams = noise.streams("encode", first, len(pixels))
-    v = noise.uniform(seed, streams, (1 + steps, *pixels.shape[1:])).to(pixels).transpose(0, 1)
+    v = noise.uniform(seed, streams, (1 + steps, *pixels.shape[1:]), pixels.device)
+    v = v.to(pixels).transpose(0, 1)
     return as_states(pixels + dequantise * (v[0] - 0.5)), normal.quantile(v[1:])
 
 

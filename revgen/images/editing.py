@@ -42,18 +42,17 @@ def vary(
     count = max(1, math.ceil(strength * len(exact)))
     redrawn, share = [exact[0], *guided][:count], strength * len(exact) - (count - 1)
     partial = redrawn[-1].conditioner
-    partial.guidance = 1 + share * (partial.guidance - 1)
-    partial.class_guidance *= share
+    partial.guidance = partial.guidance.times(share)
 
     def redraw(part: slice) -> Tensor:
-        pixels = as_images(images[part], model.shape).to(model.ladder.centre)
+        pixels = as_images(images[part], model.shape).to(model.temperature)
         x, u = codes.draw_path(pixels, count, seed, first + part.start, dequantise=False)
         if strength == 0:
             return as_bytes(x)
         for step, u_k in zip(redrawn, u, strict=True):
             x = step.system(x, u_k)
         streams = noise.streams("vary", first + part.start, len(x))
-        v = noise.uniform(seed, streams, model.noise_shape(steps, exact=True))
+        v = noise.uniform(seed, streams, model.noise_shape(steps, exact=True), model.device)
         start, *z = normal.quantile(v).to(x).unbind(1)
         z = z[-count:]
         z[0] = _between(exact[count - 1].encode(x, u[-1]), z[0], share)
@@ -84,13 +83,13 @@ def interpolate(
             f"A strip needs two images or more, and has at most {MAX_FRAMES} frames. "
             f"There are {len(images)} images, with n={n}."
         )
-    z = model.encode(images, steps=steps, seed=seed, label=label).to(model.ladder.centre)
+    z = model.encode(images, steps=steps, seed=seed, label=label).to(model.temperature)
     sampling, count = Sampling(steps, exact=True, label=label), 1 + (len(z) - 1) * (n - 1)
 
     def draw(part: slice) -> Tensor:
         places = (divmod(frame, n - 1) for frame in range(count)[part])
         blocks = [_between(z[i], z[(i + 1) % len(z)], j / (n - 1)) for i, j in places]
-        return as_bytes(model.render(torch.stack(blocks), sampling))
+        return as_bytes(model.render(torch.stack(blocks), model.condition(label), sampling))
 
     frames = gather(count, map(draw, model.parts(count)))
     frames[:: n - 1] = as_images(images).cpu()  # Only float64 would be sure to return them.

@@ -1,18 +1,27 @@
-"""The ladder's training loss, over all the steps of chains of many lengths."""
+"""The training loss, over all the steps of chains of many lengths.
 
-import dataclasses
+It is a pure function of the images, their condition and the noise, so a graph can hold it.
+"""
+
 import math
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from revgen.core.compiling import compilable
 from revgen.core.diffusion import DEFAULT_STEPS, Diffusion, Schedule
 from revgen.core.mixture import Mixture
 from revgen.core.walk import Index, walk
-from revgen.images.conditioner import LadderConditioner, Prediction, Top
+from revgen.errors import RevgenError
+from revgen.images.conditioner import Levels
+from revgen.images.pixels import as_states
 from revgen.networks import haar
-from revgen.networks.ladder import Ladder, wiener_error
+from revgen.networks.heads import total_variance, wiener_error
+from revgen.networks.interface import Condition, Finish, Inputs, Prediction
+
+if TYPE_CHECKING:
+    from revgen.images.model import ImageModel
 
 LOW_NOISE_BIAS = 0.2
 """Samples err most in the steps of low and middle noise, so those are drawn more often."""
@@ -45,95 +54,128 @@ OBJECTIVES = {
 }
 
 
-def stratified(n: int, generator: torch.Generator) -> Tensor:
-    """n uniform numbers, one in each n-th of (0, 1), in order."""
-    jitter = torch.rand(n, generator=generator, device=generator.device)
-    return (torch.arange(n, device=generator.device) + jitter) / n
+class Noise(NamedTuple):
+    """All that is random in the loss of a batch of N images.
+
+    Attributes:
+        bins: Uniform, for each pixel's place in its bin, (N, C, H, W).
+        steps: Uniform, for each image's step, (3, N, 1, 1, 1).
+        labels: Uniform, for which labels are hidden, (N,).
+        normal: Standard normal, for the state and the step's u, (2, N, C, H, W).
+        dropout: Uniform, for which channels are dropped, (N, channels). None drops none.
+    """
+
+    bins: Tensor
+    steps: Tensor
+    labels: Tensor
+    normal: Tensor
+    dropout: Tensor | None
+
+    @classmethod
+    def draw(cls, like: Tensor, channels: int, generator: torch.Generator | None) -> "Noise":
+        """Noise for a batch of this shape, type and device, with dropout on so many channels."""
+        n, options = len(like), {"generator": generator, "device": like.device, "dtype": like.dtype}
+        return cls(
+            torch.rand(like.shape, **options),
+            torch.cat([torch.rand(count, n, 1, 1, 1, **options) for count in (1, 2)]),
+            torch.rand(n, **options),
+            torch.randn(2, *like.shape, **options),
+            torch.rand(n, channels, **options) if channels else None,
+        )
 
 
-def draw_steps(
-    n: int, schedule: Schedule, objective: Objective, generator: torch.Generator
-) -> Diffusion:
-    """A step for each of n images, stratified over the noise levels and in their order.
+def stratified(uniform: Tensor) -> Tensor:
+    """N uniform numbers, moved so that there is one in each N-th of (0, 1), in order."""
+    n = len(uniform)
+    return (torch.arange(n, device=uniform.device).view_as(uniform) + uniform) / n
+
+
+def steps_of(uniform: Tensor, schedule: Schedule, objective: Objective) -> Diffusion:
+    """A step for each of N images, stratified over the noise levels and in their order.
 
     Half come from the chain of the default length, and half from lengths that are log-uniform
     from 2 to the objective's most.
     """
-    place = stratified(n, generator).view(n, 1, 1, 1)
-    length, coin = torch.rand(2, *place.shape, generator=generator, device=place.device)
+    place, length, coin = uniform.unbind()
     steps = (2 * ((objective.most_steps + 1) / 2) ** length).floor()
     steps = steps.masked_fill(coin < 0.5, DEFAULT_STEPS)
-    time = (place - objective.to_image_share) / (1 - objective.to_image_share)
+    time = (stratified(place) - objective.to_image_share) / (1 - objective.to_image_share)
     k = (time * time.abs() ** LOW_NOISE_BIAS * steps).floor().clamp(min=-1).minimum(steps - 1)
     return Diffusion(schedule(k / steps).masked_fill(k < 0, 0), schedule((k + 1) / steps))
 
 
-def ladder_loss(
-    ladder: Ladder,
-    schedule: Schedule,
-    objective: Objective,
-    x_0: Tensor,
-    generator: torch.Generator,
-    labels: Tensor | None,
+def image_loss(
+    model: "ImageModel", network: nn.Module, pixels: Tensor, condition: Condition, noise: Noise
 ) -> Tensor:
-    """The mean loss of an entry, on a random step for each of the images x_0 (N, C, H, W)."""
-    diffusion = draw_steps(len(x_0), schedule, objective, generator)
-    if labels is not None:
-        hidden = torch.rand(len(x_0), generator=generator, device=x_0.device) < NULL_SHARE
-        labels = labels.masked_fill(hidden, -1)
-    step = LadderConditioner(ladder, diffusion, label=-1 if labels is None else labels)
-    n, u = torch.randn(2, *x_0.shape, generator=generator, device=x_0.device, dtype=x_0.dtype)
-    x_next = diffusion((x_0 + step.s * n) * (1 + step.s**2).rsqrt(), u)
-    prediction, truth, top = _predict(step, x_next, torch.stack([x_0 - ladder.centre, u]))
+    """The mean loss of an entry, on one step for each of the images (N, C, H, W) from 0 to 255."""
+    basis, objective = model.basis, OBJECTIVES[model.objective]
+    x_0, (n, u) = as_states(pixels + (noise.bins - 0.5)), noise.normal.unbind()
+    diffusion = steps_of(noise.steps, model.schedule, objective)
+    levels = Levels.of(diffusion, x_0)
+    x_next = diffusion((x_0 + levels.s * n) * (1 + levels.s**2).rsqrt(), u)
+    label = condition.label.masked_fill(noise.labels < NULL_SHARE, -1)
+    inputs = levels.inputs(basis, x_next, condition._replace(label=label))._replace(guided=True)
+    if noise.dropout is not None:
+        inputs = inputs._replace(dropout=(noise.dropout >= model.dropout) / (1 - model.dropout))
+    truth = haar.transform(torch.stack([x_0, inputs.x - u / levels.slope]) - basis.centre)
+    prediction, truth, finish = _teacher_forced(network, inputs, truth)
 
     first = int(len(x_0) * objective.to_image_share)
     rows = slice(first, first + math.ceil(len(x_0) * FINISH_SHARE))
-    loss = _step_loss(step, objective.to_image_weight, prediction, *truth).mean()
-    return loss + _finish_loss(step, top, x_0, rows).sum() / x_0.numel()
+    # The noise level of the last state that the network sees, and so of its mean of x_0.
+    seen = (levels.s if model.spec.autoregressive else levels.t)[rows]
+    weight = (wiener_error(basis.spread, seen) ** -2).masked_fill(levels.s[rows] == 0, 0)
+    finish_loss = (weight * clipped_error(finish(rows), x_0[rows]) ** 2).sum() / (2 * x_0.numel())
+    return (
+        _step_loss(prediction, *truth.unbind(), levels.tau, objective.to_image_weight) + finish_loss
+    )
 
 
-def _predict(
-    step: LadderConditioner, x_next: Tensor, pair: Tensor
-) -> tuple[Prediction, Tensor, Top]:
-    """Climb on the true u of a pair (x_0, u). All groups are laid in one row, as is the pair."""
-    truth, groups = haar.transform(pair), []
+def _teacher_forced(
+    network: nn.Module, inputs: Inputs, truth: Tensor
+) -> tuple[Prediction, Tensor, Finish]:
+    """Run a pass on the true y. `truth` holds the coefficients of x_0 and of y.
+
+    The predictions and the truth come back with all groups joined along the last axis, so that the
+    loss is computed once and not once for each group.
+    """
+    groups, indices = [], []
 
     def teach(index: Index, p: Prediction) -> Tensor:
-        parts = (getattr(p, field.name) for field in dataclasses.fields(p))
-        groups.append([part.flatten(-3) for part in (*parts, truth[index])])
+        indices.append(index)
+        groups.append([part.flatten(-3) for part in (truth[index], *p) if part is not None])
         return truth[1][index]
 
-    top = walk(step.climb(x_next), teach)
-    *parts, pair = (torch.cat(part, -1)[..., None, None, :] for part in zip(*groups, strict=True))
-    return Prediction(*parts), pair, top
+    finish = walk(network(inputs), teach)
+    if indices != inputs.basis.groups():
+        raise RevgenError(
+            "A network must yield each index of inputs.basis.groups(), in that order."
+        )
+    joined, *parts = [torch.cat(part, -1)[..., None, None, :] for part in zip(*groups, strict=True)]
+    return Prediction(*parts), joined, finish
 
 
+@compilable
 def _step_loss(
-    step: LadderConditioner, to_image_weight: float, p: Prediction, x_0: Tensor, u: Tensor
+    p: Prediction, x_0: Tensor, y: Tensor, tau: Tensor, to_image_weight: float
 ) -> Tensor:
-    """The step's negative log likelihood, and the weak head's error, for each coefficient:
+    """The step's negative log likelihood, and the weak mean's error, averaged over coefficients:
 
         -log p(y) - H(tau xi) + WEAK_WEIGHT (weak mean - x_0)^2 / (variance + tau^2)
 
     Less the entropy H, which no model can explain, the first part is a divergence.
     """
-    (log_weight, offset, variance), tau, to_image = p.components, step.tau, step.s == 0
-    law = Mixture(log_weight, p.mean + offset, (variance + tau**2).sqrt())
-    y = p.noisy - u / step.slope
+    to_image = tau == 0
+    law = Mixture(p.log_weight, p.mean + p.offset, (p.variance + tau**2).sqrt())
     log_p = (law.log_prob(y) + law.log_prob(2 * x_0 - y)) / 2  # at xi and at its antithetic -xi
     entropy = (tau.masked_fill(to_image, 1) * (2 * math.pi * math.e) ** 0.5).log()
-    weak = ((p.weak_mean - x_0) ** 2 / (p.variance().detach() + tau**2)).masked_fill(to_image, 0)
-    loss = torch.where(to_image, to_image_weight, 1) * (-log_p - entropy)
-    # The weak head falls further behind as the model improves, so it adds a gradient but no value.
+    loss = (torch.where(to_image, to_image_weight, 1) * (-log_p - entropy)).mean()
+    if p.weak_mean is None:
+        return loss
+    variance = total_variance(p.log_weight, p.offset, p.variance) + tau**2
+    weak = ((p.weak_mean - x_0) ** 2 / variance).masked_fill(to_image, 0).mean()
+    # The weak mean falls further behind as the model improves, so it adds a gradient but no value.
     return loss + WEAK_WEIGHT * (weak - weak.detach())
-
-
-def _finish_loss(step: LadderConditioner, top: Top, x_0: Tensor, rows: slice) -> Tensor:
-    """Half the squared error of the mean that sampling ends on, in Wiener errors, for some rows."""
-    (h, estimate), t = top, step.known_noise[rows]
-    weight = (wiener_error(step.ladder.spread, t) ** -2).masked_fill(step.s[rows] == 0, 0)
-    mean = step.ladder.finish(h[rows], estimate[rows], t)
-    return weight * clipped_error(mean, x_0[rows]) ** 2 / 2
 
 
 def clipped_error(mean: Tensor, x_0: Tensor) -> Tensor:

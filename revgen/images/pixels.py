@@ -17,9 +17,19 @@ def as_states(pixels: Tensor) -> Tensor:
 
 def as_bytes(x: Tensor) -> Tensor:
     """The inverse of `as_states`, as uint8 on the CPU."""
-    if not x.isfinite().all():
+    check_finite(x.isfinite().all())
+    return quantise(x).cpu()
+
+
+def quantise(x: Tensor) -> Tensor:
+    """The nearest uint8 pixels, on the same device."""
+    return ((x + 1) * 127.5).round().clamp(0, 255).to(torch.uint8)
+
+
+def check_finite(finite: Tensor) -> None:
+    """Refuse images of which `finite` says that they are not."""
+    if not finite:
         raise RevgenError("The model gave values that are not finite. Train it again.")
-    return ((x + 1) * 127.5).round().clamp(0, 255).to(torch.uint8).cpu()
 
 
 def as_images(images: Any, shape: tuple[int, ...] | None = None) -> Tensor:

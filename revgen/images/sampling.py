@@ -2,21 +2,22 @@
 
 import dataclasses
 import itertools
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
-import numpy as np
 import torch
 
 from revgen.core.chain import Chain, ReverseStep
 from revgen.core.devices import PRECISIONS
-from revgen.core.diffusion import DEFAULT_STEPS, Diffusion, Schedule
+from revgen.core.diffusion import DEFAULT_STEPS, Diffusion
 from revgen.errors import RevgenError, check_choice, check_integer, check_keys, check_number
-from revgen.images.conditioner import LadderConditioner, LadderStart
-from revgen.networks.ladder import Ladder
+from revgen.images.conditioner import GaussianStart, NetworkConditioner
+from revgen.images.guidance import Guidance
+from revgen.networks.interface import Condition
+
+if TYPE_CHECKING:
+    from revgen.images.model import ImageModel
 
 GUIDANCE = 1.5
-GUIDANCE_FADE = (0.5, 0.8)
-"""Guidance fades out between these times of the schedule. In heavy noise it only adds contrast."""
 MAX_STEPS = 256
 
 
@@ -56,16 +57,20 @@ class Sampling:
                 "The exact chain has no guidance. Leave out either guidance or exact."
             )
 
-    def chain(self, ladder: Ladder, schedule: Schedule, label: int) -> Chain[LadderConditioner]:
-        """A ladder's reverse steps, for the class with this number."""
+    def chain(self, model: "ImageModel", condition: Condition) -> Chain[NetworkConditioner]:
+        """A model's reverse steps. The label is the condition's."""
         times = torch.arange(self.steps + 1, dtype=torch.float64, device="cpu") / self.steps
-        levels, steps = ([0.0] if self.exact else []) + schedule(times).tolist(), []
+        levels, steps = ([0.0] if self.exact else []) + model.schedule(times).tolist(), []
         for k, diffusion in enumerate(itertools.starmap(Diffusion, itertools.pairwise(levels))):
-            fade = float(np.interp(k / self.steps, GUIDANCE_FADE, (1, 0)))
-            guidance = 1 + (cast(float, self.guidance) - 1) * fade
-            law = LadderConditioner(ladder, diffusion, guidance, label, self.class_guidance)
+            settings = cast(float, self.guidance), self.class_guidance, model.guide is not None
+            guidance = Guidance.at(k / self.steps, *settings)
+            law = NetworkConditioner(model, diffusion, condition, guidance)
             steps.append(ReverseStep(diffusion, law))
-        return Chain(tuple(steps), LadderStart(ladder, levels[-1]))
+        return Chain(tuple(steps), GaussianStart(model.basis, levels[-1]))
+
+    def without_label(self) -> dict[str, Any]:
+        """The settings that a graph of the chain depends on."""
+        return dataclasses.asdict(self) | {"label": None}
 
     @classmethod
     def of(cls, options: dict[str, Any]) -> "Sampling":

@@ -1,27 +1,29 @@
-"""The layers of the ladder network. Features are channels last: (N, rows, columns, width)."""
+"""The ladder's layers. Features are channels last: (N, rows, columns, width)."""
 
 import itertools
-from typing import cast
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from revgen.core.walk import Index
-from revgen.networks import haar
+from revgen.core.compiling import compilable
+from revgen.networks.haar import Size
 
-EMBEDDING = 64
 FREQUENCIES = 8
-REACH = 4
-SEEN = 3
-"""How many features describe each value that the decoder takes in."""
+HEAD_WIDTH = 64
+TINY_GRID = 4
+"""On grids of so few positions, a 3 by 3 convolution would mostly see its padding."""
+
+Layer = TypeVar("Layer", bound=nn.Module)
 
 
 class Conv(nn.Conv2d):
-    """A 3 by 3 convolution of channels-last features."""
+    """A convolution of channels-last features that keeps their grid."""
 
-    def __init__(self, inputs: int, outputs: int, groups: int = 1) -> None:
-        super().__init__(inputs, outputs, 3, padding=1, groups=groups)
+    def __init__(self, inputs: int, outputs: int, side: int = 3, groups: int = 1) -> None:
+        super().__init__(inputs, outputs, side, padding=side // 2, groups=groups)
         self.weight.data = self.weight.data.contiguous(memory_format=torch.channels_last)
 
     def forward(self, h: Tensor) -> Tensor:
@@ -36,7 +38,7 @@ class Conv(nn.Conv2d):
 
 
 class Everywhere(nn.Module):
-    """A linear map between all the positions of a tiny grid, where a convolution is slow."""
+    """A linear map between all the positions of a tiny grid."""
 
     def __init__(self, positions: int) -> None:
         super().__init__()
@@ -47,20 +49,49 @@ class Everywhere(nn.Module):
         return (self.weight @ h.flatten(1, 2)).view(h.shape)
 
 
-def mixer(width: int, grid: tuple[int, int]) -> nn.Module:
+def mixer(width: int, grid: Size) -> nn.Module:
     """A linear map that mixes each feature over its neighbours on the grid."""
-    if (positions := grid[0] * grid[1]) <= 4:
+    if (positions := grid[0] * grid[1]) <= TINY_GRID:
         return Everywhere(positions) if positions > 1 else nn.Identity()
     layer = Conv(width, width, groups=width)
     layer.weight.data[:, 0, 1, 1] += 0.5
     return layer
 
 
-def zero_linear(inputs: int, outputs: int) -> nn.Linear:
-    """A linear layer that starts out silent."""
-    layer = nn.Linear(inputs, outputs)
-    nn.init.zeros_(layer.weight)
-    nn.init.zeros_(layer.bias)
+class ClassEmbedding(nn.Module):
+    """A vector for each class. The null class, -1, has zeros, and new classes start out as it.
+
+    Fine-tuning finds these layers in any network, and keeps the rows of the classes that stay.
+    """
+
+    GAIN = 8
+    """At the common learning rate, the classes would take long to grow apart."""
+
+    def __init__(self, classes: int, width: int) -> None:
+        super().__init__()
+        self.width = width
+        self.weight = nn.Parameter(torch.zeros(classes, width)) if classes else None
+
+    def forward(self, label: Tensor) -> Tensor | float:
+        """(N,) to (N, 1, 1, width), or 0 if there are no classes."""
+        if self.weight is None:
+            return 0.0
+        rows = F.pad(self.GAIN * self.weight, (0, 0, 1, 0))
+        return F.embedding(label + 1, rows)[:, None, None]
+
+    def rearrange(self, rows: Sequence[int], like: Tensor) -> None:
+        """Hold these of the classes from now on, with -1 for a new one."""
+        table = like.new_zeros(len(rows), self.width)
+        for new, old in enumerate(rows):
+            if old >= 0 and self.weight is not None:
+                table[new] = self.weight.detach()[old]
+        self.weight = nn.Parameter(table) if rows else None
+
+
+def zeroed(layer: Layer) -> Layer:
+    """The layer, made to start out silent."""
+    for parameter in layer.parameters():
+        nn.init.zeros_(parameter)
     return layer
 
 
@@ -71,184 +102,110 @@ def fold(h: Tensor) -> Tensor:
     return h.unflatten(2, (-1, 2)).unflatten(1, (-1, 2)).transpose(2, 3).flatten(3)
 
 
-def unfold(h: Tensor, grid: tuple[int, int]) -> Tensor:
+def unfold(h: Tensor, grid: Size) -> Tensor:
     """The inverse of `fold`."""
     h = h.unflatten(3, (2, 2, -1)).transpose(2, 3).flatten(3, 4).flatten(1, 2)
     return h if h.shape[1:3] == grid else h[:, : grid[0], : grid[1]]
 
 
-def planes(layer: nn.Linear, h: Tensor) -> Tensor:
-    """A layer's outputs as whole planes, (outputs, N, rows, columns), with no copy to turn them."""
-    return torch.addmm(layer.bias[:, None], layer.weight, h.flatten(0, 2).T).view(-1, *h.shape[:3])
+def noise_features(t: Tensor, tau: Tensor, to_image: Tensor) -> Tensor:
+    """Fourier features (N, 1, 1, 4 FREQUENCIES) of two noise levels, or `to_image` if tau is 0."""
+    frequencies = torch.arange(1, FREQUENCIES + 1, device=t.device) / 4
+    angles = torch.cat([t.log() * frequencies, tau.log() * frequencies], -1)
+    return torch.where(tau > 0, torch.cat([angles.sin(), angles.cos()], -1), to_image)
 
 
-def stack_bands(level: Tensor) -> Tensor:
-    """A level (N, C, h, w) as features, with its four bands side by side in the channels."""
-    level = F.pad(level, (0, level.shape[3] % 2, 0, level.shape[2] % 2))
-    return level.unflatten(3, (2, -1)).unflatten(2, (2, -1)).permute(0, 3, 5, 1, 2, 4).flatten(3)
+def normalise(h: Tensor) -> Tensor:
+    """Features with a root mean square of 1 at each position."""
+    return F.rms_norm(h, h.shape[-1:], eps=1e-5)
 
 
-def unstack_bands(out: Tensor, size: tuple[int, int]) -> Tensor:
-    """4 C planes as a level (N, C, h, w), in the order of `stack_bands`."""
-    level = out.unflatten(0, (-1, 2, 2)).permute(3, 0, 1, 4, 2, 5).flatten(4).flatten(2, 3)
-    return level[..., : size[0], : size[1]]
+def pointwise(inputs: int, outputs: int, grid: Size) -> nn.Linear | Conv:
+    """A linear map at each position. On a CPU, a convolution is the faster way on large grids."""
+    return nn.Linear(inputs, outputs) if grid[0] * grid[1] <= 16 else Conv(inputs, outputs, 1)
 
 
-def bounded(features: Tensor) -> Tensor:
-    """Inputs within REACH. Without this, one rare draw can widen the next, and so on for ever."""
-    return features.clamp(-REACH, REACH)
+class Context(NamedTuple):
+    """What every block of a pass reads.
 
-
-def loudness(x: Tensor, noise: Tensor) -> Tensor:
-    """The log of x's size against the noise, by which flat regions differ from faint texture."""
-    return (x / noise).square().log1p() / 2
-
-
-def saturation(x: Tensor, t: Tensor) -> Tensor:
-    """Features of noisy pixels (N, C, H, W) that may be black or white: their noise, and which.
-
-    Many pixels of real images are, and in faint noise no linear layer could tell them.
+    Attributes:
+        embedding: Of the noise levels and the class, (N, 1, 1, E) or (1, 1, 1, E).
+        keep: Dropout's factor on each hidden channel of each block, (N, 1, 1, channels), if any.
     """
-    black, white = (x + 1) / t, (x - 1) / t
-    dark, light = ((z.square().clamp(max=400) / -12).exp() / (1 + 4 * t**2) for z in (black, white))
-    both = torch.cat([black * dark + white * light, light - dark], 1)
-    return fold(both.permute(0, 2, 3, 1))
 
+    embedding: Tensor
+    keep: Tensor | None
 
-class Embedding(nn.Module):
-    """Features of a step's noise levels. The step down to the image has its own."""
-
-    def __init__(self, outputs: int) -> None:
-        super().__init__()
-        self.to_image = nn.Parameter(torch.randn(4 * FREQUENCIES))
-        self.layers = nn.Sequential(
-            nn.Linear(4 * FREQUENCIES, EMBEDDING),
-            nn.SiLU(),
-            nn.Linear(EMBEDDING, EMBEDDING),
-            nn.SiLU(),
-            zero_linear(EMBEDDING, outputs),
-        )
-
-    def forward(self, t: Tensor, tau: Tensor) -> Tensor:
-        """Shapes (N, 1, 1, 1) to (N, 1, 1, outputs)."""
-        frequencies = torch.arange(1, FREQUENCIES + 1, device=t.device) / 4
-        angles = torch.cat([t.log() * frequencies, tau.log() * frequencies], -1)
-        waves = torch.cat([angles.sin(), angles.cos()], -1)
-        return self.layers(torch.where(tau > 0, waves, self.to_image))
+    def of(self, rows: slice) -> "Context":
+        """That of some rows of the batch."""
+        embedding = self.embedding if len(self.embedding) == 1 else self.embedding[rows]
+        return Context(embedding, None if self.keep is None else self.keep[rows])
 
 
 class Block(nn.Module):
-    """A residual block in which each position gates what its neighbours say."""
+    """A residual block, whose normalised input is scaled and shifted by the embedding.
 
-    def __init__(self, width: int, grid: tuple[int, int]) -> None:
-        super().__init__()
-        self.value = nn.Linear(width, width, bias=False)
-        self.mix = mixer(width, grid)
-        self.gate = nn.Linear(width, width)
-        self.out = nn.Linear(width, width, bias=False)
-        nn.init.zeros_(self.out.weight)
-
-    def forward(self, h: Tensor) -> Tensor:
-        normed = F.layer_norm(h, h.shape[-1:])
-        hidden = self.mix(self.value(normed)) * self.gate(normed)
-        return torch.addmm(h.flatten(0, 2), hidden.flatten(0, 2), self.out.weight.T).view(h.shape)
-
-
-class Head(nn.Module):
-    """The outputs for one group: a band's luma, or its two chroma channels.
-
-    Each entry has K logits, K offsets and K log scales, and the three outputs that
-    `corrected_wiener` takes. Chroma has one more: how far it follows the luma just drawn.
+    It has two 3 by 3 convolutions around a SiLU. If it is depthwise, or its grid is tiny, then each
+    position instead gates what a cheap mixer gathers from its neighbours.
     """
 
-    def __init__(self, index: tuple[slice, ...], width: int, components: int) -> None:
+    def __init__(self, width: int, embedding: int, grid: Size, depthwise: bool) -> None:
         super().__init__()
-        self.index: Index = (..., *index)
-        self.colours, is_chroma = index[0], index[0].start > 0
-        self.channels, self.rows, self.columns = (axis.stop - axis.start for axis in index)
-        self.layer = zero_linear(width, (3 * components + 3 + is_chroma) * self.channels)
-        # Components that start out alike would stay alike.
-        log_scales = self.layer.bias.data.view(-1, self.channels)[2 * components : 3 * components]
-        log_scales += torch.linspace(0, -2.5, components)[:, None]
+        self.modulation = zeroed(nn.Linear(embedding, 2 * width))
+        self.modulation.bias.data[:width] = 1
+        gated = depthwise or grid[0] * grid[1] <= TINY_GRID
+        self.first = pointwise(width, width, grid) if gated else Conv(width, width)
+        self.mix = mixer(width, grid) if gated else nn.Identity()
+        self.gate = pointwise(width, width, grid) if gated else None
+        self.second = zeroed(pointwise(width, width, grid) if gated else Conv(width, width))
 
+    @compilable
+    def forward(self, h: Tensor, embedding: Tensor, keep: Tensor | None) -> Tensor:
+        scale, shift = self.modulation(embedding).chunk(2, -1)
+        normed = shift.addcmul(normalise(h), scale)
+        hidden = self.mix(self.first(normed))
+        hidden = F.silu(hidden) if self.gate is None else hidden * self.gate(normed)
+        return h + self.second(hidden if keep is None else hidden * keep.to(hidden.dtype))
+
+
+class Attention(nn.Module):
+    """Residual self-attention over a grid. Normalised queries and keys keep its logits bounded."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.heads = max(1, width // HEAD_WIDTH)
+        inner = width - width % self.heads
+        self.qkv, self.out = nn.Linear(width, 3 * inner, False), zeroed(nn.Linear(inner, width))
+
+    @compilable
     def forward(self, h: Tensor) -> Tensor:
-        """(outputs, N, channels, rows, columns)."""
-        return self.crop(planes(self.layer, h).unflatten(0, (-1, self.channels)))
-
-    def crop(self, out: Tensor) -> Tensor:
-        """Planes (..., channels, N, *grid) in the group's shape, (..., N, channels, *band)."""
-        return out.transpose(-4, -3)[..., : self.rows, : self.columns]
-
-
-class Rung(nn.Module):
-    """The decoder's layers for one band: a block, its heads, and the way back in for its values."""
-
-    def __init__(
-        self, channels: int, band: Index, width: int, grid: tuple[int, int], components: int
-    ) -> None:
-        super().__init__()
-        self.block = Block(width, grid)
-        colours = [slice(0, 1), slice(1, 3)] if channels == 3 else [slice(0, 1)]
-        heads = (Head((colour, *band), width, components) for colour in colours)
-        self.heads = cast(list[Head], nn.ModuleList(heads))
-        self.take = nn.Parameter(torch.randn(SEEN * channels, width) / (2.5 * channels**0.5))
-
-    def forward(self, h: Tensor, seen: Tensor) -> Tensor:
-        """Take in planes (SEEN C, N, *grid) that describe the band's values."""
-        return torch.addmm(h.flatten(0, 2), seen.flatten(1).T, self.take).view(h.shape)
+        qkv = self.qkv(normalise(h)).flatten(1, 2).unflatten(-1, (3, self.heads, -1))
+        qk, v = qkv.permute(2, 0, 3, 1, 4).split(2)  # (2 or 1, N, heads, positions, width)
+        q, k = normalise(qk).to(v.dtype).unbind()
+        mixed = F.scaled_dot_product_attention(q, k, v[0])
+        return h + self.out(mixed.transpose(1, 2).flatten(2)).view(h.shape)
 
 
-class Level(nn.Module):
-    """The encoder's and the decoder's layers for one level of the Haar transform.
+class Stack(nn.Module):
+    """Blocks in a row, with attention before the last one if that is asked for.
 
     Attributes:
-        std: The spread of the data in each of the level's bands, entry by entry, (C, h, w).
-        constant: This level of an image of ones, (h, w).
-        weak, weak_seen: The weak head, which is linear in the encoder's features and in the
-            values of each earlier band.
+        first_channel: Where its blocks' channels begin in `Context.keep`.
     """
 
-    std: Tensor
-    constant: Tensor
-
     def __init__(
-        self,
-        channels: int,
-        constant: Tensor,
-        widths: tuple[int | None, int, int | None],
-        components: int,
+        self, depth: int, width: int, embedding: int, grid: Size, depthwise: bool, attention: bool
     ) -> None:
-        """`widths` are those of the finer level, this level and the coarser level."""
         super().__init__()
-        finer, width, coarser = widths
-        size = self.size = constant.shape[0], constant.shape[1]
-        self.grid = haar.half(size[0]), haar.half(size[1])
-        self.register_buffer("constant", constant, persistent=False)
-        self.register_buffer("std", torch.ones(channels, *size))
-        self.position = nn.Parameter(torch.zeros(*self.grid, width))
-        self.read = nn.Linear(8 * channels, width, bias=False)
-        self.encoder = Block(width, self.grid)
-        if finer:
-            self.down = nn.Linear(4 * finer, width, bias=False)
-        if coarser:
-            self.up = nn.Linear(coarser, 4 * width)
-            self.low = Conv(2 * channels, width)
-        bands = haar.bands(*size)[1 if coarser else 0 :]
-        rungs = (Rung(channels, band, width, self.grid, components) for band in bands)
-        self.rungs = cast(list[Rung], nn.ModuleList(rungs))
-        self.weak = zero_linear(width, len(bands) * channels)
-        self.weak_seen = nn.ParameterList(
-            torch.zeros(later * channels, SEEN * channels) for later in range(len(bands) - 1, 0, -1)
-        )
+        self.width, self.first_channel = width, 0
+        self.blocks = nn.ModuleList(Block(width, embedding, grid, depthwise) for _ in range(depth))
+        self.attention = Attention(width) if attention and depth and grid != (1, 1) else None
 
-    def features(self, noisy: Tensor, t: Tensor, bias: Tensor, finer: Tensor | None) -> Tensor:
-        """The encoder's features, from this level of the noisy image and the finer features."""
-        both = torch.cat([bounded(noisy * (self.std**2 + t**2).rsqrt()), loudness(noisy, t)], 1)
-        h = self.read(stack_bands(both))
-        h = h + (self.position + bias).to(h.dtype)
-        return self.encoder(h if finer is None else h + self.down(fold(finer)))
-
-    def read_low(self, estimate: Tensor, xi: Tensor) -> Tensor:
-        """Features of what the coarser levels have drawn."""
-        both = bounded(torch.cat([estimate / self.std[:, :1, :1], xi], 1))
-        return self.low(both.permute(0, 2, 3, 1).contiguous())
+    def forward(self, h: Tensor, context: Context) -> Tensor:
+        for i, block in enumerate(self.blocks):
+            if self.attention is not None and i == len(self.blocks) - 1:
+                h = self.attention(h)
+            start, keep = self.first_channel + i * self.width, context.keep
+            keep = None if keep is None else keep[..., start : start + self.width]
+            h = block(h, context.embedding, keep)
+        return h

@@ -1,118 +1,123 @@
-"""The ladder: a U-Net on Haar coefficients, and the statistics of the data that it works in."""
+"""The ladder: a U-Net on Haar coefficients, whose decoder predicts one band after another."""
 
-from collections.abc import Sequence
-from typing import cast
+import dataclasses
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from revgen.core.diffusion import Schedule
-from revgen.networks import blocks as network, haar
-
-BAND_FLOOR = 0.01
-"""The least spread of a band, about one 8-bit level, so that constant bands divide safely."""
-PIXEL_FLOOR = 0.05
-LOWEST_NOISE = (1 / 30, 1 / 5.5)
-"""The range of the lowest noise level, as shares of the pixels' spread."""
-HIGHEST_NOISE = 25
-"""The highest noise level, in spreads of the widest band, so that the first state is Gaussian."""
-LABEL_GAIN = 8
-"""Classes start out as the null class, and would take long to grow apart at the common rate."""
+from revgen.errors import RevgenError
+from revgen.networks import blocks, haar, heads
+from revgen.networks.blocks import Context, Stack, zeroed
+from revgen.networks.interface import Inputs, NetworkSpec, Pass
+from revgen.networks.level import Level
+from revgen.networks.sizes import Layers, layers_of
 
 
 class Ladder(nn.Module):
-    """A U-Net whose decoder emits the law of one group of Haar coefficients after another.
+    """revgen's network.
+
+    The encoder reads the noisy image once. The decoder then climbs from the coarsest level to the
+    finest, and takes in each band's values before it predicts the next.
+
+    Args:
+        spec: What it is built for.
+        size: A name from "tiny" to "large", or the `Layers` themselves.
+        encoder: A module of your own, in place of the encoder's blocks on the finest level. It is
+            called with the noisy images (N, C, H, W) scaled to a spread of about 1, their noise
+            levels (N,), and the embedding (N, E) of those levels and the class. E is 64, or for
+            the sizes from "base" on 128, 192 and 256. It returns features (N, features, H, W).
+        features: How many channels that encoder returns.
 
     Attributes:
-        centre: The data's mean in each channel, (C, 1, 1).
-        spread: The data's standard deviation about that mean.
-        temperature: A factor on the scales of the step down to the image, for each coefficient.
-        labels: What each class adds to the encoder at each level.
-        autoregressive: Whether a group's law depends on the values of earlier groups.
+        dropout_size: How many hidden channels its blocks have in all.
     """
-
-    centre: Tensor
-    spread: Tensor
-    temperature: Tensor
 
     def __init__(
         self,
-        shape: Sequence[int],
-        widths: Sequence[int],
-        components: int,
-        classes: int,
-        autoregressive: bool,
+        spec: NetworkSpec,
+        size: str | Layers = "tiny",
+        encoder: nn.Module | None = None,
+        features: int = 0,
     ) -> None:
         super().__init__()
-        channels, constants = shape[0], haar.pyramid(torch.ones(1, *shape[1:]))
-        each = [widths[min(i, len(widths) - 1)] for i in range(len(constants))]
-        neighbours = zip([None, *each[:-1]], each, [*each[1:], None], strict=True)
-        self.widths, self.components, self.autoregressive = each, components, autoregressive
-        self.register_buffer("centre", torch.zeros(channels, 1, 1))
-        self.register_buffer("spread", torch.ones(()))
-        self.register_buffer("temperature", torch.ones(*shape))
-        self.embedding = network.Embedding(sum(each))
-        self.levels = cast(
-            list[network.Level],
-            nn.ModuleList(
-                network.Level(channels, constant[0].contiguous(), trio, components)
-                for constant, trio in zip(constants, neighbours, strict=True)
-            ),
+        layers = size if isinstance(size, Layers) else layers_of(size, spec.shape)
+        channels, width = spec.shape[0], layers.embedding
+        self.spec, self.encoder, self.features = spec, encoder, 0 if encoder is None else features
+        if encoder is not None:
+            layers = dataclasses.replace(layers, encoder=(0, 1))
+        self.to_image = nn.Parameter(torch.randn(4 * blocks.FREQUENCIES))
+        self.noise = nn.Linear(4 * blocks.FREQUENCIES, width)
+        self.labels = blocks.ClassEmbedding(spec.classes, width)
+        self.embedding = nn.Sequential(nn.SiLU(), nn.Linear(width, width), nn.SiLU())
+        # Each level reads two features of each coefficient, and the finest also those of pixels.
+        of_pixels = 4 * (2 * channels + self.features)
+        self.levels: Any = nn.ModuleList(
+            Level(spec, layers, number, 8 * channels + (0 if number else of_pixels))
+            for number in range(len(haar.sizes(*spec.shape[1:])))
         )
-        self.labels = nn.Parameter(torch.zeros(classes, sum(each))) if classes else None
-        self.saturation = nn.Linear(8 * channels, each[0], bias=False)
-        self.tail = network.Block(each[0], self.levels[0].grid)
-        self.tail_head = network.zero_linear(each[0], 4 * channels)
+        grid = self.levels[0].grid
+        self.tail = Stack(layers.tail, layers.widths[0], width, grid, layers.depthwise, False)
+        self.tail_head = zeroed(nn.Linear(layers.widths[0], 4 * channels))
+        self.dropout_size = 0
+        for stack in (module for module in self.modules() if isinstance(module, Stack)):
+            stack.first_channel = self.dropout_size
+            self.dropout_size += len(stack.blocks) * stack.width
 
-    def measure(self, x_0: Tensor) -> None:
-        """Take the data's statistics from a sample."""
-        self.centre.copy_(x_0.mean((0, 2, 3)).view(-1, 1, 1))
-        x_0 = x_0 - self.centre
-        self.spread.copy_(x_0.square().mean().sqrt().clamp(min=PIXEL_FLOOR))
-        for level, coefficients in zip(self.levels, haar.pyramid(x_0), strict=True):
-            for band in haar.bands(*level.size):
-                power = coefficients[..., band[0], band[1]].square().mean((0, 2, 3))
-                level.std[:, band[0], band[1]] = power.sqrt().clamp(min=BAND_FLOOR).view(-1, 1, 1)
+    def forward(self, inputs: Inputs) -> Pass:
+        context, std = self.context(inputs), inputs.basis.std
+        skips = self.encode(inputs, context)
+        h, low = skips[-1], inputs.x.new_zeros(2, *inputs.pyramid[-1].shape[1:])
+        h, known = yield from self.levels[-1].decode(inputs, context, h, h, low)
+        for i in reversed(range(len(skips) - 1)):
+            level = self.levels[i]
+            low = haar.merge(known, level.grid)
+            skip = level.enter(skips[i], low, std[i, 0])
+            h = skip + blocks.unfold(level.up(h), level.grid)
+            h, known = yield from level.decode(inputs, context, skip, h, low)
 
-    def schedule(self, lowest: float | None = None) -> Schedule:
-        """Noise levels that suit the data's statistics, unless the lowest is given.
+        def finish(rows: slice) -> Tensor:
+            noise = inputs.s if self.spec.autoregressive else inputs.t
+            error = heads.wiener_error(std[0], noise if len(noise) == 1 else noise[rows])
+            estimate = torch.stack([band[0, rows] for band in known])
+            return inputs.basis.image(estimate + error * self.correction(h[rows], context.of(rows)))
 
-        The first step draws an image of about 8 by 8, and the last one leaves faint details.
-        """
-        spread = float(self.spread)
-        widest = max(spread, *(float(level.std.max()) for level in self.levels))
-        fine, coarse = (
-            float(torch.stack([level.std[0, -1, 0], level.std[0, 0, -1]]).max())
-            for level in (self.levels[0], self.levels[max(0, len(self.levels) - 3)])
-        )
-        least, most = (share * spread for share in LOWEST_NOISE)
-        lowest = lowest or min(max(fine / 2, least), most)
-        return Schedule(lowest, max(2 * coarse, spread), HIGHEST_NOISE * widest)
+        return finish
 
-    def features(
-        self, x: Tensor, t: Tensor, tau: Tensor, label: Tensor | int
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        """The Haar levels of x = x_0 + t n, finest first, and the encoder's features at each."""
-        pyramid, biases = haar.pyramid(x - self.centre), self.embedding(t, tau)
-        if self.labels is not None:
-            row = F.pad(self.labels, (0, 0, 0, 1))[label]  # The null class, -1, adds nothing.
-            biases = biases + LABEL_GAIN * row.view(-1, 1, 1, row.shape[-1])
-        skips: list[Tensor] = []
-        finest, *coarser = biases.split(self.widths, -1)
-        finest = finest + self.saturation(network.saturation(x, t))
-        for level, noisy, bias in zip(self.levels, pyramid, [finest, *coarser], strict=True):
-            skips.append(level.features(noisy, t, bias, skips[-1] if skips else None))
-        return pyramid, skips
+    def context(self, inputs: Inputs) -> Context:
+        """The embedding of the noise levels and the class, and dropout's factors."""
+        waves = blocks.noise_features(inputs.t, inputs.tau, self.to_image)
+        embedding = self.embedding(self.noise(waves) + self.labels(inputs.condition.label))
+        return Context(embedding, None if inputs.dropout is None else inputs.dropout[:, None, None])
 
-    def finish(self, h: Tensor, estimate: Tensor, t: Tensor) -> Tensor:
-        """The mean of the image at the noise level t, from the decoder's top."""
-        finest = self.levels[0]
-        out = network.unstack_bands(network.planes(self.tail_head, self.tail(h)), finest.size)
-        level = estimate + wiener_error(finest.std, t) * out
-        return haar.from_luma_chroma(haar.merge(level)) + self.centre
+    def encode(self, inputs: Inputs, context: Context) -> list[Tensor]:
+        """The skip connection of each level, finest first."""
+        t, skips = inputs.t, []
+        for level, noisy, std in zip(self.levels, inputs.pyramid, inputs.basis.std, strict=True):
+            both = [heads.bounded(noisy * (std**2 + t**2).rsqrt()), heads.loudness(noisy, t)]
+            features = torch.cat(both).permute(1, 3, 4, 0, 2).flatten(3)
+            if not skips:
+                features = torch.cat([features, self._pixel_features(inputs, context)], -1)
+            skips.append(level.encode(features, skips[-1] if skips else None, context))
+        return skips
 
+    def correction(self, h: Tensor, context: Context) -> Tensor:
+        """Of the finest level's mean, (4, N, C, rows, columns), from the decoder's last features."""
+        out = heads.planes(self.tail_head, self.tail(h, context))
+        return out.unflatten(0, (4, -1)).transpose(1, 2)
 
-def wiener_error(std: Tensor, t: Tensor) -> Tensor:
-    """The error of the best linear estimate of a signal of spread `std` in noise of level t."""
-    return std * t * (std**2 + t**2).rsqrt()
+    def _pixel_features(self, inputs: Inputs, context: Context) -> Tensor:
+        x, t, basis = inputs.x, inputs.t, inputs.basis
+        features = heads.saturation(x, t)
+        if self.encoder is not None:
+            scaled = (x - basis.centre) * (basis.spread**2 + t**2).rsqrt()
+            embedding = context.embedding.flatten(1).expand(len(x), -1)
+            own = self.encoder(scaled, t.flatten().expand(len(x)), embedding)
+            if own.shape != (len(x), self.features, *x.shape[2:]):
+                raise RevgenError(
+                    f"The encoder returned the shape {tuple(own.shape)} for images of "
+                    f"{tuple(x.shape)}. It must keep their size, and have features={self.features} "
+                    "channels."
+                )
+            features = torch.cat([features, own.to(features.dtype)], 1)
+        return blocks.fold(features.permute(0, 2, 3, 1))

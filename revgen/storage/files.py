@@ -3,21 +3,39 @@
 import hashlib
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
 from revgen.errors import RevgenError, check_version
+from revgen.storage import migrations
 from revgen.storage.output import PathLike, as_path, whole_file, write_whole
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 DESCRIPTION, WEIGHTS = "model.json", "model.safetensors"
 CHECKSUM = "sha256"
 
 
-def write(folder: Path, description: dict[str, Any], weights: dict[str, Tensor]) -> None:
+class Alias(NamedTuple):
+    """The hash that a migrated model had in its first files, and by which its codes know it.
+
+    Attributes:
+        known_as: That hash.
+        content: The model's `digest` in today's format. The alias lapses once that has changed.
+    """
+
+    known_as: str
+    content: str
+
+
+def write(
+    folder: Path,
+    description: dict[str, Any],
+    weights: dict[str, Tensor],
+    alias: Alias | None = None,
+) -> None:
     """Write or replace the two files as one: whenever this stops, they belong together.
 
     A new folder appears in one move. In an old one, the weights are replaced in one move, and a
@@ -26,10 +44,13 @@ def write(folder: Path, description: dict[str, Any], weights: dict[str, Tensor])
     if not folder.exists():
         with whole_file(folder) as scratch:
             scratch.mkdir()
-            return write(scratch, description, weights)
+            return write(scratch, description, weights, alias)
+    if alias is not None and identity(description, weights, alias) == alias.known_as:
+        description = description | {"known_as": alias.known_as}
     path = folder / DESCRIPTION
     text = (json.dumps({"format_version": FORMAT_VERSION, **description}, indent=2) + "\n").encode()
-    weights = {name: weight.contiguous() for name, weight in weights.items()}
+    # Copies, because safetensors refuses the shared memory of tied weights.
+    weights = {name: weight.to("cpu", copy=True).contiguous() for name, weight in weights.items()}
     checksum = torch.tensor(list(digest(description, weights)), dtype=torch.uint8)
     content = safetensors.torch.save(weights | {CHECKSUM: checksum})
     if path.exists() and path.read_bytes() == text:
@@ -53,17 +74,42 @@ def find(model: PathLike) -> Path:
     )
 
 
-def read(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The description and the weights that `write` was given."""
+def read(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor], Alias | None]:
+    """What `write` was given, in today's format."""
     description = dict(json.loads((folder / DESCRIPTION).read_bytes()))
-    check_version(folder, description.pop("format_version"), FORMAT_VERSION)
+    check_version(folder, version := description.pop("format_version"), FORMAT_VERSION)
     weights = safetensors.torch.load((folder / WEIGHTS).read_bytes())
     if bytes(weights.pop(CHECKSUM).tolist()) != digest(description, weights):
         raise ValueError("it fails its checksum")
-    return description, weights
+    return migrated(description, weights, version)
+
+
+def migrated(
+    description: dict[str, Any], weights: dict[str, Tensor], version: int
+) -> tuple[dict[str, Any], dict[str, Tensor], Alias | None]:
+    """A model of any format in today's, with the hash that it had if that has changed."""
+    known_as = description.get("known_as")
+    if version < FORMAT_VERSION:
+        known_as = known_as or digest(description, weights).hex()
+    description = {key: value for key, value in description.items() if key != "known_as"}
+    description = migrations.description(description, version)
+    weights = migrations.weights(weights, version)
+    alias = Alias(known_as, digest(description, weights).hex()) if known_as else None
+    return description, weights, alias
+
+
+def identity(description: dict[str, Any], weights: dict[str, Tensor], alias: Alias | None) -> str:
+    """The hash that a model is known by."""
+    content = digest(description, weights).hex()
+    return alias.known_as if alias is not None and alias.content == content else content
 
 
 def digest(description: dict[str, Any], weights: dict[str, Tensor]) -> bytes:
     """The SHA-256 of both."""
-    content = b"".join(weights[name].cpu().numpy().tobytes() for name in sorted(weights))
+    content = b"".join(_bytes(weights[name]) for name in sorted(weights))
     return hashlib.sha256(content + json.dumps(description, sort_keys=True).encode()).digest()
+
+
+def _bytes(weight: Tensor) -> bytes:
+    """Viewed as bytes, even a type that NumPy lacks can be read."""
+    return weight.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes()

@@ -19,7 +19,7 @@ from revgen.core.chain import Chain, ReverseStep
 from revgen.core.mixture import Mixture
 from revgen.core.walk import Groups, Index, Law, walk
 from revgen.errors import RevgenError, check_layers
-from revgen.networks.blocks import zero_linear
+from revgen.networks.blocks import zeroed
 from revgen.systems.forward import VectorSystem
 from revgen.systems.laws import bulk
 from revgen.systems.paths import Paths, as_systems, seeded
@@ -64,7 +64,7 @@ class VectorModel(nn.Module):
         self.layers = nn.ModuleList(nn.Linear(*io) for io in itertools.pairwise([2 * n, *widths]))
         # Each layer's gain and bias, for each entry of each row.
         self.settings = nn.ParameterList(torch.zeros(n, 2, rows, 1, width) for width in widths)
-        self.head = zero_linear(widths[-1], 3 * components)
+        self.head = zeroed(nn.Linear(widths[-1], 3 * components))
         self.head.bias.data.view(3, -1)[1] = 1.5 - 3 * (torch.arange(components) + 0.5) / components
         self.head.bias.data.view(3, -1)[2] = -0.5
 

@@ -5,8 +5,11 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
+from torch.utils._pytree import tree_map
 
+from revgen.core.threads import in_thread
 from revgen.errors import RevgenError
 
 
@@ -18,11 +21,13 @@ class Batches:
         make: Gives a batch from its number.
         length: Batches in an epoch.
         trainer: If given, an epoch starts at the trainer's next update and holds whole updates.
+        ahead: Whether a thread makes the next batches meanwhile, in pinned memory.
     """
 
     make: Callable[[int], Any]
     length: int
     trainer: Trainer | None = None
+    ahead: bool = False
 
     def __len__(self) -> int:
         per_update = self.trainer.accumulate_grad_batches if self.trainer else 1
@@ -31,7 +36,14 @@ class Batches:
     def __iter__(self) -> Iterator[Any]:
         trainer = self.trainer
         first = trainer.global_step * trainer.accumulate_grad_batches if trainer else 0
-        yield from map(self.make, range(first, first + len(self)))
+        numbers = range(first, first + len(self))
+        yield from in_thread(self._pinned, numbers) if self.ahead else map(self.make, numbers)
+
+    def _pinned(self, number: int) -> Any:
+        """A batch from which a copy to the GPU does not wait for the work before it."""
+        device = self.trainer.strategy.root_device if self.trainer else None
+        with torch.cuda.device(device):  # A new thread would start out on the first GPU.
+            return tree_map(torch.Tensor.pin_memory, self.make(number))
 
 
 def own_rows(trainer: Trainer | None, batch_size: int) -> slice:

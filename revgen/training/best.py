@@ -30,7 +30,7 @@ class Best(Callback):
     def on_load_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
         self.best = checkpoint["best"]
         if self.best:
-            self.restored = copy.deepcopy(module.average)
+            self.restored = copy.deepcopy(module.average).eval()
             self.restored.load_state_dict(self.best["weights"])
 
     def on_validation_batch_start(

@@ -9,11 +9,11 @@ import torch
 from lightning.pytorch import Trainer
 
 from revgen.errors import RevgenError, check_version
-from revgen.storage import files
+from revgen.storage import files, migrations
 from revgen.storage.output import write_whole
 from revgen.training.best import chosen_weights, last_weights
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 LAST = Path("checkpoints", "last.ckpt")
 
 Checkpoint = dict[str, Any]
@@ -32,7 +32,7 @@ def write(folder: Path, state: Checkpoint) -> None:
 
 
 def read(folder: Path) -> Checkpoint | None:
-    """The run's checkpoint, if it has one. Only tensors and plain values are accepted."""
+    """The run's checkpoint, if it has one, in today's format. Reading runs no code."""
     if not (path := folder / LAST).is_file():
         return None
     try:
@@ -47,7 +47,8 @@ def read(folder: Path) -> Checkpoint | None:
             f"model, with init={folder}"
         ) from error
     check_version(path, version, FORMAT_VERSION)
-    return state
+    *_, alias = files.migrated(state["model"], chosen_weights(state), version)
+    return migrations.checkpoint(state) | {"alias": alias}
 
 
 def restore_counters(trainer: Trainer, state: Checkpoint) -> None:
@@ -71,11 +72,11 @@ def export(folder: Path, state: Checkpoint) -> None:
         files.write(folder / LAST.with_name("last"), state["model"], last_weights(state))
         if state["best"]:
             files.write(folder / LAST.with_name("best"), state["model"], state["best"]["weights"])
-    files.write(folder / "model", state["model"], chosen_weights(state))
+    files.write(folder / "model", state["model"], chosen_weights(state), state.get("alias"))
 
 
 def keep_model(folder: Path, state: Checkpoint) -> Path:
     """Write a finished run's model to where further training leaves it alone."""
     if not (kept := folder / f"model_step{state['global_step']}").exists():
-        files.write(kept, state["model"], chosen_weights(state))
+        files.write(kept, state["model"], chosen_weights(state), state.get("alias"))
     return kept

@@ -151,7 +151,7 @@ class ImageDataModule(LightningDataModule):
             pixels[mirrored] = pixels[mirrored, ..., ::-1]
             return self._batch(pixels, self.images.train.labels[chosen])
 
-        return Batches(batch, length, self.trainer)
+        return Batches(batch, length, self.trainer, ahead=self._on_gpu())
 
     def val_dataloader(self) -> Batches | list[Any]:
         """A fixed choice of the held-out images: few enough to cost little, or a few repeated."""
@@ -167,9 +167,11 @@ class ImageDataModule(LightningDataModule):
         images = torch.from_numpy(np.ascontiguousarray(pixels))
         return (images, torch.from_numpy(labels)) if self.classes else images
 
+    def _on_gpu(self) -> bool:
+        return self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
+
     def _batch_size(self) -> int:
-        on_gpu = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
-        most, pixels = BATCH["cuda" if on_gpu else "cpu"]
+        most, pixels = BATCH["cuda" if self._on_gpu() else "cpu"]
         each = min(most, max(SMALLEST_BATCH, pixels // math.prod(self.images.train.shape[2:])))
         return self.batch_size or each * (self.trainer.world_size if self.trainer else 1)
 

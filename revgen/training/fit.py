@@ -1,6 +1,7 @@
 """The one loop of all runs: start or continue, train, and say how it ended."""
 
 import contextlib
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -9,9 +10,11 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from revgen.data import seen
 from revgen.errors import RevgenError, check_integer, check_number
-from revgen.images.architecture import check_architecture, widths_for
+from revgen.images.architecture import check_architecture
 from revgen.images.model import ImageModel
-from revgen.loading import build, load
+from revgen.loading import build, load, restore
+from revgen.networks.interface import NetworkFactory
+from revgen.networks.sizes import size_for
 from revgen.training import checkpoint, messages, ranks
 from revgen.training.batches import own_rows
 from revgen.training.best import chosen_weights, has_worsened
@@ -19,7 +22,7 @@ from revgen.training.checkpoint import Checkpoint
 from revgen.training.datamodule import ImageDataModule
 from revgen.training.folder import Run
 from revgen.training.loggers import check_logger, dashboards
-from revgen.training.module import ReversalModule, check_learning_rate
+from revgen.training.module import ReversalModule, check_optimizer
 from revgen.training.paths import PathDataModule
 from revgen.training.settings import group, limits
 from revgen.training.snapshots import Snapshots
@@ -35,13 +38,19 @@ class Result(NamedTuple):
     loss: float
 
 
-def fit(run: Run, data: DataModule, objects: dict[str, Any]) -> Result:
-    """Train on `data` to the run's limit. `objects` are as in `make_trainer`."""
+def fit(
+    run: Run, data: DataModule, objects: dict[str, Any], network: NetworkFactory | None = None
+) -> Result:
+    """Train on `data` to the run's limit.
+
+    `objects` are as in `make_trainer`, and `network` builds a user's own network.
+    """
     settings = run.settings
     check_integer("seed", settings["seed"], 0, 2**63 - 1)
     check_integer("previews", settings["previews"], 0)
     check_number("save_minutes", settings["save_minutes"], 1e-6, 10**6)
-    check_learning_rate(settings["optimizer.lr"])
+    check_optimizer(**group(settings, "optimizer"))
+    check_architecture(**group(settings, "model"))
     check_logger(group(settings, "logger"))
 
     with (
@@ -51,10 +60,6 @@ def fit(run: Run, data: DataModule, objects: dict[str, Any]) -> Result:
         contextlib.ExitStack() as stack,
     ):
         trainer, snapshots = make_trainer(run, objects, small=isinstance(data, PathDataModule))
-        if settings["model.widths"] is None:
-            seconds, device = snapshots.clock.time_remaining(), trainer.strategy.root_device
-            settings["model.widths"] = widths_for(seconds and seconds / 60, device.type)
-        check_architecture(**group(settings, "model"))
         if ranks.is_first() and run.record.data is not None:
             stack.enter_context(run.locked())
         state = _last_checkpoint(run)
@@ -64,7 +69,12 @@ def fit(run: Run, data: DataModule, objects: dict[str, Any]) -> Result:
                 checkpoint.export(run.folder, state)
         else:
             data.trainer = trainer
-            model = build(**state["model"]) if state else _first_model(run, data)
+            if state:
+                model = build(state["model"], network)
+            elif settings["init"] is None:
+                model = _new_model(run, data, network, trainer, snapshots)
+            else:
+                model = _adapted_model(run, data, network)
             if isinstance(data, ImageDataModule) and isinstance(model, ImageModel):
                 data.white = model.white
             _check_continues(run, data, state, trainer, snapshots)
@@ -74,7 +84,7 @@ def fit(run: Run, data: DataModule, objects: dict[str, Any]) -> Result:
             run.record.finished = True
             run.save()
         messages.report(run, state)
-    return _result(state, trainer.strategy.root_device)
+    return _result(state, network, trainer.strategy.root_device)
 
 
 def _last_checkpoint(run: Run) -> Checkpoint | None:
@@ -87,14 +97,45 @@ def _last_checkpoint(run: Run) -> Checkpoint | None:
     return state
 
 
-def _first_model(run: Run, data: DataModule) -> Any:
-    if run.settings["init"] is None:
-        return data.new_model(**group(run.settings, "model"))
-    model = load(run.settings["init"], "cpu")
+def _new_model(
+    run: Run,
+    data: DataModule,
+    network: NetworkFactory | None,
+    trainer: Trainer,
+    snapshots: Snapshots,
+) -> Any:
+    options = group(run.settings, "model")
+    if isinstance(data, PathDataModule):
+        return data.new_model(**options)
+    if options.get("network") is not None and network is None:
+        raise RevgenError("The run was started with model.network, which is code. Give it again.")
+    if network is None and options.get("size") is None:
+        options["size"] = run.settings["model.size"] = (
+            "tiny" if options["widths"] else _size(data, trainer, snapshots.clock.time_remaining())
+        )
+    return data.new_model(**options | {"network": network})
+
+
+def _size(data: ImageDataModule, trainer: Trainer, seconds: float | None) -> str:
+    """The size of network that suits the run's limits, its devices and its images."""
+    shape, seen = data.images.train.shape, [math.inf]
+    if trainer.max_steps > 0:
+        batch = data.choices()["data.batch_size"] * trainer.accumulate_grad_batches
+        seen.append(trainer.max_steps * batch)
+    if (trainer.max_epochs or 0) > 0:
+        seen.append((trainer.max_epochs or 0) * shape[0])
+    minutes = math.inf if seconds is None else trainer.world_size * seconds / 60
+    return size_for(shape, trainer.strategy.root_device.type, minutes, min(seen))
+
+
+def _adapted_model(run: Run, data: DataModule, network: NetworkFactory | None) -> ImageModel:
+    model = load(run.settings["init"], "cpu", network)
     if not isinstance(data, ImageDataModule) or not isinstance(model, ImageModel):
         raise RevgenError("init fine-tunes an image model on images. Leave it out for a system.")
-    for name in group(run.settings, "model"):
-        key, own = f"model.{name}", model.describe()[name]
+    model.set_dropout(run.settings.get("model.dropout", 0))
+    described = model.describe() | model.architecture["network"]
+    for name in group(run.settings, "model").keys() - {"dropout", "network"}:
+        key, own = f"model.{name}", described.get(name)
         if run.given.get(key, own) != own:
             raise RevgenError(
                 f"The model of init has {key}={own}. Leave that key out, and any preset that "
@@ -168,7 +209,7 @@ def _begin(
 def _train(
     run: Run, data: DataModule, model: Any, resumes: bool, trainer: Trainer, snapshots: Snapshots
 ) -> Checkpoint:
-    module = ReversalModule(model, run.settings["optimizer.lr"], run.settings["seed"])
+    module = ReversalModule(model, seed=run.settings["seed"], **group(run.settings, "optimizer"))
     path = (run.folder / checkpoint.LAST).absolute() if resumes else None
     try:
         trainer.fit(module, data, ckpt_path=path, weights_only=True)
@@ -191,10 +232,7 @@ def _train(
     return snapshots.state
 
 
-def _result(state: Checkpoint, device: torch.device) -> Result:
-    model = build(**state["model"])
-    model.load_state_dict(chosen_weights(state))
+def _result(state: Checkpoint, network: NetworkFactory | None, device: torch.device) -> Result:
+    model = restore(state["model"], chosen_weights(state), state.get("alias"), network)
     key = "loss" if has_worsened(state) else "latest"
-    return Result(
-        model.requires_grad_(False).eval().to(device), state["best"].get(key, state["loss"])
-    )
+    return Result(model.to(device), state["best"].get(key, state["loss"]))

@@ -92,7 +92,7 @@ def plan(settings: Settings, given: Settings, sweep: bool = False) -> Run:
             "printed. To train on from a model alone, use init=."
         )
     if resume is None:
-        _check_same_command(folder, record, settings, sweep)
+        _check_same_command(folder, record, settings, given, sweep)
         given = {key: value for key, value in given.items() if names_code(value)}
     elif out is not None and as_path(out).resolve() != folder.resolve():
         raise RevgenError("A resumed run stays in its folder. Leave out `out`, or resume a copy.")
@@ -100,8 +100,11 @@ def plan(settings: Settings, given: Settings, sweep: bool = False) -> Run:
     return Run(folder, record, amend(settings | saved, given), given)
 
 
-def _check_same_command(folder: Path, record: Record, settings: Settings, sweep: bool) -> None:
-    keys = settings | record.command
+def _check_same_command(
+    folder: Path, record: Record, settings: Settings, given: Settings, sweep: bool
+) -> None:
+    # A key that is newer than the run counts only if it was given.
+    keys = record.command | given
     others = [key for key in keys if settings.get(key) != record.command.get(key)]
     if others or (record.finished and not sweep):
         kind = f"a run with another {others[0]}" if others else "a finished run"

@@ -78,7 +78,7 @@ def explained(run: Run) -> Iterator[None]:
             isinstance(error, MemoryError | torch.OutOfMemoryError) or re.search(lack, str(error))
         ):
             raise
-        message = "Training ran out of memory. Lower data.batch_size, data.size or model.widths."
+        message = "Training ran out of memory. Lower data.batch_size, data.size or model.size."
         if run.record.data and (size := run.settings["data.batch_size"]) > 1:
             parts = 2 * (run.settings.get("trainer.accumulate_grad_batches") or 1)
             keys = f"data.batch_size={size // 2}", f"trainer.accumulate_grad_batches={parts}"

@@ -2,15 +2,21 @@
 
 import copy
 import logging
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, cast
 
 import numpy as np
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Timer
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from torch import Tensor
 
-from revgen.errors import RevgenError, check_number
+from revgen.core import graphs
+from revgen.errors import RevgenError, check_choice, check_number
+from revgen.images.model import ImageModel
+from revgen.storage import migrations
+from revgen.training.gradients import Gradients
 from revgen.training.optimizer import MuonAdam
 
 LEARNING_RATE = 6e-3
@@ -21,6 +27,10 @@ AVERAGE_POWER = 8
 """Update i weighs i^AVERAGE_POWER in the average, which so needs no warm-up and no length."""
 MOST_SKIPPED = 10
 """So many updates in a row that are not finite end a run."""
+GUIDE_EVERY = 5
+"""The guide trains in one of so many updates, on half the batch. It is meant to stay weak."""
+COMPILED_MINUTES, COMPILED_STEPS = 20, 50_000
+"""The least that must be left of a run for compiling, which takes minutes. Both are estimates."""
 
 
 class Diverged(RevgenError):
@@ -30,9 +40,14 @@ class Diverged(RevgenError):
         super().__init__(f"Training diverged at step {step}: its updates are not finite.")
 
 
-def check_learning_rate(lr: float) -> None:
-    """Refuse a rate that cannot train."""
+def check_optimizer(
+    lr: float, weight_decay: float, replay: bool, compile_blocks: bool | None
+) -> None:
+    """Refuse settings that cannot train."""
     check_number("optimizer.lr", lr, 1e-8, 1)
+    check_number("optimizer.weight_decay", weight_decay, 0, 1)
+    check_choice("optimizer.replay", replay, (True, False))
+    check_choice("optimizer.compile_blocks", compile_blocks, (True, False, None))
 
 
 def check_precision(trainer: Trainer) -> None:
@@ -51,18 +66,44 @@ class ReversalModule(LightningModule):
             `loss(examples, generator, labels)`.
         lr: The peak learning rate.
         seed: For the noise. A batch's noise depends on this, the rank and its place alone.
+        weight_decay: Each update shrinks the wide matrices by this times the learning rate.
+        replay: Whether an image model's updates on a GPU are replayed as CUDA graphs.
+        compile_blocks: Whether those graphs hold compiled blocks. By default they do in long runs.
+        muon: Without it, Adam trains the wide matrices too.
 
     Attributes:
         average: The model with averaged weights, which is the one to sample from and to save.
-        skipped: How many of the latest updates, in a row, were left out as not finite.
     """
 
-    def __init__(self, model: Any, lr: float = LEARNING_RATE, seed: int = 0) -> None:
+    def __init__(
+        self,
+        model: Any,
+        lr: float = LEARNING_RATE,
+        seed: int = 0,
+        weight_decay: float = 0.0,
+        replay: bool = True,
+        compile_blocks: bool | None = None,
+        muon: bool = True,
+    ) -> None:
         super().__init__()
-        check_learning_rate(lr)
-        self.model, self.lr, self.seed = model.requires_grad_(True).train(), lr, seed
-        self.average = copy.deepcopy(model).requires_grad_(False)
-        self.skipped = 0
+        check_optimizer(lr, weight_decay, replay, compile_blocks)
+        if not any(p.requires_grad for p in model.parameters()):  # as a loaded model is
+            model.requires_grad_(True)
+        if isinstance(model, ImageModel) and model.guide is not None:
+            model.guide.requires_grad_(False)  # DDP would wait for its gradient in every update.
+        self.model, self.average = model.train(), copy.deepcopy(model).requires_grad_(False)
+        self.lr, self.seed, self.weight_decay, self.muon = lr, seed, weight_decay, muon
+        self.replay, self.compile_blocks = replay, compile_blocks
+        self.optimizer: MuonAdam | None = None
+        self.gradients: Gradients | None = None
+        self.guide_gradients: Gradients | None = None
+        self.unaveraged: list[Gradients] = []
+        self.reported_skips = 0
+
+    @property
+    def skipped(self) -> int:
+        """How many of the latest updates, in a row, were left out as not finite."""
+        return int(self.optimizer.skips[1]) if self.optimizer else 0
 
     @property
     def progress(self) -> float:
@@ -70,22 +111,80 @@ class ReversalModule(LightningModule):
         trainer, shares = self.trainer, [0.0]
         if (steps := trainer.estimated_stepping_batches) > 0:
             shares.append(trainer.global_step / steps)
-        for timer in trainer.callbacks:  # type: ignore[attr-defined]
-            if isinstance(timer, Timer) and (left := timer.time_remaining()) is not None:
-                shares.append(timer.time_elapsed() / max(timer.time_elapsed() + left, 1e-9))
+        shares += [gone / max(gone + left, 1e-9) for gone, left in self._clocks()]
         return min(1.0, max(shares))
 
     def setup(self, stage: str) -> None:
         check_precision(self.trainer)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return MuonAdam(self.model, self.lr)
+        self.optimizer = MuonAdam(
+            self.model,
+            self.lr,
+            self.weight_decay,
+            self.average,
+            clips=self.trainer.gradient_clip_val is None,
+            bfloat16=self.trainer.precision == "bf16-mixed",
+            muon=self.muon,
+        )
+        self.reported_skips = 0
+        return self.optimizer
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        network = migrations.network_of(checkpoint["state_dict"])
+        if network is not None and self.model.architecture["network"]["name"] != network["name"]:
+            for model in self.model, self.average:  # A user's script has built today's networks.
+                model.set_networks(network, None, None)
+            self.average.requires_grad_(False)
+        checkpoint.update(migrations.checkpoint(checkpoint))
+
+    def on_train_start(self) -> None:
+        self.average.eval()
+        # 16-mixed scales the loss before the backward pass, and FSDP replaces the weights.
+        suits = self.trainer.precision in ("32-true", "bf16-mixed") and isinstance(
+            self.trainer.strategy, SingleDeviceStrategy | DDPStrategy
+        )
+        records = self.replay and suits and graphs.can_record(self.device)
+        self.gradients = self.guide_gradients = None
+        if not isinstance(self.model, ImageModel):
+            return
+        if records := records and self.optimizer is not None:
+            compiles = self._is_long() if self.compile_blocks is None else self.compile_blocks
+            self.gradients = Gradients(self.model, False, True, compiles)
+            cast(MuonAdam, self.optimizer).record()
+        if self.model.guide is not None:
+            self.guide_gradients = Gradients(self.model, True, records, False)
+
+    def teardown(self, stage: str) -> None:
+        # Their graphs hold the memory of a whole update.
+        self.gradients = self.guide_gradients = None
+        if self.optimizer is not None:
+            self.optimizer.graphs = None
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        part = batch_idx % self.trainer.accumulate_grad_batches
-        loss = self._loss(self.model, batch, self.global_step + 1, part)
+        accumulated = self.trainer.accumulate_grad_batches
+        place = self.global_step + 1, batch_idx % accumulated
+        examples, generator, labels = self._arguments(batch, *place)
+        if self.gradients is None:
+            loss = self.model.loss(examples, generator, labels)
+        else:
+            loss = self.gradients.loss(*self.model.loss_inputs(examples, generator, labels))
         self.log("train/loss", loss)
+        computed = [self.gradients]
+        if self.guide_gradients is not None and self.global_step % GUIDE_EVERY == 0:
+            half = examples[::2], generator, None if labels is None else labels[::2]
+            guide_loss = self.guide_gradients.loss(*self.model.loss_inputs(*half))
+            loss = loss + (guide_loss - guide_loss.detach())
+            computed.append(self.guide_gradients)
+        ends_update = (batch_idx + 1) % accumulated == 0 or self.trainer.is_last_batch
+        self.unaveraged = list(filter(None, computed)) if ends_update else []
         return loss
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        super().backward(loss, *args, **kwargs)
+        for gradients in self.unaveraged if self.trainer.world_size > 1 else ():
+            gradients.average_over_ranks()
+        self.unaveraged = []
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         loss = self.held_out_loss(self.average, batch, batch_idx)
@@ -93,7 +192,7 @@ class ReversalModule(LightningModule):
 
     def held_out_loss(self, model: Any, batch: Any, batch_idx: int) -> Tensor:
         """The loss on a validation batch, with the same noise each time."""
-        return self._loss(model, batch, 0, batch_idx)
+        return model.loss(*self._arguments(batch, 0, batch_idx))
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         # Every rank must take the same step, and their clocks differ.
@@ -105,40 +204,49 @@ class ReversalModule(LightningModule):
         )
         for group in optimizer.param_groups:
             group["lr"] = rate
-        self.log("train/lr", rate)
-
-        parameters = list(self.model.parameters())
-        gradients = [p.grad for p in parameters if p.grad is not None]
-        norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
-        # Ranks have averaged their gradients by now, so all of them skip the same updates.
-        self.skipped = 0 if norm.isfinite() else self.skipped + 1
-        if self.skipped:
-            optimizer.zero_grad()  # The optimiser passes over parameters without a gradient.
-            logging.getLogger(__name__).warning(
-                "Skipped step %d: not finite.", self.global_step + 1
-            )
-        elif self.trainer.gradient_clip_val is None:
-            torch.nn.utils.clip_grads_with_norm_(parameters, 1.0, norm, foreach=True)
+        self.log("train/lr", torch.full((), rate, device=self.device))  # A float would be copied.
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        share = 1 - (self.global_step / (self.global_step + 1)) ** (AVERAGE_POWER + 1)
+        step = self.global_step + 1
+        if self.optimizer is not None:
+            self.optimizer.average_share = 1 - (1 - 1 / step) ** (AVERAGE_POWER + 1)
         super().optimizer_step(*args, **kwargs)
-        if self.skipped >= MOST_SKIPPED:
-            raise Diverged(self.global_step + 1)
-        if not self.skipped:
-            with torch.no_grad():
-                torch._foreach_lerp_(
-                    list(self.average.parameters()), list(self.model.parameters()), share
-                )
+        if self.gradients is None or step % MOST_SKIPPED == 0:  # Reading waits for the device.
+            self._check_skips(step)
 
-    def _loss(self, model: Any, batch: Any, *place: int) -> Tensor:
+    def on_train_end(self) -> None:
+        self._check_skips(self.global_step)
+
+    def _check_skips(self, step: int) -> None:
+        total, in_a_row = map(int, self.optimizer.skips.tolist()) if self.optimizer else (0, 0)
+        if new := total - self.reported_skips:
+            which = f"{new} of the steps up to {step}" if self.gradients else f"step {step}"
+            logging.getLogger(__name__).warning("Skipped %s: not finite.", which)
+        self.reported_skips = total
+        if in_a_row >= MOST_SKIPPED:
+            raise Diverged(step)
+
+    def _is_long(self) -> bool:
+        """Whether enough of the run is left to repay compiling."""
+        steps = self.trainer.estimated_stepping_batches
+        enough = [steps < 0 or steps - self.global_step >= COMPILED_STEPS]
+        return all(enough + [left >= 60 * COMPILED_MINUTES for _, left in self._clocks()])
+
+    def _clocks(self) -> Iterator[tuple[float, float]]:
+        """The seconds gone and left of each time limit."""
+        for timer in self.trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(timer, Timer) and (left := timer.time_remaining()) is not None:
+                yield timer.time_elapsed(), left
+
+    def _arguments(self, batch: Any, *place: int) -> tuple[Tensor, torch.Generator, Tensor | None]:
+        """The arguments of a model's `loss`."""
         key = np.random.SeedSequence(self.seed, spawn_key=(self.global_rank, *place))
         generator = torch.Generator(self.device).manual_seed(
             int(key.generate_state(1, np.uint64)[0])
         )
         labelled = isinstance(batch, list | tuple) and len(batch) > 1
-        labels = batch[1] if labelled and getattr(model, "classes", None) else None
-        return model.loss(examples_of(batch), generator, labels)
+        labels = batch[1] if labelled and getattr(self.model, "classes", None) else None
+        return examples_of(batch), generator, labels
 
 
 def examples_of(batch: Any) -> Tensor:

@@ -15,6 +15,7 @@ from revgen.data.named import NAMES
 from revgen.errors import RevgenError, check_keys
 from revgen.images.architecture import COMPONENTS
 from revgen.images.model import ImageModel
+from revgen.networks.interface import NetworkFactory
 from revgen.storage.output import PathLike
 from revgen.systems import mlp
 from revgen.systems.forward import VectorSystem
@@ -31,6 +32,9 @@ DEFAULTS: Settings = {
     **dict.fromkeys(("data.name", "data.path", "data.batch_size")),
     **dict.fromkeys(("minutes", "out", "resume", "init")),
     "optimizer.lr": LEARNING_RATE,
+    "optimizer.weight_decay": 0.0,
+    "optimizer.replay": True,
+    "optimizer.compile_blocks": None,
     "logger.kind": "tensorboard",
     "seed": 0,
     "save_minutes": SAVE_MINUTES,
@@ -38,12 +42,14 @@ DEFAULTS: Settings = {
 }
 """What an argument that is None means in a new run. In a resumed one it keeps the run's value."""
 IMAGE_DEFAULTS = DEFAULTS | {
-    **dict.fromkeys(("data.root", "data.cache", "data.size", "data.channels", "model.widths")),
+    **dict.fromkeys(("data.root", "data.cache", "data.size", "data.channels")),
+    **dict.fromkeys(("model.size", "model.widths", "model.network")),
     "data.labels": True,
     "data.flip": False,
     "model.components": COMPONENTS,
     "model.autoregressive": True,
     "model.objective": "samples",
+    "model.dropout": 0.0,
 }
 VECTOR_DEFAULTS = DEFAULTS | {"model.widths": list(mlp.WIDTHS), "model.components": mlp.COMPONENTS}
 
@@ -63,11 +69,17 @@ def train(
     labels: bool | None = None,
     flip: bool | None = None,
     batch_size: int | None = None,
+    model_size: str | None = None,
     widths: Sequence[int] | None = None,
     components: int | None = None,
     autoregressive: bool | None = None,
     objective: str | None = None,
+    dropout: float | None = None,
+    network: NetworkFactory | None = None,
     lr: float | None = None,
+    weight_decay: float | None = None,
+    replay: bool | None = None,
+    compile_blocks: bool | None = None,
     logger: str | dict[str, Any] | None = None,
     save_minutes: float | None = None,
     previews: int | None = None,
@@ -86,9 +98,12 @@ def train(
         resume: A run to continue or extend. Arguments that are left out take the run's values.
         init: A model, or its run, to fine-tune.
         root, cache, size, channels, labels, flip, batch_size: As in `ImageDataModule`.
-        widths, components, autoregressive, objective: As in `ImageModel.for_images`. By default
-            the widths follow the time limit and the device.
+        model_size: "tiny", "small", "base", "medium" or "large". By default it follows the
+            limits, the devices and the data.
+        widths, components, autoregressive, objective, dropout, network: As in
+            `ImageModel.for_images`.
         lr: The peak learning rate, by default 0.006.
+        weight_decay, replay, compile_blocks: As in `ReversalModule`.
         logger: "wandb" adds Weights & Biases, as does {"kind": "wandb", "project": ...}.
         save_minutes: The longest time between checkpoints, by default 1.
         previews: Grids of samples to draw, by default 5, beside one every ten minutes. 0 is none.
@@ -104,7 +119,7 @@ def train(
         )
     defaults = IMAGE_DEFAULTS | {"data.name": "demo" if data is None else None}
     run = _plan(defaults, arguments | {"name": name, "path": path})
-    return fit(run, image_data(run, None if name or path else data), trainer).model
+    return fit(run, image_data(run, None if name or path else data), trainer, network).model
 
 
 def learn_reversal(
@@ -172,6 +187,8 @@ def _plan(defaults: Settings, arguments: dict[str, Any]) -> Run:
     check_keys(trainer := arguments["trainer"], (*TRAINER_KEYS, *names))
     logger = arguments["logger"]
     chosen = {key: arguments.get(key.rpartition(".")[2]) for key in defaults}
+    if "model.size" in defaults:  # `size` is that of the images.
+        chosen["model.size"] = arguments["model_size"]
     chosen |= {
         "trainer": trainer,
         "logger": logger if isinstance(logger, dict) else {"kind": logger},

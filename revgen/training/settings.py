@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
-from revgen.errors import RevgenError
+from revgen.errors import RevgenError, name_of
 from revgen.storage.output import as_path
 from revgen.storage.runs import GROUPS
 
@@ -84,4 +84,4 @@ def _plain(value: Any) -> Any:
         return os.fspath(value)
     if isinstance(value, timedelta):
         return {"seconds": value.total_seconds()}
-    return {"_target_": f"{type(value).__module__}.{type(value).__qualname__}"}
+    return {"_target_": name_of(value)}

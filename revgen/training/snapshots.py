@@ -141,5 +141,5 @@ def _calibrate(average: ImageModel, state: checkpoint.Checkpoint, data: ImageDat
     """Fit the temperature of the model that a run leaves behind. Training never reads it."""
     model = copy.deepcopy(average)
     model.load_state_dict(weights := chosen_weights(state))
-    fitted = model.calibrated(few_of(data.images.train, 2)).ladder.temperature
-    weights["ladder.temperature"].copy_(fitted)  # in the state, and in `average` if that is chosen
+    fitted = model.calibrated(few_of(data.images.train, 2)).temperature
+    weights["temperature"].copy_(fitted)  # in the state, and in `average` if that is chosen

@@ -1,7 +1,6 @@
-"""The inverse of the mixture cdf as one Triton kernel, in float32.
+"""The inverse of the mixture cdf.
 
-It is the iteration of `revgen.core.inverse`, held in registers and wholly in log space. It uses
-no libdevice function, so that Triton's interpreter can test it without a GPU.
+It is the iteration of `revgen.core.inverse`, held in registers and wholly in log space.
 """
 
 import torch

@@ -1,0 +1,44 @@
+"""Regional compilation: marked functions run through `torch.compile` inside `compiling()`."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, cast
+
+import torch
+
+VARIANTS = 256
+"""A function is compiled once for each shape that it meets. torch would stop at 8."""
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+_thread = threading.local()
+
+
+def compilable(function: Function) -> Function:
+    """Mark a pure function of tensors, or a layer's `forward`, as worth compiling."""
+    compiled = functools.cache(lambda: torch.compile(function, dynamic=False))
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        if torch.compiler.is_compiling() or not getattr(_thread, "compiles", False):
+            return function(*arguments)
+        return compiled()(*arguments)
+
+    return cast(Function, call)
+
+
+@contextlib.contextmanager
+def compiling(enabled: bool = True) -> Iterator[None]:
+    """Compile the marked functions that this thread calls. The rest of the process is unchanged."""
+    if not enabled:
+        yield
+        return
+    import torch._dynamo  # It takes a second or two.
+
+    _thread.compiles = True
+    try:
+        with torch._dynamo.config.patch(recompile_limit=VARIANTS):
+            yield
+    finally:
+        _thread.compiles = False

@@ -1,0 +1,9 @@
+"""Triton kernels in float32, each the twin of a function in plain torch or NumPy.
+
+They use no libdevice function, so that Triton's interpreter can test them without a GPU.
+"""
+
+from revgen.core.kernels.inverse import solve
+from revgen.core.kernels.philox import uniform
+
+__all__ = ["solve", "uniform"]

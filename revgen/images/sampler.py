@@ -1,0 +1,80 @@
+"""Batches of images from their noise, at a pace that keeps a GPU busy."""
+
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from revgen.core import cuda, graphs
+from revgen.images.pixels import check_finite, quantise
+from revgen.images.sampling import Sampling
+from revgen.networks.interface import Condition
+
+if TYPE_CHECKING:
+    from revgen.images.model import ImageModel
+
+Render = Callable[[Tensor, Condition], Tensor]
+
+_latest: "weakref.WeakKeyDictionary[ImageModel, tuple[object, graphs.Replayed]]"
+_latest = weakref.WeakKeyDictionary()
+"""Each model's latest graph. It lives outside the model, which can then be copied and pickled."""
+
+
+def draw(
+    model: "ImageModel", sampling: Sampling, size: int, batches: Iterable[tuple[Tensor, Condition]]
+) -> Iterator[Tensor]:
+    """uint8 images on the CPU, for each batch of z and its condition, of up to `size` rows."""
+    render = renderer(model, sampling, size)
+
+    @torch.inference_mode()
+    def start(z: Tensor, condition: Condition) -> Callable[[], Tensor]:
+        return _start_copy(render(z, condition))
+
+    started = itertools.starmap(start, batches)
+    if model.device.type == "cuda":
+        started = _one_ahead(started)
+    return (wait() for wait in started)
+
+
+def renderer(model: "ImageModel", sampling: Sampling, size: int) -> Render:
+    """`model.render`, on a GPU as a graph whose inputs are z and the condition."""
+    # The inverse in plain torch waits for the device, so no graph can hold it.
+    if not (graphs.can_record(model.device) and cuda.kernels(model.temperature)):
+        return functools.partial(model.render, sampling=sampling)
+    key = size, model.schedule, sampling.without_label()
+    if model not in _latest or _latest[model][0] != key:
+        owner = weakref.proxy(model)  # The graph must not keep its model alive.
+        _latest[model] = (
+            key,
+            graphs.Replayed(
+                lambda z, condition: owner.render(z, condition, sampling),
+                "sampling",
+                reads=lambda: [*owner.parameters(), *owner.buffers()],
+            ),
+        )
+    return _latest[model][1]
+
+
+def _start_copy(x: Tensor) -> Callable[[], Tensor]:
+    """Queue the copy of images to the host. The result waits for it, and for no later work."""
+    images, finite = (y.to("cpu", non_blocking=True) for y in (quantise(x), x.isfinite().all()))
+    copied = torch.cuda.current_stream(x.device).record_event() if x.is_cuda else None
+
+    def wait() -> Tensor:
+        if copied is not None:
+            copied.synchronize()
+        check_finite(finite)
+        return images if copied is None else images.clone()  # Pinned memory is scarce.
+
+    return wait
+
+
+def _one_ahead(items: Iterator[Callable[[], Tensor]]) -> Iterator[Callable[[], Tensor]]:
+    """Each item once the next has been started, so that the GPU works while the caller does."""
+    for item, _ in itertools.pairwise(itertools.chain(items, [None])):
+        if item is not None:
+            yield item

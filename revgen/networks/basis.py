@@ -1,0 +1,81 @@
+"""The Haar basis for one shape of image, with the statistics of the data in it."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from revgen.core.diffusion import Schedule
+from revgen.core.walk import Index
+from revgen.networks import haar
+
+BAND_FLOOR = 0.01
+"""The least spread of a band, about one 8-bit level, so that constant bands divide safely."""
+PIXEL_FLOOR = 0.05
+LOWEST_NOISE = (1 / 30, 1 / 5.5)
+"""The range of the lowest noise level, as shares of the pixels' spread."""
+HIGHEST_NOISE = 25
+"""The highest noise level, in spreads of the widest band, so that the first state is Gaussian."""
+
+
+class Basis(nn.Module):
+    """Takes images to centred Haar coefficients and back.
+
+    Attributes:
+        centre: The data's mean in each channel, (C, 1, 1).
+        spread: The data's standard deviation about that mean.
+        std: That of each level, band and channel, shaped to broadcast against a level:
+            (levels, 4, 1, C, 1, 1).
+    """
+
+    centre: Tensor
+    spread: Tensor
+    std: Tensor
+
+    def __init__(self, shape: Sequence[int]) -> None:
+        super().__init__()
+        self.shape, self.sizes = tuple(shape), haar.sizes(*shape[1:])
+        self.register_buffer("centre", torch.zeros(shape[0], 1, 1))
+        self.register_buffer("spread", torch.ones(()))
+        self.register_buffer("std", torch.ones(len(self.sizes), 4, 1, shape[0], 1, 1))
+
+    def pyramid(self, x: Tensor) -> list[Tensor]:
+        """The levels (4, N, C, rows, columns) of images less the centre, finest first."""
+        return haar.pyramid(x - self.centre)
+
+    def image(self, finest: Tensor) -> Tensor:
+        """The images (N, C, H, W) that have this finest level."""
+        return haar.from_luma_chroma(haar.merge(finest, self.sizes[0])) + self.centre
+
+    def groups(self) -> list[Index]:
+        """The index of each group in `haar.transform`'s layout, in the order of drawing."""
+        return [(..., channels, *place) for *_, channels, place in haar.groups(self.shape)]
+
+    def coefficient_std(self) -> Tensor:
+        """`std` for each coefficient, in `haar.transform`'s layout: (1, C, H, W)."""
+        grids = map(haar.grid_of, self.sizes)
+        levels = [std.expand(-1, -1, -1, *grid) for std, grid in zip(self.std, grids, strict=True)]
+        return haar.lay_out(levels, self.sizes[0])
+
+    def fit(self, x_0: Tensor) -> None:
+        """Take the statistics from a sample of the data."""
+        self.centre.copy_(x_0.mean((0, 2, 3)).view(-1, 1, 1))
+        self.spread.copy_((x_0 - self.centre).square().mean().sqrt().clamp(min=PIXEL_FLOOR))
+        self.std.fill_(BAND_FLOOR)
+        for std, level, size in zip(self.std, self.pyramid(x_0), self.sizes, strict=True):
+            for band, place in ({0: None} | haar.bands(*size)).items():
+                values = level[band] if place is None else haar.crop(level[band], place)
+                std[band] = values.square().mean((0, 2, 3), True).sqrt().clamp(min=BAND_FLOOR)
+
+    def schedule(self, lowest: float | None = None) -> Schedule:
+        """Noise levels that suit the data's statistics, unless the lowest is given.
+
+        The first step draws an image of about 8 by 8, and the last one leaves faint details.
+        """
+        spread = float(self.spread)
+        edges = self.std[:, 1:3, 0, 0].flatten(1).amax(1).tolist()  # of luma, on each level
+        fine, coarse = edges[0], edges[max(0, len(edges) - 3)]
+        least, most = (share * spread for share in LOWEST_NOISE)
+        lowest = lowest or min(max(fine / 2, least), most)
+        widest = max(spread, float(self.std.max()))
+        return Schedule(lowest, max(2 * coarse, spread), HIGHEST_NOISE * widest)

@@ -1,0 +1,89 @@
+"""What a network is given, and what it gives back.
+
+A network is a `torch.nn.Module` whose `forward(inputs)` is a generator. For each group of
+Haar coefficients in `inputs.basis.groups()`, it yields the group's index and a `Prediction` of x_0
+there. It is then sent y = x_0 + tau xi for that group, where xi is standard normal, and later
+predictions may use it. At the end it returns a `Finish`.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+from torch import Tensor, nn
+
+from revgen.core.walk import Groups
+from revgen.networks.basis import Basis
+
+
+class NetworkSpec(NamedTuple):
+    """What a network must be built for.
+
+    Attributes:
+        shape: (C, H, W) of the images.
+        classes: How many classes there are, beside the null class.
+        components: Gaussians in each mixture.
+        autoregressive: Whether a prediction may depend on the y of earlier groups.
+    """
+
+    shape: tuple[int, ...]
+    classes: int
+    components: int
+    autoregressive: bool
+
+
+class Condition(NamedTuple):
+    """What images are conditioned on, as tensors with one row, or with a row for each image.
+
+    Attributes:
+        label: The number of the class, or -1 for the null class.
+    """
+
+    label: Tensor
+
+
+class Inputs(NamedTuple):
+    """The input of one pass, which reverses the diffusion from noise level t down to s.
+
+    Attributes:
+        x: The noisy images x_0 + t n, (N, C, H, W), with x_0 from -1 to 1.
+        pyramid: `basis.pyramid(x)`.
+        s, t: The noise levels, (N, 1, 1, 1) or (1, 1, 1, 1). s is 0 in the step down to the image.
+        tau: The noise level of y, with 1/tau^2 = 1/s^2 - 1/t^2.
+        guided: Whether the predictions' `weak_mean` will be used.
+        dropout: In training, a factor (N, network.dropout_size) for a network with that attribute
+            to put on its channels. A network that draws no noise of its own trains reproducibly.
+    """
+
+    x: Tensor
+    pyramid: list[Tensor]
+    s: Tensor
+    t: Tensor
+    tau: Tensor
+    condition: Condition
+    basis: Basis
+    guided: bool = False
+    dropout: Tensor | None = None
+
+
+class Prediction(NamedTuple):
+    """A Gaussian mixture for each centred coefficient of x_0 in a group (N, channels, rows, columns).
+
+    Attributes:
+        mean: The mixture's mean.
+        log_weight: Each component's log weight, with the components on a new first axis.
+        offset: Each component's mean less the mixture's.
+        variance: Each component's variance.
+        weak_mean: A worse estimate of `mean`, which guidance moves away from, if there is one.
+    """
+
+    mean: Tensor
+    log_weight: Tensor
+    offset: Tensor
+    variance: Tensor
+    weak_mean: Tensor | None = None
+
+
+Finish: TypeAlias = Callable[[slice], Tensor]
+"""Gives the mean of the image, given all that the pass has seen, for some rows of the batch."""
+Pass: TypeAlias = Groups[Prediction, Finish]
+NetworkFactory: TypeAlias = Callable[[NetworkSpec], nn.Module]

@@ -1,0 +1,71 @@
+"""Files of earlier formats, turned into what today's format would hold. The files stay as they are.
+
+Format 2 has several networks, and keeps the statistics of the data outside them.
+"""
+
+import itertools
+import re
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Weights = dict[str, Tensor]
+
+
+def description(old: dict[str, Any], version: int) -> dict[str, Any]:
+    """A model's description."""
+    new = dict(old)
+    if version < 2 and new["kind"] == "images":
+        network = {"name": "format_1", "widths": new.pop("widths")}
+        new |= {"network": network, "guide": None, "dropout": 0.0}
+    return new
+
+
+def weights(old: Weights, version: int, prefix: str = "") -> Weights:
+    """A model's weights, among which `prefix` marks its own."""
+    if version >= 2 or f"{prefix}ladder.centre" not in old:
+        return old
+    renamed = {
+        "centre": "basis.centre",
+        "spread": "basis.spread",
+        "temperature": "temperature",
+        "labels": "network.labels.weight",
+    }
+    new, stds = {}, {}
+    for key, value in old.items():
+        if (name := key.removeprefix(f"{prefix}ladder.")) == key:
+            new[key] = value
+        elif level := re.fullmatch(r"levels\.(\d+)\.std", name):
+            # Each band filled a quadrant of (C, h, w) with one value.
+            stds[int(level[1])] = torch.stack([value[:, i, j] for i in (0, -1) for j in (0, -1)])
+        else:
+            new[prefix + renamed.get(name, f"network.{name}")] = value
+    std = torch.stack([stds[level] for level in sorted(stds)])
+    return new | {f"{prefix}basis.std": std[:, :, None, :, None, None]}
+
+
+def checkpoint(old: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint. The optimiser's state goes by the parameters' order, which has stayed.
+
+    One from a user's own Trainer has no version, no description and no best weights.
+    """
+    version, new = old.get("format_version", 1), dict(old)
+    new["state_dict"] = weights(weights(old["state_dict"], version, "model."), version, "average.")
+    if "model" in old:
+        new["model"] = description(old["model"], version)
+    if old.get("best"):
+        new["best"] = old["best"] | {"weights": weights(old["best"]["weights"], version)}
+    return new
+
+
+def network_of(state: Weights) -> dict[str, Any] | None:
+    """The description of the network in a checkpoint's `state_dict`, if that is of format 1."""
+    positions: Any = (state.get(f"model.ladder.levels.{i}.position") for i in itertools.count())
+    widths = [p.shape[-1] for p in itertools.takewhile(torch.is_tensor, positions)]
+    return {"name": "format_1", "widths": widths} if widths else None
+
+
+def config(old: dict[str, Any]) -> dict[str, Any]:
+    """A run's settings. One that began without weight decay goes on without it."""
+    return old | {"optimizer": {"weight_decay": 0.0} | old["optimizer"]}

@@ -1,0 +1,75 @@
+"""The forward and the backward pass of an image model, as one function that a graph can hold."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from revgen.core.graphs import Replayed
+
+
+class Gradients:
+    """Computes a batch's loss and gradient together, and keeps each `grad` at one address.
+
+    The gradient is taken of aliases of the weights, so DDP's hooks, which a graph cannot hold,
+    never run. All the gradients are views of `total`, which one all-reduce can average instead.
+
+    Args:
+        model: Its `forward` is the loss, as a pure function.
+        of_guide: Whether that is the guide's loss, for its weights, or the network's.
+        records: Without it, every call is eager.
+        compiles: Whether to compile the blocks.
+    """
+
+    def __init__(self, model: nn.Module, of_guide: bool, records: bool, compiles: bool) -> None:
+        self.model, self.of_guide = model, of_guide
+        self.weights = {
+            name: p
+            for name, p in model.named_parameters()
+            if (name.startswith("guide.") if of_guide else p.requires_grad)
+        }
+        self.sizes = [p.numel() for p in self.weights.values()]
+        self.total = next(iter(self.weights.values())).new_zeros(sum(self.sizes))
+        self.grads = self._views(self.total)
+        weights, buffers = list(model.parameters()), list(model.buffers())
+        name = f"the {'guide' if of_guide else 'network'}'s loss and gradient"
+        replayed = Replayed(self._compute, name, lambda: weights, lambda: buffers, compiles)
+        self.compute: Any = replayed if records else self._compute
+
+    def loss(self, *inputs: Any) -> Tensor:
+        """The loss. Its `backward` adds the gradient to the weights' `grad`, as any loss's does."""
+        result = self.compute(*inputs)
+        loss = result[-1].clone().requires_grad_()
+        loss.register_hook(lambda factor: self._add(result[:-1], factor))
+        return loss
+
+    def average_over_ranks(self) -> None:
+        """In place of DDP's all-reduce."""
+        torch.distributed.all_reduce(self.total.div_(torch.distributed.get_world_size()))
+
+    def _add(self, gradient: Tensor, factor: Tensor) -> None:
+        if next(iter(self.weights.values())).grad is None:  # as after `zero_grad`
+            self.total.zero_()
+        self.total.addcmul_(gradient, factor)
+        for weight, grad in zip(self.weights.values(), self.grads, strict=True):
+            weight.grad = grad
+
+    def _compute(self, *inputs: Any) -> Tensor:
+        """The whole gradient as one vector, with the loss at its end."""
+        aliases = {name: p.detach().requires_grad_() for name, p in self.weights.items()}
+        kind = self.total.device.type
+        # A graph must not record reads of cached casts, which are freed afterwards.
+        # In float16, gradients would underflow, as the scaler's factor comes only afterwards.
+        mixed = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.bfloat16
+        with torch.autocast(kind, torch.bfloat16, mixed, cache_enabled=False):
+            loss = torch.func.functional_call(self.model, aliases, (*inputs, self.of_guide))
+        with torch.autocast(kind, enabled=False):
+            gradients = torch.autograd.grad(loss, list(aliases.values()), materialize_grads=True)
+        result = self.total.new_empty(len(self.total) + 1)
+        torch._foreach_copy_([*self._views(result[:-1]), result[-1]], [*gradients, loss.detach()])
+        return result
+
+    def _views(self, vector: Tensor) -> list[Tensor]:
+        """A part of the vector for each weight, laid out in memory as that weight is."""
+        parts = zip(vector.split(self.sizes), self.weights.values(), strict=True)
+        return [part.as_strided(weight.shape, weight.stride()) for part, weight in parts]

@@ -1,0 +1,142 @@
+"""Updates that are recorded and replayed, with a stand-in for the CUDA graph."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import revgen
+from revgen.core import graphs
+from tests.replay import graphs_on_the_cpu, waits
+from tests.training.replays import DATA, assert_same, fit, poison_batch
+from tests.training.runs import before_step, same, stopped_run, train
+
+
+@pytest.fixture(autouse=True)
+def _stand_in():
+    with graphs_on_the_cpu():
+        yield
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"precision": "bf16-mixed"},
+        {"accumulate_grad_batches": 2, "val_check_interval": 6, "limit_val_batches": 1},
+        {"gradient_clip_val": 0.01},
+    ],
+    ids=str,
+)
+def test_twenty_replays_equal_eager_updates_bit_for_bit(options):
+    """The rate, the noise, the batch and its labels differ in every one of them."""
+    replayed, eager = (fit(replay, **options) for replay in (True, False))
+    assert min(replayed.replays) == 20
+    assert_same(replayed, eager)
+
+
+def test_a_replay_skips_an_update_that_is_not_finite(monkeypatch, caplog):
+    poison_batch(monkeypatch, 7)
+    replayed = fit(True)
+    assert "Skipped 1 of the steps up to 10" in caplog.text
+    assert replayed.states[5].ne(replayed.states[4]).any()
+    assert replayed.states[6].equal(replayed.states[5])
+    poison_batch(monkeypatch, 7)
+    assert_same(replayed, fit(False))
+
+
+def test_two_ranks_replay_what_ddp_computes(pytestconfig):
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    done = subprocess.run(
+        [sys.executable, *torchrun, "-m", "tests.training.replays"],
+        env=os.environ | {"PYTHONPATH": str(pytestconfig.rootpath)},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.returncode == 0, done.stderr
+    first, second = (torch.load(f"rank{rank}.pt") for rank in range(2))
+    assert first.equal(second)
+
+
+def test_a_replayed_run_resumes_bit_for_bit():
+    options = {"data": DATA, "max_steps": 9, "widths": [16], "dropout": 0.2, "previews": 0}
+    stopped_run(4, **options)
+    assert same(revgen.train(DATA, resume="run"), train(**options, replay=False, out="whole"))
+
+
+def test_ten_skips_in_a_row_end_a_replayed_run(monkeypatch):
+    poison_batch(monkeypatch, *range(5, 99))
+    with pytest.raises(revgen.RevgenError, match="diverged at step 20"):
+        fit(True)
+
+
+def test_an_ordinary_step_of_a_run_reads_no_value():
+    class Reads(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            seen.append(operation if waits(operation, args) else None)
+            return operation(*args, **(kwargs or {}))
+
+    seen, reads = [], Reads()
+    watch = [before_step(3, lambda *_: reads.__enter__())]
+    watch.append(before_step(8, lambda *_: reads.__exit__(None, None, None)))
+    train(DATA, max_steps=9, previews=0, callbacks=watch)
+    assert len(seen) > 1000
+    assert not any(seen)
+
+
+def test_a_network_that_waits_for_the_device_trains_eagerly(monkeypatch, caplog):
+    forward = revgen.ImageModel.forward
+    monkeypatch.setattr(
+        revgen.ImageModel, "forward", lambda model, x, *rest: forward(model, x + 0 * x.sum().item(), *rest)
+    )
+    replayed = fit(True, steps=5)
+    assert "gradient cannot be used, so that goes on eagerly" in caplog.text
+    assert "would wait for the device" in caplog.text
+    assert_same(replayed, fit(False, steps=5))
+
+
+def test_a_replay_that_disagrees_is_dropped_and_leaves_no_trace(monkeypatch, caplog):
+    """Each of these recordings ignores its inputs, as if they had been frozen in it."""
+
+    def frozen(function, device):
+        output = function()
+        return lambda: output
+
+    monkeypatch.setattr(graphs, "record", frozen)
+    replayed = fit(True, steps=5)
+    assert caplog.text.count("its first replay disagreed") == 2
+    assert replayed.replays == (0, 0)
+    assert_same(replayed, fit(False, steps=5))
+
+
+def test_a_compiler_that_fails_leaves_the_plain_graph(monkeypatch, caplog):
+    def broken(*_, **__):
+        raise RuntimeError("no C compiler")
+
+    monkeypatch.setattr(torch, "compile", broken)
+    replayed = fit(True, steps=6, compile_blocks=True)
+    assert "goes on without compiling, and more slowly: RuntimeError: no C" in caplog.text
+    assert replayed.replays == (3, 4)
+
+
+@pytest.mark.parametrize(
+    ("limits", "compiles"),
+    [({"minutes": 3}, False), ({"minutes": 30}, True), ({"minutes": 30, "max_steps": 99}, False)],
+)
+def test_only_long_runs_compile(limits, compiles):
+    seen = []
+    spy = before_step(0, lambda _, module: seen.append(module.gradients.compute.compiles))
+    stopped_run(1, callbacks=[spy], previews=0, model_size="tiny", **limits)
+    assert seen == [compiles]
+
+
+def test_a_batch_of_another_size_is_computed_eagerly():
+    loader = torch.utils.data.DataLoader(DATA, batch_size=30)  # The fourth has 10 images.
+    replayed, eager = (fit(replay, steps=6, data=loader) for replay in (True, False))
+    assert replayed.replays == (3, 4)
+    assert_same(replayed, eager)
