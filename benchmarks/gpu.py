@@ -29,14 +29,17 @@ def run_part(name: str, options: argparse.Namespace) -> bool:
     command += ["--data", options.data, *["--rehearse"] * options.rehearse]
     with tempfile.TemporaryFile("w+") as log:
         try:
-            failure = subprocess.run(
-                command,
-                cwd=ROOT,
-                env=os.environ | {"HF_HUB_OFFLINE": "1"},
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                timeout=SECONDS[name],
-            ).returncode and "failed"
+            failure = (
+                subprocess.run(
+                    command,
+                    cwd=ROOT,
+                    env=os.environ | {"HF_HUB_OFFLINE": "1"},
+                    stdout=log,
+                    stderr=subprocess.STDOUT,
+                    timeout=SECONDS[name],
+                ).returncode
+                and "failed"
+            )
         except subprocess.TimeoutExpired:
             failure = f"was stopped after {SECONDS[name]} s"
         log.seek(0)

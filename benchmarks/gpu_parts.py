@@ -185,7 +185,9 @@ def _train_as_the_example(
     import diffusers
 
     device = torch.device(scale.device)
-    mixed = functools.partial(torch.autocast, device.type, torch.bfloat16, has_fast_bfloat16(device))
+    mixed = functools.partial(
+        torch.autocast, device.type, torch.bfloat16, has_fast_bfloat16(device)
+    )
     images = torch.tensor(_data(scale, data).images.train[:50_000]).to(device)
     process, optimizer = diffusers.DDPMScheduler(), torch.optim.AdamW(unet.parameters(), 1e-4)
     average = diffusers.EMAModel(unet.parameters(), use_ema_warmup=True, power=0.75)

@@ -20,7 +20,17 @@ def waits(operation, arguments):
     """Whether the host would need a value from the device."""
     if operation is aten.index.Tensor:
         return any(index is not None and index.dtype == torch.bool for index in arguments[1])
-    return bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*operation.tags})
+    return bool(
+        {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*operation.tags}
+    )
+
+
+def is_view(operation, arguments, result):
+    """In inference mode, `reshape` and `to` are marked as views even where they copy."""
+    if not operation.is_view:
+        return False
+    memory = [x.untyped_storage().data_ptr() for x in (arguments[0], tree_leaves(result)[0])]
+    return memory[0] == memory[1]
 
 
 class Tape(TorchDispatchMode):
@@ -32,7 +42,7 @@ class Tape(TorchDispatchMode):
         if waits(operation, args):
             raise RuntimeError(f"{operation} would wait for the device")
         result = operation(*args, **(kwargs or {}))
-        if not (operation.is_view or torch.Tag.inplace_view in operation.tags):
+        if not (is_view(operation, args, result) or torch.Tag.inplace_view in operation.tags):
             outputs = [] if operation._schema.is_mutable else tree_leaves(result)
             self.calls.append((operation, args, kwargs or {}, outputs))
         return result

@@ -8,6 +8,8 @@ data:
   size: 128
   batch_size: 64
 model:
-  widths: [64, 128, 192, 256]
+  size: base
+  dropout: 0.1
 optimizer:
   lr: 0.003
+  weight_decay: 0.02

@@ -8,6 +8,8 @@ data:
   size: 32
   batch_size: 256
 model:
-  widths: [128, 192, 256]
+  size: base
+  dropout: 0.1
 optimizer:
   lr: 0.003
+  weight_decay: 0.02

@@ -8,6 +8,8 @@ data:
   size: 64
   batch_size: 128
 model:
-  widths: [96, 160, 256]
+  size: base
+  dropout: 0.1
 optimizer:
   lr: 0.003
+  weight_decay: 0.02

@@ -3,5 +3,3 @@
 minutes: 30
 data:
   size: 32
-model:
-  widths: [64, 96, 128]

@@ -45,7 +45,7 @@ class Mixture:
             return parameters[1][0] + parameters[2][0] * z
         solve = kernels.solve if (kernels := cuda.kernels(spread)) else inverse.solve
         with torch.no_grad():
-            rows = [p.reshape(len(p), -1) for p in parameters]
-            u = solve(spread[0].reshape(-1), *rows).view(spread.shape[1:])
+            rows = [p.contiguous().view(len(p), -1) for p in parameters]
+            u = solve(spread[0].contiguous().view(-1), *rows).view(spread.shape[1:])
         tracked = torch.is_grad_enabled() and any(p.requires_grad for p in (*parameters, z))
         return with_gradient(self, u, z, orders=2) if tracked else u

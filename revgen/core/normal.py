@@ -43,6 +43,7 @@ def quantile(v: Tensor) -> Tensor:
     """
     v = v.to(torch.promote_types(v.dtype, torch.float32))
     edge = torch.finfo(v.dtype).eps / 4
-    nearer = torch.where(v > 0.5, 1 - v, v)
-    z = torch.special.ndtri(nearer.masked_fill(nearer == 0, edge))
-    return torch.where(v > 0.5, -z, z)
+    upper = (v > 0.5).to(v.dtype)
+    sign = 1 - 2 * upper
+    nearer = upper.addcmul(sign, v)  # v or 1 - v. `where` would be slow on a CPU.
+    return sign * torch.special.ndtri(nearer.masked_fill(nearer == 0, edge))

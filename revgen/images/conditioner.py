@@ -47,7 +47,7 @@ class Levels(NamedTuple):
     def inputs(self, basis: Basis, x_next: Tensor, condition: Condition) -> Inputs:
         """A network's inputs for this step."""
         x = x_next * (1 + self.t**2).sqrt()
-        return Inputs(x, basis.pyramid(x), self.s, self.t, self.tau, condition, basis)
+        return Inputs(x, basis.pyramid(x), self.s, self.t, self.tau, condition, basis, {})
 
 
 class HaarConditioner(Conditioner):
@@ -91,20 +91,22 @@ class NetworkConditioner(HaarConditioner):
     def groups(self, x_next: Tensor) -> Groups[Law, Finish]:
         model, levels = self.model, Levels.of(self.diffusion, x_next)
         inputs, slope = levels.inputs(model.basis, x_next, self.condition), levels.slope
-        noisy, noise_variance = haar.lay_out(inputs.pyramid, x_next.shape[-2:]), levels.tau**2
         predictions = guided(model.network, model.guide, inputs, self.guidance)
-        factor = slope * self.guidance.temperature
+        # u = scaled - slope y, and its variance is that of y times the gain.
+        noisy = haar.lay_out(inputs.pyramid, x_next.shape[-2:])
+        scaled, gain = slope * noisy, (slope * self.guidance.temperature) ** 2
+        least = gain * levels.tau**2
         y: Any = None
         while True:
             try:
                 index, p = predictions.send(y)
             except StopIteration as end:
                 return end.value
-            scale = factor * (p.variance + noise_variance).sqrt()
+            mean = scaled[index].addcmul(slope, p.mean + p.offset, value=-1)
+            scale = least.addcmul(gain, p.variance).sqrt()
             if self.diffusion.s == 0:
                 scale = scale * model.temperature[index]
-            mean = slope * (noisy[index] - p.mean)
-            u = yield index, Mixture(p.log_weight, mean.addcmul(slope, p.offset, value=-1), scale)
+            u = yield index, Mixture(p.log_weight, mean, scale)
             y = noisy[index].addcdiv(u, slope, value=-1)
 
     def denoise(self, x_next: Tensor, z: Tensor) -> Tensor:

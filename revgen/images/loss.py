@@ -16,7 +16,6 @@ from revgen.core.walk import Index, walk
 from revgen.errors import RevgenError
 from revgen.images.conditioner import Levels
 from revgen.images.pixels import as_states
-from revgen.networks import haar
 from revgen.networks.heads import total_variance, wiener_error
 from revgen.networks.interface import Condition, Finish, Inputs, Prediction
 
@@ -114,10 +113,10 @@ def image_loss(
     levels = Levels.of(diffusion, x_0)
     x_next = diffusion((x_0 + levels.s * n) * (1 + levels.s**2).rsqrt(), u)
     label = condition.label.masked_fill(noise.labels < NULL_SHARE, -1)
-    inputs = levels.inputs(basis, x_next, condition._replace(label=label))._replace(guided=True)
+    inputs = levels.inputs(basis, x_next, condition._replace(label=label))
     if noise.dropout is not None:
         inputs = inputs._replace(dropout=(noise.dropout >= model.dropout) / (1 - model.dropout))
-    truth = haar.transform(torch.stack([x_0, inputs.x - u / levels.slope]) - basis.centre)
+    truth = basis.transform(torch.stack([x_0, inputs.x - u / levels.slope]))
     prediction, truth, finish = _teacher_forced(network, inputs, truth)
 
     first = int(len(x_0) * objective.to_image_share)

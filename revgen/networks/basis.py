@@ -47,12 +47,20 @@ class Basis(nn.Module):
         """The images (N, C, H, W) that have this finest level."""
         return haar.from_luma_chroma(haar.merge(finest, self.sizes[0])) + self.centre
 
+    def transform(self, x: Tensor) -> Tensor:
+        """The coefficients of images less the centre, in the images' own shape."""
+        return haar.transform(x - self.centre)
+
+    def inverse(self, coefficients: Tensor) -> Tensor:
+        """The inverse of `transform`."""
+        return haar.inverse(coefficients) + self.centre
+
     def groups(self) -> list[Index]:
-        """The index of each group in `haar.transform`'s layout, in the order of drawing."""
+        """The index of each group in `transform`'s layout, in the order of drawing."""
         return [(..., channels, *place) for *_, channels, place in haar.groups(self.shape)]
 
     def coefficient_std(self) -> Tensor:
-        """`std` for each coefficient, in `haar.transform`'s layout: (1, C, H, W)."""
+        """`std` for each coefficient, in `transform`'s layout: (1, C, H, W)."""
         grids = map(haar.grid_of, self.sizes)
         levels = [std.expand(-1, -1, -1, *grid) for std, grid in zip(self.std, grids, strict=True)]
         return haar.lay_out(levels, self.sizes[0])

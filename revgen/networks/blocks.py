@@ -46,7 +46,7 @@ class Everywhere(nn.Module):
         self.weight = nn.Parameter(torch.eye(positions) / 2 + spread * torch.randn(2 * [positions]))
 
     def forward(self, h: Tensor) -> Tensor:
-        return (self.weight @ h.flatten(1, 2)).view(h.shape)
+        return self.weight.expand(len(h), -1, -1).bmm(h.flatten(1, 2)).view(h.shape)
 
 
 def mixer(width: int, grid: Size) -> nn.Module:

@@ -23,7 +23,7 @@ def bounded(features: Tensor) -> Tensor:
 
 def loudness(x: Tensor, noise: Tensor) -> Tensor:
     """The log of x's size against the noise, by which flat regions differ from faint texture."""
-    return (x / noise).square().log1p() / 2
+    return ((x / noise).square() + 1).log() / 2  # `log1p` takes ten times as long on a CPU.
 
 
 def saturation(x: Tensor, t: Tensor) -> Tensor:
@@ -120,6 +120,19 @@ def mixture_head(
     mean, unit = corrected_wiener(noisy, t, log_snr, smooth, for_filter.unbind())
     parts = mixture(for_mixture, unit)
     return Head(mean, unit, total_variance(*parts), *parts)
+
+
+@compilable
+def follow_luma(
+    y: Tensor, mean: Tensor, variance: Tensor, tau: Tensor, slope: Tensor, unit: Tensor
+) -> Tensor:
+    """The mean of all channels, with chroma's moved by `slope` units times luma's surprise.
+
+    y is luma's, and the surprise is that of `feedback`.
+    """
+    (luma, chroma), variance = mean.split([1, mean.shape[1] - 1], 1), variance[:, :1]
+    surprise = bounded((y - luma.detach()) * variance.sqrt() / variance.addcmul(tau, tau))
+    return torch.cat([luma, chroma.addcmul((slope * unit)[:, 1:], surprise)], 1)
 
 
 @compilable

@@ -7,7 +7,7 @@ predictions may use it. At the end it returns a `Finish`.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor, nn
 
@@ -49,7 +49,7 @@ class Inputs(NamedTuple):
         pyramid: `basis.pyramid(x)`.
         s, t: The noise levels, (N, 1, 1, 1) or (1, 1, 1, 1). s is 0 in the step down to the image.
         tau: The noise level of y, with 1/tau^2 = 1/s^2 - 1/t^2.
-        guided: Whether the predictions' `weak_mean` will be used.
+        shared: Where a pass may leave what it computed from x and t, for the guide's pass.
         dropout: In training, a factor (N, network.dropout_size) for a network with that attribute
             to put on its channels. A network that draws no noise of its own trains reproducibly.
     """
@@ -61,19 +61,19 @@ class Inputs(NamedTuple):
     tau: Tensor
     condition: Condition
     basis: Basis
-    guided: bool = False
+    shared: dict[str, Any]
     dropout: Tensor | None = None
 
 
 class Prediction(NamedTuple):
-    """A Gaussian mixture for each centred coefficient of x_0 in a group (N, channels, rows, columns).
+    """A Gaussian mixture for each coefficient of x_0 in a group (N, channels, rows, columns).
 
     Attributes:
         mean: The mixture's mean.
         log_weight: Each component's log weight, with the components on a new first axis.
         offset: Each component's mean less the mixture's.
         variance: Each component's variance.
-        weak_mean: A worse estimate of `mean`, which guidance moves away from, if there is one.
+        weak_mean: Only format 1's ladder has this: a worse mean, which stands in for a guide's.
     """
 
     mean: Tensor

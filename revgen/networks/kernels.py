@@ -1,6 +1,6 @@
-"""Triton twins of `heads.mixture_head` and `heads.feedback`, for sampling on a GPU.
+"""Triton twins of the arithmetic in `heads`, for sampling on a GPU.
 
-Each does in one kernel what takes torch a dozen or two. They work in float32 on contiguous
+Each does in one kernel what takes torch ten or more. They work in float32 on contiguous
 coefficients (N, C, rows, columns) with one noise level for the whole batch, and have no gradient.
 """
 
@@ -70,6 +70,31 @@ def head_kernel(
 
 
 @triton.jit(do_not_specialize=["n", "area", "channels"])
+def follow_kernel(
+    y_at: tl.tensor,
+    mean_at: tl.tensor,
+    variance_at: tl.tensor,
+    tau_at: tl.tensor,
+    slope_at: tl.tensor,
+    unit_at: tl.tensor,
+    result_at: tl.tensor,
+    n: tl.tensor,
+    area: tl.tensor,
+    channels: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Writes the moved mean."""
+    entry = tl.minimum(tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK), n - 1)
+    channel, tau = entry // area % channels, tl.load(tau_at)
+    luma = entry - channel * area
+    y = tl.load(y_at + entry // area // channels * area + entry % area)
+    variance = tl.load(variance_at + luma)
+    surprise = (y - tl.load(mean_at + luma)) * tl.sqrt(variance) / (variance + tau * tau)
+    move = tl.load(slope_at + entry) * tl.load(unit_at + entry) * clamp(surprise, -REACH, REACH)
+    tl.store(result_at + entry, tl.load(mean_at + entry) + tl.where(channel > 0, move, 0.0))
+
+
+@triton.jit(do_not_specialize=["n", "area", "channels"])
 def feedback_kernel(
     y_at: tl.tensor,
     mean_at: tl.tensor,
@@ -106,6 +131,13 @@ def mixture_head(
         head_kernel, 3 * count + 3, noisy, outputs, noisy, smooth, log_snr, t, **constants
     )
     return heads.Head(*result[:3].unbind(), *result[3:].chunk(3))
+
+
+def follow_luma(
+    y: Tensor, mean: Tensor, variance: Tensor, tau: Tensor, slope: Tensor, unit: Tensor
+) -> Tensor:
+    """As `heads.follow_luma`."""
+    return _launch(follow_kernel, 1, mean, y, mean, variance, tau, slope, unit)[0]
 
 
 def feedback(

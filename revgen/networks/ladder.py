@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from revgen.errors import RevgenError
+from revgen.errors import RevgenError, check_integer
 from revgen.networks import blocks, haar, heads
 from revgen.networks.blocks import Context, Stack, zeroed
 from revgen.networks.interface import Inputs, NetworkSpec, Pass
@@ -45,6 +45,7 @@ class Ladder(nn.Module):
         channels, width = spec.shape[0], layers.embedding
         self.spec, self.encoder, self.features = spec, encoder, 0 if encoder is None else features
         if encoder is not None:
+            check_integer("features", features, 1)
             layers = dataclasses.replace(layers, encoder=(0, 1))
         self.to_image = nn.Parameter(torch.randn(4 * blocks.FREQUENCIES))
         self.noise = nn.Linear(4 * blocks.FREQUENCIES, width)
@@ -68,13 +69,11 @@ class Ladder(nn.Module):
         context, std = self.context(inputs), inputs.basis.std
         skips = self.encode(inputs, context)
         h, low = skips[-1], inputs.x.new_zeros(2, *inputs.pyramid[-1].shape[1:])
-        h, known = yield from self.levels[-1].decode(inputs, context, h, h, low)
+        h, known = yield from self.levels[-1].decode(inputs, context, h, low)
         for i in reversed(range(len(skips) - 1)):
-            level = self.levels[i]
-            low = haar.merge(known, level.grid)
-            skip = level.enter(skips[i], low, std[i, 0])
-            h = skip + blocks.unfold(level.up(h), level.grid)
-            h, known = yield from level.decode(inputs, context, skip, h, low)
+            low = haar.merge(known, self.levels[i].grid)
+            h = self.levels[i].enter(skips[i], h, low, std[i, 0])
+            h, known = yield from self.levels[i].decode(inputs, context, h, low)
 
         def finish(rows: slice) -> Tensor:
             noise = inputs.s if self.spec.autoregressive else inputs.t
@@ -92,32 +91,41 @@ class Ladder(nn.Module):
 
     def encode(self, inputs: Inputs, context: Context) -> list[Tensor]:
         """The skip connection of each level, finest first."""
-        t, skips = inputs.t, []
-        for level, noisy, std in zip(self.levels, inputs.pyramid, inputs.basis.std, strict=True):
-            both = [heads.bounded(noisy * (std**2 + t**2).rsqrt()), heads.loudness(noisy, t)]
-            features = torch.cat(both).permute(1, 3, 4, 0, 2).flatten(3)
-            if not skips:
-                features = torch.cat([features, self._pixel_features(inputs, context)], -1)
+        if "log_snr" not in inputs.shared:
+            inputs.shared.update(_prepared(inputs))
+        finest, *coarser = inputs.shared["features"]
+        if self.encoder is not None:
+            finest = torch.cat([finest, self._own_features(self.encoder, inputs, context)], -1)
+        skips: list[Tensor] = []
+        for level, features in zip(self.levels, [finest, *coarser], strict=True):
             skips.append(level.encode(features, skips[-1] if skips else None, context))
         return skips
 
     def correction(self, h: Tensor, context: Context) -> Tensor:
-        """Of the finest level's mean, (4, N, C, rows, columns), from the decoder's last features."""
+        """What the last features add to the finest level's mean, (4, N, C, rows, columns)."""
         out = heads.planes(self.tail_head, self.tail(h, context))
         return out.unflatten(0, (4, -1)).transpose(1, 2)
 
-    def _pixel_features(self, inputs: Inputs, context: Context) -> Tensor:
+    def _own_features(self, encoder: nn.Module, inputs: Inputs, context: Context) -> Tensor:
         x, t, basis = inputs.x, inputs.t, inputs.basis
-        features = heads.saturation(x, t)
-        if self.encoder is not None:
-            scaled = (x - basis.centre) * (basis.spread**2 + t**2).rsqrt()
-            embedding = context.embedding.flatten(1).expand(len(x), -1)
-            own = self.encoder(scaled, t.flatten().expand(len(x)), embedding)
-            if own.shape != (len(x), self.features, *x.shape[2:]):
-                raise RevgenError(
-                    f"The encoder returned the shape {tuple(own.shape)} for images of "
-                    f"{tuple(x.shape)}. It must keep their size, and have features={self.features} "
-                    "channels."
-                )
-            features = torch.cat([features, own.to(features.dtype)], 1)
-        return blocks.fold(features.permute(0, 2, 3, 1))
+        scaled = (x - basis.centre) * (basis.spread**2 + t**2).rsqrt()
+        embedding = context.embedding.flatten(1).expand(len(x), -1)
+        own = encoder(scaled, t.flatten().expand(len(x)), embedding)
+        if own.shape != (len(x), self.features, *x.shape[2:]):
+            raise RevgenError(
+                f"The encoder returned the shape {tuple(own.shape)} for images of "
+                f"{tuple(x.shape)}. It must keep their size, and have features={self.features} "
+                "channels."
+            )
+        return blocks.fold(own.to(x.dtype).permute(0, 2, 3, 1))
+
+
+def _prepared(inputs: Inputs) -> dict[str, Any]:
+    """What every ladder derives from its inputs before any weight acts on them."""
+    std, t, features = inputs.basis.std, inputs.t, []
+    for noisy, scale in zip(inputs.pyramid, (std**2 + t**2).rsqrt(), strict=True):
+        both = torch.cat([heads.bounded(noisy * scale), heads.loudness(noisy, t)])
+        features.append(both.permute(1, 3, 4, 0, 2).flatten(3))
+    saturation = blocks.fold(heads.saturation(inputs.x, t).permute(0, 2, 3, 1))
+    features[0] = torch.cat([features[0], saturation], -1)
+    return {"features": features, "log_snr": 2 * (std / t).log()}

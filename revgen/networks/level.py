@@ -40,26 +40,11 @@ class Rung(nn.Module):
         out = out.to(like.dtype, memory_format=torch.contiguous_format).contiguous()
         return out.split([self.outputs, len(out) - self.outputs])
 
-
-class WeakHead(nn.Module):
-    """A correction of one band's Wiener filter, linear in the skip connection and earlier bands.
-
-    It bypasses the decoder, and its gradient does not reach the encoder.
-    """
-
-    def __init__(self, width: int, earlier: int, channels: int) -> None:
-        super().__init__()
-        self.from_skip = zeroed(nn.Linear(width, channels))
-        self.from_bands = nn.ParameterList(
-            torch.zeros(channels, heads.FEEDBACK * channels) for _ in range(earlier)
-        )
-
-    def forward(self, skip: Tensor, earlier: list[Tensor]) -> Tensor:
-        """(N, C, rows, columns), in units of the filter's error."""
-        out = heads.planes(self.from_skip, skip.detach()).flatten(1)
-        for weight, seen in zip(self.from_bands, earlier, strict=True):
-            out = out.addmm(weight, seen)
-        return out.view(-1, *skip.shape[:3]).transpose(0, 1)
+    def observe(self, h: Tensor, seen: Tensor) -> Tensor:
+        """The features, once they have taken in `seen`, (FEEDBACK, N, C, rows, columns)."""
+        seen = seen.transpose(1, 2).to(h.dtype, memory_format=torch.contiguous_format)
+        seen = seen.contiguous().view(len(self.take), -1)
+        return torch.addmm(h.flatten(0, 2), seen.T, self.take).view_as(h)
 
 
 class Level(nn.Module):
@@ -96,9 +81,6 @@ class Level(nn.Module):
             Rung(spec, stack(layers.decoder, 0 if i else layers.decoder_attention))
             for i in range(len(self.bands))
         )
-        self.weak: Any = nn.ModuleList(
-            WeakHead(width, i, channels) for i in range(len(self.bands)) if layers.weak_head
-        )
 
     def encode(self, features: Tensor, finer: Tensor | None, context: Context) -> Tensor:
         """The skip connection, from this level's inputs and the finer level's skip connection."""
@@ -106,62 +88,51 @@ class Level(nn.Module):
         h = h + self.position.to(h.dtype)
         return self.encoder(h if finer is None else h + self.down(blocks.fold(finer)), context)
 
-    def enter(self, skip: Tensor, low: Tensor, std: Tensor) -> Tensor:
-        """The skip connection, with the means of x_0 and xi in the low band, (2, N, C, ...)."""
+    def enter(self, skip: Tensor, coarser: Tensor, low: Tensor, std: Tensor) -> Tensor:
+        """The decoder's first features, from the coarser level's last ones and from `low`."""
         both = heads.bounded(torch.cat([low[0] / std, low[1]], 1))
-        return skip + self.low(both.permute(0, 2, 3, 1).contiguous())
+        h = skip + self.low(both.permute(0, 2, 3, 1).contiguous())
+        return h + blocks.unfold(self.up(coarser), self.grid)
 
     def decode(
-        self, inputs: Inputs, context: Context, skip: Tensor, h: Tensor, low: Tensor
+        self, inputs: Inputs, context: Context, h: Tensor, low: Tensor
     ) -> Groups[Prediction, tuple[Tensor, list[Tensor]]]:
-        """Predict and observe each band. Returns the features, and each band's means of x_0 and xi."""
+        """Predict and observe each band in turn.
+
+        `low` holds the means of x_0 and xi in the low band, (2, N, C, rows, columns). This returns
+        the last features, and those means for all four bands.
+        """
         noisy, std, t = inputs.pyramid[self.number], inputs.basis.std[self.number], inputs.t
         known, arithmetic = [low, *3 * [torch.zeros_like(low)]], _arithmetic(inputs)
-        log_snr, smooth = 2 * (std / t).log(), heads.smooth_bands(low[0], self.ones)
-        gain = log_snr.sigmoid()
-        error = t * gain.sqrt()  # of the plain Wiener filter
-        earlier: list[Tensor] = []
+        log_snr, smooth = inputs.shared["log_snr"][self.number], 4 * [low[0]]
+        if 0 not in self.bands:  # The coarsest level has no low band yet, and `low` is zero.
+            smooth = heads.smooth_bands(low[0], self.ones)
         for rung, (band, place) in zip(self.rungs, self.bands.items(), strict=True):
             h = rung.stack(h, context)
             outputs, follow = rung.read_out(h, noisy)
             head = arithmetic.mixture_head(outputs, noisy[band], smooth[band], log_snr[band], t)
-            weak_mean = None
-            if inputs.guided and len(self.weak):
-                plain = smooth[band].lerp(noisy[band], gain[band])
-                weak_mean = plain.addcmul(error[band], self.weak[len(earlier)](skip, earlier))
-            y, mean = yield from self._draw(head, weak_mean, follow, place, inputs.tau)
+            y, mean = yield from self._draw(head, follow, place, inputs.tau, arithmetic)
             known[band], seen = arithmetic.feedback(
                 y, mean, head.total_variance, inputs.tau, std[band]
             )
-            # (FEEDBACK C, N rows columns)
-            earlier.append(seen.transpose(1, 2).reshape(len(rung.take), -1).to(h.dtype))
-            h = torch.addmm(h.flatten(0, 2), earlier[-1].T, rung.take).view(h.shape)
+            h = rung.observe(h, seen)
         return h, known
 
     def _draw(
-        self, head: heads.Head, weak_mean: Tensor | None, follow: Tensor, place: Place, tau: Tensor
+        self, head: heads.Head, follow: Tensor, place: Place, tau: Tensor, arithmetic: Any
     ) -> Groups[Prediction, tuple[Tensor, Tensor]]:
         """Yield a band's luma and then its chroma. Returns its y and its mean on the whole grid."""
-        colours = haar.colours(self.spec.shape[0])
-        counts = [each.stop - each.start for each in colours]
-
-        def split(x: Tensor | None) -> Any:
-            return [None] * len(counts) if x is None else haar.crop(x, place).split(counts, -3)
-
-        fields = head.mean, head.log_weight, head.offset, head.variance, weak_mean
-        ys, means = [], []
-        for i, p in enumerate(
-            [Prediction(*parts) for parts in zip(*map(split, fields), strict=True)]
-        ):
-            if i > 0:
-                variance = split(head.total_variance)[0]
-                gap = (ys[0] - means[0]) / variance.addcmul(tau, tau)
-                slope = split(follow[0] * head.unit)[1]
-                p = p._replace(mean=p.mean.addcmul(slope, heads.bounded(variance.sqrt() * gap)))
-            y = yield (..., colours[i], *place), p
-            means.append(p.mean.detach())
-            ys.append(y if self.spec.autoregressive else means[-1])
-        return haar.pad(torch.cat(ys, 1), self.grid), haar.pad(torch.cat(means, 1), self.grid)
+        mean, ys = head.mean, []
+        for colours in haar.colours(self.spec.shape[0]):
+            if ys and self.spec.autoregressive:
+                given = head.total_variance, tau, follow[0], head.unit
+                mean = arithmetic.follow_luma(ys[0], mean, *given)
+            fields = mean, head.log_weight, head.offset, head.variance
+            p = Prediction(*(haar.crop(x[..., colours, :, :], place) for x in fields))
+            y = yield (..., colours, *place), p
+            ys.append(haar.pad(y, self.grid))
+        mean = haar.pad(haar.crop(mean.detach(), place), self.grid)
+        return torch.cat(ys, 1) if self.spec.autoregressive else mean, mean
 
 
 def _arithmetic(inputs: Inputs) -> Any:

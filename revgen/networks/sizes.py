@@ -21,7 +21,6 @@ class Layers:
         decoder_attention: So has the decoder, before each level's first band.
         embedding: The width of the embedding of the noise levels and the class.
         depthwise: Whether the blocks' convolutions are depthwise, which is cheaper and weaker.
-        weak_head: Whether a linear head gives a weak mean, for guidance.
     """
 
     widths: Sequence[int]
@@ -32,7 +31,6 @@ class Layers:
     decoder_attention: int = 64
     embedding: int = 64
     depthwise: bool = False
-    weak_head: bool = True
 
     def __post_init__(self) -> None:
         check_layers(self.widths, 1)
@@ -88,9 +86,7 @@ def layers_of(size: str, shape: Sequence[int], widths: Sequence[int] | None = No
 def guide_layers(widths: Sequence[int]) -> Layers:
     """Those of the guide, a ladder that is far smaller than the one of these widths."""
     widths = [min(width, max(16, 8 * round(3 * width / 64))) for width in widths]
-    return Layers(
-        widths, attention=0, decoder_attention=0, embedding=32, depthwise=True, weak_head=False
-    )
+    return Layers(widths, attention=0, decoder_attention=0, embedding=32, depthwise=True)
 
 
 def size_for(data: Sequence[int], device_type: str, minutes: float, images: float) -> str:

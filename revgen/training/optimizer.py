@@ -102,7 +102,7 @@ class MuonAdam(torch.optim.Adam):
         """One step, which returns the gradient's norm."""
         wide, rest = self._trained()
         gradients = [p.grad for p in (*wide, *rest)]
-        norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
+        norm = torch.nn.utils.get_total_norm(gradients)
         # Ranks have averaged their gradients by now, so all of them skip the same steps.
         skip = norm.isfinite().logical_not().float()
         self.skips.add_(skip)[1].mul_(skip)

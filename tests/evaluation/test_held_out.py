@@ -7,7 +7,7 @@ from scipy import stats
 
 from revgen.evaluation import held_out
 from revgen.evaluation.calibration import BINS, Calibration
-from revgen.evaluation.dependence import Dependence, groups
+from revgen.evaluation.dependence import Dependence
 from revgen.images.codes import Trace
 from revgen.networks import haar
 from tests.models import random_images, random_model
@@ -47,14 +47,6 @@ def test_the_histogram_is_numpys_and_keeps_the_far_tails():
     z[:2, 0, 0, 0, 0] = torch.tensor([-40.0, 40.0])
     expected = [np.histogram(stats.norm.cdf(b), 20, (0, 1), density=True)[0] for b in z.unbind(1)]
     np.testing.assert_allclose(filled(Calibration(), z).histogram(), expected)
-
-
-@pytest.mark.parametrize("shape", [(1, 8, 8), (3, 5, 9), (3, 1, 1)])
-def test_the_groups_are_the_ladders(shape):
-    ladder = random_model(shape).ladder
-    rungs = [(i, rung) for i, level in enumerate(ladder.levels) for rung in level.rungs]
-    heads = [(i, *head.index[-3:]) for i, rung in rungs for head in rung.heads]
-    assert list(groups(*shape)) == heads
 
 
 def test_independent_noise_shows_no_dependence():

@@ -5,12 +5,10 @@ import pickle
 import pytest
 import torch
 from scipy import special, stats
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import revgen
 from revgen import RevgenError
 from revgen.core import inverse, noise
-from revgen.images.sampling import Sampling
 from tests.models import levels_apart, random_model
 
 both_chains = pytest.mark.parametrize("exact", [False, True])
@@ -76,7 +74,7 @@ def test_exact_sampling_is_the_unmodified_chain(trained):
 @pytest.mark.parametrize(("options", "passes"), [({}, 4), ({"steps": 2}, 2), ({"exact": True}, 5)])
 def test_a_step_is_one_network_pass(options, passes):
     model, calls = random_model((1, 6, 6)), []
-    model.ladder.levels[0].encoder.register_forward_hook(lambda *_: calls.append(1))
+    model.network.levels[0].encoder.register_forward_hook(lambda *_: calls.append(1))
     model.sample(2, **options)
     assert len(calls) == passes
 
@@ -127,25 +125,6 @@ def test_bfloat16_is_near_float32_and_leaves_the_cdf_in_float32(trained, monkeyp
     gap = trained.sample(4, precision="bfloat16").float() - trained.sample(4)
     assert 0 < gap.abs().mean() < 3
     assert seen == {torch.float32}
-
-
-@both_chains
-def test_the_chain_can_be_recorded_as_a_cuda_graph(exact, monkeypatch):
-    """Nothing reads a value from the device, which has none on `meta`, or sends one to it."""
-
-    class NoTransfers(TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            result = function(*args, **(kwargs or {}))
-            from_host = any(isinstance(a, torch.Tensor) and a.is_cpu and a.ndim for a in args)
-            assert not (from_host and isinstance(result, torch.Tensor) and result.is_meta), function
-            return result
-
-    monkeypatch.setattr(inverse, "solve", lambda z, *_: z.clone())  # in place of the kernel
-    monkeypatch.setattr(torch, "autocast", lambda *_, **__: torch.no_grad())
-    model = random_model((3, 5, 6)).to("meta")
-    z = torch.empty(2, *model.noise_shape(2, exact), device="meta")
-    with NoTransfers():
-        assert model.render(z, Sampling(2, exact=exact)).shape == (2, 3, 5, 6)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,8 @@ import pytest
 import torch
 
 from revgen.networks import haar
+from revgen.networks.basis import Basis
+from revgen.networks.heads import smooth_bands
 
 SHAPES = [(1, 1, 1), (1, 2, 2), (1, 7, 7), (3, 5, 12), (3, 1, 9), (1, 28, 3)]
 
@@ -23,17 +25,23 @@ def test_grey_has_no_chroma():
     assert haar.transform(torch.rand(1, 6, 6).expand(3, 6, 6))[1:].abs().max() < 1e-6
 
 
-def test_the_low_band_of_a_plane_implies_its_details():
-    rows, columns = torch.arange(16.0).double()[:, None], torch.arange(8.0).double()
-    image = (3 + 0.5 * rows - 0.2 * columns + 0.1 * rows * columns)[None]
-    levels = zip(haar.pyramid(image)[:2], haar.pyramid(torch.ones_like(image)), strict=False)
-    for level, constant in levels:
-        low = level[:, : level.shape[1] // 2, : level.shape[2] // 2]
-        torch.testing.assert_close(haar.smooth(low, constant[0]), level)
+def test_the_low_band_of_a_plane_implies_its_details_away_from_the_border():
+    rows, columns = torch.arange(16.0).double()[:, None], torch.arange(24.0).double()
+    image = (3 + 0.5 * rows - 0.2 * columns)[None, None]
+    for level, ones in zip(haar.pyramid(image)[:2], haar.pyramid(image**0), strict=False):
+        implied = torch.stack(smooth_bands(level[0], ones[0]))
+        torch.testing.assert_close(implied[1:, ..., 1:-1, 1:-1], level[1:, ..., 1:-1, 1:-1])
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_a_flat_image_of_any_size_is_smooth(shape):
-    for constant in haar.pyramid(torch.ones(1, *shape[1:])):
-        low = 7 * constant[:, : haar.half(constant.shape[1]), : haar.half(constant.shape[2])]
-        torch.testing.assert_close(haar.smooth(low, constant[0]), 7 * constant)
+    for ones in haar.pyramid(torch.ones(1, 1, *shape[1:])):
+        assert torch.stack(smooth_bands(7 * ones[0], ones[0])).abs().max() < 1e-5
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_the_groups_hold_each_coefficient_once(shape):
+    counts = torch.zeros(shape)
+    for index in Basis(shape).groups():
+        counts[index] += 1
+    assert (counts == 1).all()

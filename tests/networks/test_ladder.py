@@ -1,13 +1,15 @@
+from math import inf
+
 import pytest
 import torch
 from scipy import stats
 
 import revgen
 from revgen.core.diffusion import Schedule
-from revgen.images.architecture import widths_for
-from revgen.images.loss import OBJECTIVES, clipped_error, draw_steps
-from revgen.networks import blocks as network, haar
-from tests.models import random_images, random_model
+from revgen.images.loss import OBJECTIVES, clipped_error, steps_of
+from revgen.networks import blocks, haar, heads
+from revgen.networks.sizes import SIZES, size_for
+from tests.models import perturb, random_images, random_model
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1), (1, 4, 4), (1, 5, 3), (3, 3, 4), (3, 1, 5)], ids=str)
@@ -34,9 +36,8 @@ def test_a_gaussian_ladder_reverses_gaussian_data_exactly():
     shape, n = (3, 4, 6), 20_000
     pixels = (torch.randn(n, *shape) * 20 + torch.randn(n, 3, 1, 1) * 15 + 140).round().byte()
     model = revgen.ImageModel.for_images(pixels, [4], components=1).requires_grad_(False)
-    for level in model.ladder.levels:
-        for head in (head for rung in level.rungs for head in rung.heads):
-            head.layer.bias.view(-1, head.channels)[5] = -1
+    for rung in (rung for level in model.network.levels for rung in level.rungs):
+        rung.head.bias.view(-1, 3)[2] = -1
     x = model.chain(2, exact=True)(torch.rand(4, n, *shape))
     drawn, true = haar.transform(x), haar.transform(pixels / 127.5 - 1)
     for band in [(0, 0, 0), (1, 0, 0), (0, slice(2, 4), slice(3, 6)), (2, slice(2, 4), slice(3))]:
@@ -48,7 +49,8 @@ def test_a_gaussian_ladder_reverses_gaussian_data_exactly():
 @pytest.mark.parametrize("shape", [(1, 28, 28), (3, 100, 100), (3, 20, 45), (1, 2, 33)], ids=str)
 def test_any_size_trains_every_weight_and_samples(shape):
     model = random_model(shape).requires_grad_(True)
-    model.loss(torch.tensor(random_images(16, shape)), torch.Generator().manual_seed(0)).backward()
+    inputs = model.loss_inputs(torch.tensor(random_images(16, shape)), None)
+    (model(*inputs) + model(*inputs, of_guide=True)).backward()
     for name, weight in model.named_parameters():
         assert weight.grad.isfinite().all(), name
         assert weight.grad.any(), name
@@ -65,7 +67,7 @@ def test_constant_bands_do_no_harm(value):
 
 def test_statistics_come_from_the_whole_set_even_if_it_is_sorted():
     images = torch.cat([torch.full((10_000, 1, 32, 32), v, dtype=torch.uint8) for v in (0, 255)])
-    assert revgen.ImageModel.for_images(images, [4]).ladder.centre.abs() < 0.1
+    assert revgen.ImageModel.for_images(images, [4]).basis.centre.abs() < 0.1
 
 
 @pytest.mark.parametrize("side", [8, 128])
@@ -87,7 +89,7 @@ def test_one_wild_draw_cannot_widen_all_the_later_ones(monkeypatch):
     x_next, z = torch.randn(2, 8, 3, 16, 16)
     z[:, :, 0, 0] = 30
     assert step.back(x_next, z).abs().max() < 20
-    monkeypatch.setattr(network, "REACH", float("inf"))
+    monkeypatch.setattr(heads, "REACH", float("inf"))
     assert not step.back(x_next, z).abs().max() < 200
 
 
@@ -99,7 +101,7 @@ def test_only_overshooting_a_saturated_pixel_is_free():
 @pytest.mark.parametrize(("objective", "most"), [("samples", 16), ("likelihood", 32)])
 def test_training_covers_every_step_of_every_chain_up_to_the_longest(objective, most):
     schedule = Schedule(0.1, 6, 150)
-    drawn = draw_steps(100_000, schedule, OBJECTIVES[objective], torch.Generator().manual_seed(0))
+    drawn = steps_of(torch.rand(3, 100_000), schedule, OBJECTIVES[objective])
     pairs = torch.stack([drawn.s.flatten(), drawn.t.flatten()], 1).unique(dim=0)
     for steps in range(2, most + 1):
         levels = torch.cat([torch.zeros(1), schedule(torch.arange(steps + 1) / steps)])
@@ -109,19 +111,64 @@ def test_training_covers_every_step_of_every_chain_up_to_the_longest(objective, 
 
 def test_saturation_shows_the_noise_of_black_and_white_pixels_only():
     x_0, t = torch.tensor([[[[-1.0, 1], [0.3, -0.8]]]]), torch.tensor(0.01)
-    features = network.saturation(x_0 + 0.1 * t, t).view(4, 2)
+    features = heads.saturation(x_0 + 0.1 * t, t).view(2, 4).T
     expected = torch.tensor([[0.1, -1], [0.1, 1], [0, 0], [0, 0]])
     torch.testing.assert_close(features, expected, atol=2e-3, rtol=0)
 
 
-def test_widths_follow_the_time_between_limits():
-    assert widths_for(None, "cuda") == widths_for(10, "cpu") == [48, 80, 96]
-    assert widths_for(160, "cpu") == [96, 160, 192]
-    assert widths_for(0.001, "cpu") == [32, 56, 64]
-    assert widths_for(10**6, "cpu") == widths_for(60, "cuda") == [128, 216, 256]
+def test_the_sizes_run_from_about_one_to_a_hundred_million_weights():
+    with torch.device("meta"):
+        ladders = [revgen.Ladder(revgen.NetworkSpec((3, 32, 32), 10, 2, True), s) for s in SIZES]
+    millions = [sum(p.numel() for p in ladder.parameters()) / 1e6 for ladder in ladders]
+    assert millions == pytest.approx([1.3, 4, 15, 40, 100], rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("data", "device", "minutes", "images", "size"),
+    [
+        ((50_000, 3, 32, 32), "cpu", 10, inf, "tiny"),
+        ((50_000, 3, 32, 32), "cpu", 300, inf, "small"),
+        ((50_000, 3, 32, 32), "cuda", 60, inf, "base"),
+        ((50_000, 3, 32, 32), "cuda", 10_000, inf, "base"),
+        ((50_000, 3, 32, 32), "cuda", 60, 5000, "tiny"),
+        ((100, 3, 32, 32), "cuda", 60, inf, "tiny"),
+        ((10**6, 3, 32, 32), "cuda", 3000, inf, "large"),
+        ((10**6, 3, 128, 128), "cuda", 3000, inf, "base"),
+    ],
+)
+def test_the_size_follows_the_device_the_limits_and_the_data(data, device, minutes, images, size):
+    assert size_for(data, device, minutes, images) == size
+
+
+def test_attention_is_torchs_on_normalised_queries_and_keys():
+    layer, h = perturb(blocks.Attention(128)), torch.randn(2, 3, 4, 128)
+    rms = lambda x: x / x.square().mean(-1, keepdim=True).sqrt()  # noqa: E731
+    q, k, v = layer.qkv(rms(h)).view(2, 12, 3, 2, 64).unbind(2)
+    weights = (torch.einsum("nihd,njhd->nhij", rms(q), rms(k)) / 8).softmax(-1)
+    mixed = torch.einsum("nhij,njhd->nihd", weights, v).reshape(h.shape)
+    torch.testing.assert_close(layer(h), h + layer.out(mixed), atol=1e-4, rtol=0)
+
+
+def test_dropout_acts_in_training_only_and_on_each_block_apart():
+    model, images = (
+        random_model((3, 8, 8), dropout=0.25),
+        torch.tensor(random_images(64, (3, 8, 8))),
+    )
+    kept, everything = [], [m for m in model.network.modules() if isinstance(m, blocks.Block)]
+    for block in everything:
+        block.register_forward_pre_hook(lambda _, arguments: kept.append(arguments[2]))
+    model.loss(images, None)
+    factors = torch.cat([keep.flatten() for keep in kept])
+    assert factors.unique().tolist() == pytest.approx([0, 4 / 3])
+    assert factors.mean().item() == pytest.approx(1, abs=0.03)
+    assert len({keep[:8].numpy().tobytes() for keep in kept}) == len(everything)
+    kept.clear()
+    model.sample(2)
+    model.eval().loss(images, None)
+    assert set(kept) == {None}
 
 
 def test_the_depthwise_convolution_in_float64_is_torchs():
-    layer, h = network.Conv(6, 6, groups=6).double(), torch.randn(2, 4, 5, 6).double()
+    layer, h = blocks.Conv(6, 6, groups=6).double(), torch.randn(2, 4, 5, 6).double()
     expected = torch.conv2d(h.permute(0, 3, 1, 2), layer.weight, layer.bias, padding=1, groups=6)
     torch.testing.assert_close(layer(h), expected.permute(0, 2, 3, 1))

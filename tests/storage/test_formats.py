@@ -9,9 +9,17 @@ import torch
 
 import revgen
 from revgen.images import codebook
-from tests.fixtures.cases import CASES, images_of, results, run_data, vector_results
+from tests.fixtures.cases import (
+    CASES,
+    RUN,
+    images_of,
+    own_trainer_fit,
+    results,
+    run_data,
+    vector_results,
+)
 from tests.models import levels_apart
-from tests.training.runs import checkpoint
+from tests.training.runs import checkpoint, stop_after, train
 
 each_case = pytest.mark.parametrize("case", CASES)
 
@@ -81,6 +89,20 @@ def test_a_finished_run_stays_as_it_is_or_is_extended(pinned):
     revgen.train(run_data(), resume=run, max_steps=6)
     assert checkpoint(run)["global_step"] == 6
     assert revgen.load(run / "model_step4").digest() == digest != revgen.load(run).digest()
+
+
+def test_a_checkpoint_of_a_users_own_trainer_resumes(pinned):
+    model = own_trainer_fit(ckpt_path=pinned / "own_trainer/step=2.ckpt")
+    model.save("resumed")
+    before = expected(pinned / "own_trainer")["sample"]
+    assert levels_apart(revgen.load("resumed", "cpu").sample(2), before) <= 1
+
+
+def test_the_first_command_again_continues_its_run(pinned):
+    """Today's settings have keys that it did not."""
+    options = {"callbacks": [stop_after(99)], "max_steps": 4, "out": pinned / "unfinished"}
+    train(run_data(), **RUN, **options)
+    assert checkpoint(pinned / "unfinished")["global_step"] == 4
 
 
 @each_case

@@ -24,13 +24,18 @@ class History(Callback):
         state = trainer.optimizers[0].state
         moments = [m for p in module.model.parameters() for m in state.get(p, {}).values()]
         self.losses.append(outputs["loss"])
-        self.states.append(torch.cat([x.detach().flatten() for x in (*module.parameters(), *moments)]))
+        self.states.append(
+            torch.cat([x.detach().flatten() for x in (*module.parameters(), *moments)])
+        )
         if module.gradients is not None:
-            self.replays = module.gradients.compute.replays, module.optimizer.update.replays
+            self.replays = (
+                module.gradients.compute.replays,
+                sum(g.replays for g in module.optimizer.graphs.values()),
+            )
 
 
-def fit(replay, steps=22, data=None, compile_blocks=False, accelerator="cpu", **arguments):
-    """The first two updates are eager in any case."""
+def fit(replay, steps=24, data=None, compile_blocks=False, accelerator="cpu", **arguments):
+    """Each graph's first two calls are eager, and the optimiser has a second graph for the guide."""
     model = random_model((3, 4, 4), [16], classes=["0", "1"], dropout=0.1)
     module = revgen.ReversalModule(
         model, weight_decay=0.1, replay=replay, compile_blocks=compile_blocks
@@ -47,12 +52,13 @@ def fit(replay, steps=22, data=None, compile_blocks=False, accelerator="cpu", **
 
 
 def poison_batch(monkeypatch, *numbers):
-    """Put a NaN in the noise of these batches, counted from 1."""
-    count = itertools.count(1)
+    """Put a NaN in the noise of these batches, counted from 1. The guide's are smaller."""
+    count, sizes = itertools.count(1), []
 
     def loss_inputs(*arguments):
         pixels, condition, noise = LOSS_INPUTS(*arguments)
-        if next(count) in numbers:
+        sizes.append(len(pixels))
+        if sizes[-1] == sizes[0] and next(count) in numbers:
             noise.normal[0, 0] = torch.nan
         return pixels, condition, noise
 
@@ -75,7 +81,7 @@ if __name__ == "__main__":
         with graphs_on_the_cpu(), pytest.MonkeyPatch.context() as patch:
             poison_batch(patch, *[15] * (rank == "1"))  # Both ranks must skip that update.
             histories.append(fit(replay, devices=2, strategy="ddp", accumulate_grad_batches=2))
-    assert histories[0].replays == (42, 20)
+    assert histories[0].replays == (46, 20)
     assert histories[0].states[15].equal(histories[0].states[13])
     assert_same(*histories)
     torch.save(histories[0].states[-1], f"rank{rank}.pt")

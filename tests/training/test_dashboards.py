@@ -88,7 +88,7 @@ def test_a_finished_run_exports_a_calibrated_model(trained):
         images = revgen.ImageDataModule("demo", size=12).images.val[np.arange(300)]
         return float((model.trace(images).z[:, -1] / 2**0.5).erf().abs().mean())
 
-    assert (trained.ladder.temperature != 1).any()
+    assert (trained.temperature != 1).any()
     assert spread_of_v(trained) == pytest.approx(0.5, abs=0.015)
 
 
@@ -96,8 +96,8 @@ def test_a_stopped_run_does_too():
     stopped_run(2, max_steps=4, previews=0)
     model = revgen.load("run")
     again = model.calibrated(few_of(revgen.ImageDataModule(runs.IMAGES).images.train, 2))
-    assert model.ladder.temperature.equal(again.ladder.temperature)
-    assert (model.ladder.temperature != 1).any()
+    assert model.temperature.equal(again.temperature)
+    assert (model.temperature != 1).any()
 
 
 def test_wandb_gets_no_paths_and_a_stop_is_no_failure(capfd):

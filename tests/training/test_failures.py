@@ -68,7 +68,7 @@ def test_a_short_run_without_one_good_update_gives_no_model():
 
 def test_weights_that_are_not_finite_are_never_saved():
     spoil = before_step(
-        3, lambda _, module: module.model.ladder.tail_head.bias.data.fill_(torch.nan)
+        3, lambda _, module: module.model.network.tail_head.bias.data.fill_(torch.nan)
     )
     with pytest.raises(RevgenError, match=r"diverged at step 10.*of step 2"):
         train(max_steps=10, callbacks=[spoil])
@@ -114,10 +114,10 @@ def test_accumulation_averages_the_gradients_of_different_batches():
     parts, totals = [], []
 
     def watch(trainer, module):
-        module.model.ladder.tail_head.bias.register_hook(lambda grad: parts.append(grad.clone()))
+        module.model.network.tail_head.bias.register_hook(lambda grad: parts.append(grad.clone()))
 
     def total(trainer, module, optimizer):
-        totals.append(module.model.ladder.tail_head.bias.grad.clone())
+        totals.append(module.model.network.tail_head.bias.grad.clone())
 
     callback = LambdaCallback(on_train_start=watch, on_before_optimizer_step=total)
     train(max_steps=3, accumulate_grad_batches=2, callbacks=[callback])

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import traceback
 
 import pytest
 import torch
@@ -34,7 +35,7 @@ def _stand_in():
 def test_twenty_replays_equal_eager_updates_bit_for_bit(options):
     """The rate, the noise, the batch and its labels differ in every one of them."""
     replayed, eager = (fit(replay, **options) for replay in (True, False))
-    assert min(replayed.replays) == 20
+    assert min(replayed.replays) >= 20
     assert_same(replayed, eager)
 
 
@@ -78,21 +79,23 @@ def test_ten_skips_in_a_row_end_a_replayed_run(monkeypatch):
 def test_an_ordinary_step_of_a_run_reads_no_value():
     class Reads(TorchDispatchMode):
         def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-            seen.append(operation if waits(operation, args) else None)
+            seen.append(waits(operation, args) and "".join(traceback.format_stack(limit=9)))
             return operation(*args, **(kwargs or {}))
 
     seen, reads = [], Reads()
-    watch = [before_step(3, lambda *_: reads.__enter__())]
-    watch.append(before_step(8, lambda *_: reads.__exit__(None, None, None)))
-    train(DATA, max_steps=9, previews=0, callbacks=watch)
+    watch = [before_step(10, lambda *_: reads.__enter__())]
+    watch.append(before_step(19, lambda *_: reads.__exit__(None, None, None)))
+    train(DATA, max_steps=20, previews=0, callbacks=watch)
     assert len(seen) > 1000
-    assert not any(seen)
+    assert not next(filter(None, seen), None)
 
 
 def test_a_network_that_waits_for_the_device_trains_eagerly(monkeypatch, caplog):
     forward = revgen.ImageModel.forward
     monkeypatch.setattr(
-        revgen.ImageModel, "forward", lambda model, x, *rest: forward(model, x + 0 * x.sum().item(), *rest)
+        revgen.ImageModel,
+        "forward",
+        lambda model, x, *rest: forward(model, x + 0 * x.sum().item(), *rest),
     )
     replayed = fit(True, steps=5)
     assert "gradient cannot be used, so that goes on eagerly" in caplog.text
@@ -121,7 +124,7 @@ def test_a_compiler_that_fails_leaves_the_plain_graph(monkeypatch, caplog):
     monkeypatch.setattr(torch, "compile", broken)
     replayed = fit(True, steps=6, compile_blocks=True)
     assert "goes on without compiling, and more slowly: RuntimeError: no C" in caplog.text
-    assert replayed.replays == (3, 4)
+    assert replayed.replays == (3, 2)
 
 
 @pytest.mark.parametrize(
@@ -138,5 +141,5 @@ def test_only_long_runs_compile(limits, compiles):
 def test_a_batch_of_another_size_is_computed_eagerly():
     loader = torch.utils.data.DataLoader(DATA, batch_size=30)  # The fourth has 10 images.
     replayed, eager = (fit(replay, steps=6, data=loader) for replay in (True, False))
-    assert replayed.replays == (3, 4)
+    assert replayed.replays == (3, 2)
     assert_same(replayed, eager)

@@ -37,7 +37,9 @@ def test_a_seed_fixes_the_weights_whatever_the_validation():
     again = train(max_steps=6, out="b", val_check_interval=4, previews=2).state_dict()
     other = train(max_steps=6, out="c", seed=1).state_dict()
     assert all(torch.equal(first[name], again[name]) for name in first)
-    assert not torch.equal(first["ladder.tail.value.weight"], other["ladder.tail.value.weight"])
+    assert not torch.equal(
+        first["network.tail.blocks.0.first.weight"], other["network.tail.blocks.0.first.weight"]
+    )
 
 
 def test_max_steps_counts_updates():
@@ -90,7 +92,11 @@ def test_fine_tuning_starts_from_the_model_and_takes_its_shape_and_the_new_class
             Image.fromarray(pixels).save(f"new/{name}/{i}.png")
     (old := random_model((1, 6, 6), classes=("cat", "=1+1"))).save("old")
     new = revgen.train("new", init="old", max_steps=1, lr=1e-8, accelerator="cpu", out="run")
-    assert (new.shape, new.widths, new.classes) == ((1, 6, 6), (8, 12), names)
+    assert (new.shape, new.describe()["network"]["widths"], new.classes) == (
+        (1, 6, 6),
+        [8, 12],
+        names,
+    )
     torch.testing.assert_close([*new.parameters()], [*old.with_classes(names).parameters()])
     assert revgen.train("new", labels=False, max_steps=1).classes == ()
 
