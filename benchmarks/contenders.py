@@ -1,20 +1,20 @@
 """The three generators of the comparison: how each is trained, and the ways to sample from it."""
 
 import itertools
+import math
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import safetensors.torch
-import torch
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
 import revgen
 from revgen.core.devices import choose_device, has_fast_bfloat16
-from revgen.images.architecture import widths_for
 from revgen.images.model import BATCH_PIXELS
+from revgen.networks.sizes import size_for
 
 
 class Family(NamedTuple):
@@ -56,7 +56,8 @@ def denoiser(source: dict[str, Any], minutes: float, folder: Path) -> list[Famil
     from benchmarks.denoiser import SOLVERS, Denoiser
 
     data = revgen.ImageDataModule(**source, labels=False)
-    untrained = Denoiser(data.new_model(widths=widths_for(minutes, choose_device().type)))
+    size = size_for(data.images.train.shape, choose_device().type, minutes, math.inf)
+    untrained = Denoiser(data.new_model(size=size))
     model = _trained(revgen.ReversalModule(untrained), data, minutes, folder)
     options = {"solver": tuple(SOLVERS), "top": (4, 2, 8, 1), "bottom": (1, 2, 0.5)}
     return [
@@ -74,13 +75,11 @@ def peer(source: dict[str, Any], minutes: float, folder: Path) -> list[Family]:
     """diffusers with Adam, under revgen's schedule of the learning rate and average of weights."""
     from benchmarks import unet
 
-    class WithAdam(revgen.ReversalModule):
-        def configure_optimizers(self) -> torch.optim.Optimizer:
-            return torch.optim.Adam(self.model.parameters(), self.lr, (0.9, 0.99), fused=True)
-
     batch_size = unet.CPU_BATCH if choose_device().type == "cpu" else None
     data = revgen.ImageDataModule(**source, labels=False, batch_size=batch_size)
-    module = WithAdam(unet.UNet(data.images.train.shape[1:]), unet.LEARNING_RATE)
+    module = revgen.ReversalModule(
+        unet.UNet(data.images.train.shape[1:]), unet.LEARNING_RATE, muon=False
+    )
     model = _trained(module, data, minutes, folder)
     return [Family("diffusers", model.sample, (4, 10, 20), unet.OPTIONS, unet.CPU_PIXELS)]
 

@@ -21,7 +21,7 @@ from revgen.evaluation.pictures import grid
 from revgen.images.pixels import as_bytes, as_states
 
 Rows = Iterator[tuple[str, str, str]]
-WARM_UP = 4
+WARM_UP = 12
 """Updates that are not timed. They choose kernels, record and compile."""
 
 
@@ -60,7 +60,7 @@ class Stopwatch(Callback):
     def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
         trainer.should_stop = self.tick(trainer.global_step)
         if trainer.should_stop and module.replay:
-            graphs = module.gradients.compute, module.optimizer.update
+            graphs = module.gradients.compute, *module.optimizer.graphs.values()
             compiles = bool(module.compile_blocks)
             if not all(graph.replays for graph in graphs) or graphs[0].compiles != compiles:
                 raise RuntimeError("The updates were not replayed as asked. See the log.")

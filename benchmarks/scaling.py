@@ -53,7 +53,7 @@ def main() -> None:
         report(f"{side} pixels", figures)
     for name in "laptop", "gpu_32", "gpu_64", "gpu_128":
         preset = yaml.safe_load((PRESETS / f"{name}.yaml").read_text())
-        training, _, memory = measure(preset["data"]["size"], **preset["model"])
+        training, _, memory = measure(preset["data"]["size"], **preset.get("model", {}))
         batch = preset["data"].get("batch_size", 64)
         report(f"experiment={name}", f"{1 / training:.0f} images/s, {batch * memory / 1e9:.1f} GB")
 

@@ -21,30 +21,16 @@ import torch
 from torch import Tensor
 
 import revgen
-from benchmarks.timing import report, seconds
-from revgen.core import noise
+from benchmarks.timing import eager_sample, report, seconds
 from revgen.core.mixture import Mixture
-from revgen.core.normal import quantile
-from revgen.images.sampling import Sampling
 
 Problem = tuple[Mixture, Tensor]
-
-
-def eager(model: revgen.ImageModel, n: int) -> Callable[[], Tensor]:
-    """Sampling from the same noise to the same bytes, without a CUDA graph."""
-
-    @torch.inference_mode()
-    def sample() -> Tensor:
-        z = quantile(noise.uniform(0, range(n), model.noise_shape()).to(model.device))
-        return (127.5 * (model.render(z, Sampling()) + 1)).round().clamp(0, 255).byte().cpu()
-
-    return sample
 
 
 def model_problems(model: revgen.ImageModel, n: int) -> list[Problem]:
     """Every mixture that is inverted in drawing n images, less the Gaussian first state."""
     with mock.patch.object(Mixture, "decode", autospec=True, side_effect=Mixture.decode) as spy:
-        eager(model, n)()
+        eager_sample(model, n)
     return [call.args for call in spy.call_args_list[1:]]
 
 
@@ -107,15 +93,13 @@ def sampler(model: revgen.ImageModel) -> None:
     else:
         print("zuko is not installed, so the inverse is not compared with it.")
 
-    share = seconds(lambda: [law.decode(z) for law, z in problems]) / seconds(eager(model, batch))
+    eager = functools.partial(eager_sample, model, batch)
+    share = seconds(lambda: [law.decode(z) for law, z in problems]) / seconds(eager)
     report("The inverse's share of eager sampling", f"{share:.0%}")
     for n in 1, 16, 8 * batch:
         for precision in ("float32", "bfloat16") if on_gpu else ("float32",):
             rate = n / seconds(functools.partial(model.sample, n, precision=precision), 3)
             report(f"model.sample({n}), {precision}", f"{rate:,.0f} images/s")
-    if on_gpu:
-        ratio = seconds(eager(model, 16), 20) / seconds(lambda: model.sample(16), 20)
-        report("Graph replay against the eager chain, batch 16", f"{ratio:.1f} times", "target 3")
 
 
 def memory(folder: Path, scratch: Path) -> None:

@@ -7,6 +7,11 @@ from typing import Any
 
 import torch
 
+import revgen
+from revgen.core import noise, normal
+from revgen.images.pixels import as_bytes
+from revgen.images.sampling import Sampling
+
 
 def seconds(function: Callable[[], Any], repeats: int = 5) -> float:
     """The median time of a call, after one to warm up."""
@@ -18,6 +23,13 @@ def seconds(function: Callable[[], Any], repeats: int = 5) -> float:
             torch.cuda.synchronize()
         times.append(time.perf_counter() - start)
     return statistics.median(times[1:])
+
+
+@torch.inference_mode()
+def eager_sample(model: revgen.ImageModel, n: int, **options: Any) -> torch.Tensor:
+    """One batch from the same noise to the same bytes as `model.sample`, without a CUDA graph."""
+    z = normal.quantile(noise.uniform(0, range(n), model.noise_shape(), model.device))
+    return as_bytes(model.render(z, model.condition(None, n), Sampling(**options)))
 
 
 def report(name: str, figure: str, target: str = "") -> None:

@@ -63,7 +63,8 @@ class UNet(nn.Module):
 
     def loss(self, images: Tensor, generator: torch.Generator, labels: None) -> Tensor:
         x_0, count = as_states(images), len(self.process)
-        times = (stratified(len(x_0), generator) * count).long().clamp(max=count - 1)
+        place = stratified(torch.rand(len(x_0), generator=generator, device=x_0.device))
+        times = (place * count).long().clamp(max=count - 1)
         noise = torch.randn(x_0.shape, generator=generator, device=x_0.device)
         predicted = self(self.process.add_noise(x_0, noise, times), times)
         return F.mse_loss(predicted, self.process.get_velocity(x_0, noise, times))

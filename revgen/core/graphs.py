@@ -113,7 +113,7 @@ class Replayed:
 
 
 def record(function: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
-    """A function that replays this one, into the same output each time. Warming up calls it twice."""
+    """A function that replays this one, always into the same output. Warming up runs it twice."""
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
     stream.wait_stream(torch.cuda.current_stream(device))
     try:

@@ -40,7 +40,7 @@ def check_architecture(
 
 def describe_networks(
     shape: Sequence[int], size: str | None, widths: Sequence[int] | None, own: NetworkFactory | None
-) -> dict[str, dict[str, Any]]:
+) -> dict[str, Any]:
     """The descriptions of a new model's network and guide."""
     size = size or "tiny"
     network = {"name": "ladder", "size": size, **layers_of(size, shape, widths).describe()}

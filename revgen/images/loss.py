@@ -4,7 +4,7 @@ It is a pure function of the images, their condition and the noise, so a graph c
 """
 
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -73,7 +73,8 @@ class Noise(NamedTuple):
     @classmethod
     def draw(cls, like: Tensor, channels: int, generator: torch.Generator | None) -> "Noise":
         """Noise for a batch of this shape, type and device, with dropout on so many channels."""
-        n, options = len(like), {"generator": generator, "device": like.device, "dtype": like.dtype}
+        n = len(like)
+        options: Any = {"generator": generator, "device": like.device, "dtype": like.dtype}
         return cls(
             torch.rand(like.shape, **options),
             torch.cat([torch.rand(count, n, 1, 1, 1, **options) for count in (1, 2)]),
@@ -125,9 +126,8 @@ def image_loss(
     seen = (levels.s if model.spec.autoregressive else levels.t)[rows]
     weight = (wiener_error(basis.spread, seen) ** -2).masked_fill(levels.s[rows] == 0, 0)
     finish_loss = (weight * clipped_error(finish(rows), x_0[rows]) ** 2).sum() / (2 * x_0.numel())
-    return (
-        _step_loss(prediction, *truth.unbind(), levels.tau, objective.to_image_weight) + finish_loss
-    )
+    step_loss = _step_loss(prediction, truth[0], truth[1], levels.tau, objective.to_image_weight)
+    return step_loss + finish_loss
 
 
 def _teacher_forced(

@@ -139,7 +139,7 @@ class ImageModel(nn.Module):
         self, network: dict[str, Any], guide: dict[str, Any] | None, own: NetworkFactory | None
     ) -> None:
         """Build untrained networks from their descriptions."""
-        self.architecture = {"network": network, "guide": guide}
+        self.architecture: dict[str, Any] = {"network": network, "guide": guide}
         self.network = architecture.build_network(network, self.spec, own)
         gaussian = self.spec._replace(components=1)  # Guidance reads only its means.
         self.guide = None if guide is None else architecture.build_network(guide, gaussian)

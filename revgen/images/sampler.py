@@ -35,9 +35,7 @@ def draw(
         return _start_copy(render(z, condition))
 
     started = itertools.starmap(start, batches)
-    if model.device.type == "cuda":
-        started = _one_ahead(started)
-    return (wait() for wait in started)
+    return (wait() for wait in (_one_ahead(started) if model.device.type == "cuda" else started))
 
 
 def renderer(model: "ImageModel", sampling: Sampling, size: int) -> Render:

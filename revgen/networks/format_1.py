@@ -107,7 +107,7 @@ class Format1Ladder(nn.Module):
         parts = zip(sizes, haar.pyramid(torch.ones(1, *spec.shape[1:])), trios, strict=True)
         self.levels: Any = nn.ModuleList(Level(spec, *part) for part in parts)
         self.saturation = nn.Linear(8 * channels, each[0], bias=False)
-        self.tail = Block(each[0], self.levels[0].grid)
+        self.tail = Block(each[0], haar.grid_of(sizes[0]))
         self.tail_head = zeroed(nn.Linear(each[0], 4 * channels))
 
     def forward(self, inputs: Inputs) -> Pass:
@@ -131,13 +131,14 @@ class Format1Ladder(nn.Module):
         return finish
 
     def _encode(self, inputs: Inputs) -> list[Tensor]:
-        t, skips = inputs.t, []
+        t = inputs.t
         waves = blocks.noise_features(t, inputs.tau, self.embedding.to_image)
         biases = self.embedding.layers(waves) + self.labels(inputs.condition.label)
         finest, *coarser = biases.split(self.widths, -1)
         saturation = blocks.fold(heads.saturation(inputs.x, t).permute(0, 2, 3, 1))
         biases = [finest + self.saturation(saturation), *coarser]
         parts = zip(self.levels, inputs.pyramid, inputs.basis.std, biases, strict=True)
+        skips: list[Tensor] = []
         for level, noisy, std, bias in parts:
             both = [heads.bounded(noisy * (std**2 + t**2).rsqrt()), heads.loudness(noisy, t)]
             h = level.read(torch.cat(both, 2).permute(1, 3, 4, 2, 0).flatten(3))

@@ -40,7 +40,7 @@ def sizes(height: int, width: int) -> list[Size]:
 def bands(height: int, width: int) -> dict[int, tuple[slice, slice]]:
     """The rows and columns in `transform`'s layout of each band that a level of this size adds.
 
-    Those are its details, unless they are empty, and on the coarsest level also band 0, the low one.
+    Those are its details, unless they are empty, and on the coarsest level also the low band, 0.
     """
     rows, columns = ((slice(0, half(n)), slice(half(n), n))[: min(n, 2)] for n in (height, width))
     places = {2 * i + j: (r, c) for i, r in enumerate(rows) for j, c in enumerate(columns)}

@@ -57,7 +57,7 @@ class Ladder(nn.Module):
             Level(spec, layers, number, 8 * channels + (0 if number else of_pixels))
             for number in range(len(haar.sizes(*spec.shape[1:])))
         )
-        grid = self.levels[0].grid
+        grid = haar.grid_of(spec.shape[1:])
         self.tail = Stack(layers.tail, layers.widths[0], width, grid, layers.depthwise, False)
         self.tail_head = zeroed(nn.Linear(layers.widths[0], 4 * channels))
         self.dropout_size = 0

@@ -122,7 +122,8 @@ class Level(nn.Module):
         self, head: heads.Head, follow: Tensor, place: Place, tau: Tensor, arithmetic: Any
     ) -> Groups[Prediction, tuple[Tensor, Tensor]]:
         """Yield a band's luma and then its chroma. Returns its y and its mean on the whole grid."""
-        mean, ys = head.mean, []
+        mean = head.mean
+        ys: list[Tensor] = []
         for colours in haar.colours(self.spec.shape[0]):
             if ys and self.spec.autoregressive:
                 given = head.total_variance, tau, follow[0], head.unit

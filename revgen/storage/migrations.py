@@ -64,8 +64,3 @@ def network_of(state: Weights) -> dict[str, Any] | None:
     positions: Any = (state.get(f"model.ladder.levels.{i}.position") for i in itertools.count())
     widths = [p.shape[-1] for p in itertools.takewhile(torch.is_tensor, positions)]
     return {"name": "format_1", "widths": widths} if widths else None
-
-
-def config(old: dict[str, Any]) -> dict[str, Any]:
-    """A run's settings. One that began without weight decay goes on without it."""
-    return old | {"optimizer": {"weight_decay": 0.0} | old["optimizer"]}

@@ -11,7 +11,6 @@ from typing import Any
 import yaml
 
 from revgen.errors import RevgenError
-from revgen.storage import migrations
 from revgen.storage.output import PathLike, as_path
 
 CONFIG, RECORD = "config.yaml", "run.json"
@@ -58,8 +57,7 @@ def read_config(run: Path | None) -> dict[str, Any] | None:
     with _reading(run / CONFIG):
         config = yaml.safe_load((run / CONFIG).read_bytes())
         groups = {group: dict(config.get(group, {})) for group in GROUPS}
-        data = dict(config["data"])  # Every run names its data.
-        return migrations.config(config | groups | {"data": data})
+        return config | groups | {"data": dict(config["data"])}  # Every run names its data.
 
 
 @contextlib.contextmanager

@@ -103,8 +103,8 @@ def plan(settings: Settings, given: Settings, sweep: bool = False) -> Run:
 def _check_same_command(
     folder: Path, record: Record, settings: Settings, given: Settings, sweep: bool
 ) -> None:
-    # A key that is newer than the run counts only if it was given.
-    keys = record.command | given
+    # A key that is newer than the run counts only if it turns something on.
+    keys = record.command | {key: value for key, value in given.items() if value}
     others = [key for key in keys if settings.get(key) != record.command.get(key)]
     if others or (record.finished and not sweep):
         kind = f"a run with another {others[0]}" if others else "a finished run"

@@ -55,7 +55,7 @@ def _held_out(trainer: Trainer, model: ImageModel, images: np.ndarray) -> dict[s
     names = [name.replace(" ", "_") for name in block_names(trace.z.shape[1])]
     metrics = {"val/bits_per_dim": float(trace.bits.sum(1).mean())}
     metrics["val/calibration_error"] = float(calibration.kolmogorov().max())
-    levels = [step.system.t for step in reversed(model.chain(exact=True).steps)]
+    levels = [step.conditioner.diffusion.t for step in reversed(model.chain(exact=True).steps)]
     for k, level in enumerate(levels, 1):
         metrics[f"val_by_noise_level/{names[k]}_from_{level:.3g}"] = float(trace.bits[:, k].mean())
         log_histogram(trainer, f"val_v/{names[k]}", calibration.histogram()[k].numpy())

@@ -118,7 +118,7 @@ class MuonAdam(torch.optim.Adam):
             torch._foreach_add_(average, moves)
         return norm
 
-    def _muon(self, parameters: list[Tensor], rate: Tensor, share: Tensor) -> None:
+    def _muon(self, parameters: list[Any], rate: Tensor, share: Tensor) -> None:
         by_shape = defaultdict(list)
         for p in parameters:
             by_shape[p.shape].append(p)

@@ -66,7 +66,7 @@ def test_the_printed_command_resumes_and_builds_nothing_from_the_folder(capsys, 
     main([*command, "optimizer.lr=0.006"])
     assert "trainer.callbacks, which is code" in capsys.readouterr().out
     assert not Path("ran").exists()
-    assert config("my run, (1)") == saved | {"optimizer": {"lr": 0.006}}
+    assert config("my run, (1)") == saved | {"optimizer": saved["optimizer"] | {"lr": 0.006}}
     assert list(column("my run, (1)", "val/loss")) == [0, 1]
 
 

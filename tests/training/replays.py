@@ -35,7 +35,7 @@ class History(Callback):
 
 
 def fit(replay, steps=24, data=None, compile_blocks=False, accelerator="cpu", **arguments):
-    """Each graph's first two calls are eager, and the optimiser has a second graph for the guide."""
+    """A graph's first two calls are eager. The optimiser has a second one for the guide's turns."""
     model = random_model((3, 4, 4), [16], classes=["0", "1"], dropout=0.1)
     module = revgen.ReversalModule(
         model, weight_decay=0.1, replay=replay, compile_blocks=compile_blocks
