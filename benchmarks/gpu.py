@@ -18,12 +18,13 @@ import tempfile
 import time
 from pathlib import Path
 
-SECONDS = {"tests": 130, "updates": 60, "sampling": 60, "side_by_side": 120, "compiled": 160}
-"""Each part in `benchmarks.gpu_parts`, and its time limit."""
+SECONDS = {"tests": 150, "updates": 70, "sampling": 70, "side_by_side": 130, "compiled": 400}
+"""Each part in `benchmarks.gpu_parts`, and the most that it may take of the time that is left."""
+TOTAL_SECONDS = 530
 ROOT = Path(__file__).parents[1]
 
 
-def run_part(name: str, options: argparse.Namespace) -> bool:
+def run_part(name: str, limit: float, options: argparse.Namespace) -> bool:
     """Print the part's rows, also those from before a failure, and say whether it ended well."""
     command = [sys.executable, "-m", "benchmarks.gpu", "--part", name, "--out", str(options.out)]
     command += ["--data", options.data, *["--rehearse"] * options.rehearse]
@@ -36,12 +37,12 @@ def run_part(name: str, options: argparse.Namespace) -> bool:
                     env=os.environ | {"HF_HUB_OFFLINE": "1"},
                     stdout=log,
                     stderr=subprocess.STDOUT,
-                    timeout=SECONDS[name],
+                    timeout=limit,
                 ).returncode
                 and "failed"
             )
         except subprocess.TimeoutExpired:
-            failure = f"was stopped after {SECONDS[name]} s"
+            failure = f"was stopped after {limit:.0f} s"
         log.seek(0)
         lines = log.read().splitlines()
     (options.out / f"{name}.log").write_text("\n".join(lines))
@@ -84,7 +85,10 @@ def main() -> None:
 
     start = time.monotonic()
     print("| Measure | Result | Target on an H100 |\n|---|---|---|", flush=True)
-    passed = [run_part(name, options) for name in SECONDS]
+    passed = [
+        run_part(name, min(most, start + TOTAL_SECONDS - time.monotonic()), options)
+        for name, most in SECONDS.items()
+    ]
     print(f"\nThat took {time.monotonic() - start:.0f} s. Logs and samples: {options.out}")
     sys.exit(0 if all(passed) else 1)
 

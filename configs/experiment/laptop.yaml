@@ -3,3 +3,5 @@
 minutes: 30
 data:
   size: 32
+model:
+  size: tiny

@@ -6,6 +6,7 @@ therefore never wait for the device, and all that changes between calls must be 
 
 import contextlib
 import gc
+import itertools
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -13,15 +14,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 from revgen.core.compiling import compiling
 
 TOLERANCE = 0.05
-"""How far a first replay may be from the eager call, as a share of the norm of the result.
+"""How far each result of a first replay may be from the eager one, as a share of its norm.
 
-Compiled and unordered sums in bfloat16 differ by about 1%. A frozen input gives about 100%.
+That leaves room for compiled and unordered sums in bfloat16. Other inputs give far more.
 """
+LEAST_NUMBER = 0.1
+"""A single number, such as a loss, counts as at least this large: it may be near zero by chance."""
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +35,7 @@ def can_record(device: torch.device) -> bool:
 
 
 class Replayed:
-    """A function from tensors, which may be nested in tuples, to one tensor.
+    """A function from tensors to tensors. Both may be nested in tuples.
 
     The first call is eager. The second records the function on the first one's inputs, and checks a
     replay on its own inputs against an eager call. Later calls are replays. If the recording fails
@@ -50,7 +53,7 @@ class Replayed:
 
     def __init__(
         self,
-        function: Callable[..., Tensor],
+        function: Callable[..., Any],
         name: str,
         reads: Callable[[], Sequence[Tensor]] = tuple,
         writes: Callable[[], Sequence[Tensor]] = tuple,
@@ -60,9 +63,9 @@ class Replayed:
         self.compiles, self.failed, self.replays = compiles, False, 0
         self.addresses: list[int] | None = None
         self.inputs: list[Any] = []
-        self.graph: Callable[[], Tensor] | None = None
+        self.graph: Callable[[], Any] | None = None
 
-    def __call__(self, *arguments: Any) -> Tensor:
+    def __call__(self, *arguments: Any) -> Any:
         inputs, structure = tree_flatten(arguments)
         if self.failed:
             return self.function(*arguments)
@@ -72,37 +75,53 @@ class Replayed:
             self.inputs = [x if x is None else x.clone() for x in inputs]
             return result
         if _layout(inputs) != _layout(self.inputs):
-            return self.function(*arguments)
+            return self._beside_graph(arguments)
         if self.graph is None:
             return self._first_replay(inputs, structure)
         self.replays += 1
         return self._replay(self.graph, inputs)
 
+    def _beside_graph(self, arguments: tuple[Any, ...]) -> Any:
+        """An eager call. If the graph leaves it no memory, the graph goes until it is needed."""
+        if self.graph is not None:
+            with contextlib.suppress(torch.OutOfMemoryError):
+                return self.function(*arguments)
+            self.graph = None
+        return self.function(*arguments)
+
     def _addresses(self) -> list[int]:
         return [tensor.data_ptr() for tensor in (*self.reads(), *self.writes())]
 
-    def _replay(self, graph: Callable[[], Tensor], inputs: list[Any]) -> Tensor:
+    def _replay(self, graph: Callable[[], Any], inputs: list[Any]) -> Any:
         for kept, given in zip(self.inputs, inputs, strict=True):
             if kept is not None:
                 kept.copy_(given)
-        return graph().clone()  # The next replay overwrites the output.
+        return tree_map(Tensor.clone, graph())  # The next replay overwrites the output.
 
-    def _first_replay(self, inputs: list[Any], structure: Any) -> Tensor:
-        """Record and check. Only the eager call, which comes last, has any lasting effect."""
-        state, device = self.writes(), inputs[0].device
-        before, replayed, problem = [x.detach().clone() for x in state], None, ""
+    def _first_replay(self, inputs: list[Any], structure: Any) -> Any:
+        """Record and check. Only the eager call has any lasting effect.
+
+        It comes first, because a graph keeps its memory, and there may not be enough for both.
+        """
+        state, device, problem = self.writes(), inputs[0].device, ""
+        before = [x.detach().clone() for x in state]
+        with _same_noise(device):
+            result = self.function(*tree_unflatten(inputs, structure))
+        after = [x.detach().clone() for x in state]
         try:
-            with _undone(state, before, device), compiling(self.compiles):
-                kept = tree_unflatten(self.inputs, structure)
+            kept = tree_unflatten(self.inputs, structure)
+            with _same_noise(device), compiling(self.compiles):
                 graph = record(lambda: self.function(*kept), device)
-            with _undone(state, before, device):
-                replayed = _effects(self._replay(graph, inputs), state, before)
+            _assign(state, before)
+            results = tree_leaves(self._replay(graph, inputs)), tree_leaves(result)
+            moves = ((x - old, new - old) for x, old, new in zip(state, before, after, strict=True))
+            if all(map(_agree, *results)) and all(itertools.starmap(_agree, moves)):
+                self.graph = graph
+                return result
         except Exception as error:  # CUDA, the compiler and a user's network each have their own.
             problem = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
-        result = self.function(*tree_unflatten(inputs, structure))
-        if replayed is not None and _agree(replayed, _effects(result, state, before)):
-            self.graph = graph
-            return result
+        finally:
+            _assign(state, after)
         self.failed, self.compiles, tried = not self.compiles, False, self.compiles
         log.warning(
             f"The CUDA graph of {self.name} cannot be used, so that goes on "
@@ -112,7 +131,7 @@ class Replayed:
         return result
 
 
-def record(function: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
+def record(function: Callable[[], Any], device: torch.device) -> Callable[[], Any]:
     """A function that replays this one, always into the same output. Warming up runs it twice."""
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
     stream.wait_stream(torch.cuda.current_stream(device))
@@ -130,7 +149,7 @@ def record(function: Callable[[], Tensor], device: torch.device) -> Callable[[],
     finally:
         torch.cuda.current_stream(device).wait_stream(stream)
 
-    def replay() -> Tensor:
+    def replay() -> Any:
         graph.replay()
         return output
 
@@ -141,27 +160,20 @@ def _layout(inputs: list[Any]) -> list[Any]:
     return [x if x is None else (x.shape, x.dtype, x.device) for x in inputs]
 
 
-def _effects(result: Tensor, state: Sequence[Tensor], before: Sequence[Tensor]) -> list[Tensor]:
-    """The result, and how far each tensor has moved."""
-    moves = [now.detach().double() - old.double() for now, old in zip(state, before, strict=True)]
-    return [x.float().nan_to_num(0, 0, 0) for x in (result, *moves)]
+def _agree(found: Tensor, expected: Tensor) -> bool:
+    found, expected = (x.detach().float().nan_to_num(0, 0, 0) for x in (found, expected))
+    size = expected.norm().clamp(min=0 if expected.ndim else LEAST_NUMBER)
+    return bool((found - expected).norm() <= TOLERANCE * size)
 
 
-def _agree(found: list[Tensor], expected: list[Tensor]) -> bool:
-    return all((a - b).norm() <= TOLERANCE * b.norm() for a, b in zip(found, expected, strict=True))
+def _assign(state: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+    for tensor, value in zip(state, values, strict=True):
+        tensor.detach().copy_(value)
 
 
-@contextlib.contextmanager
-def _undone(
-    state: Sequence[Tensor], before: Sequence[Tensor], device: torch.device
-) -> Iterator[None]:
-    """Afterwards, put back the state and the random generators."""
-    try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            yield
-    finally:
-        for tensor, value in zip(state, before, strict=True):
-            tensor.detach().copy_(value)
+def _same_noise(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Afterwards the random generators are put back, for a network that draws noise of its own."""
+    return torch.random.fork_rng([device] if device.type == "cuda" else [])
 
 
 @contextlib.contextmanager

@@ -34,7 +34,7 @@ def check_architecture(
     if network is not None and (size, widths) != (None, None):
         raise RevgenError(
             "model.size and model.widths are those of revgen's own network. With model.network, "
-            "leave them out, and any preset that sets them."
+            "leave them out, or set them to null after a preset."
         )
 
 
@@ -73,4 +73,6 @@ def build_network(
             f"network must be a function or a class that builds a network from a NetworkSpec, not "
             f"an instance of {type(own).__name__}."
         )
-    return own(spec)
+    if not isinstance(network := own(spec), nn.Module):
+        raise RevgenError(f"{name_of(own)} must return a torch.nn.Module, not {network!r:.40}.")
+    return network

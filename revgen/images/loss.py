@@ -138,20 +138,37 @@ def _teacher_forced(
     The predictions and the truth come back with all groups joined along the last axis, so that the
     loss is computed once and not once for each group.
     """
-    groups, indices = [], []
+    groups: list[list[Tensor]] = []
+    expected = inputs.basis.groups()
+    disorder = "A network must yield each index of inputs.basis.groups(), in that order."
 
     def teach(index: Index, p: Prediction) -> Tensor:
-        indices.append(index)
+        if [index] != expected[len(groups) : len(groups) + 1]:
+            raise RevgenError(disorder)
+        _check_prediction(p, truth[0][index].shape)
         groups.append([part.flatten(-3) for part in (truth[index], *p) if part is not None])
         return truth[1][index]
 
-    finish = walk(network(inputs), teach)
-    if indices != inputs.basis.groups():
-        raise RevgenError(
-            "A network must yield each index of inputs.basis.groups(), in that order."
-        )
+    if not hasattr(steps := network(inputs), "send"):
+        raise RevgenError("A network's forward must be a generator, which yields its predictions.")
+    if not callable(finish := walk(steps, teach)):
+        raise RevgenError("A network's forward must return a function from rows to their images.")
+    if len(groups) != len(expected):
+        raise RevgenError(disorder)
     joined, *parts = [torch.cat(part, -1)[..., None, None, :] for part in zip(*groups, strict=True)]
     return Prediction(*parts), joined, finish
+
+
+def _check_prediction(p: Prediction, shape: torch.Size) -> None:
+    """Broadcasting would take other shapes for something else, and train on that in silence."""
+    if not isinstance(p, Prediction):
+        raise RevgenError(f"A network must yield revgen.Prediction, not {type(p).__name__}.")
+    shapes = [tuple(part.shape) for part in (p.mean, p.log_weight, p.offset, p.variance)]
+    if shapes != [tuple(shape), *3 * [(len(p.log_weight), *shape)]]:
+        raise RevgenError(
+            f"This group's mean must have the shape {tuple(shape)}, and the other three fields of "
+            f"its Prediction an axis of components before that. They have the shapes {shapes}."
+        )
 
 
 @compilable

@@ -133,7 +133,15 @@ class ImageModel(nn.Module):
         for layer in model.modules():
             if isinstance(layer, ClassEmbedding):
                 layer.rearrange(rows, self.temperature)
-        return model
+        return model.unfreeze()
+
+    def unfreeze(self) -> "ImageModel":
+        """Make the network's weights trainable, except those that it was built with frozen."""
+        for name, weight in self.network.named_parameters():
+            weight.requires_grad_(name not in self.frozen)
+        if self.guide is not None:  # It trains apart, and DDP must not wait for its gradient.
+            self.guide.requires_grad_(False)
+        return self
 
     def set_networks(
         self, network: dict[str, Any], guide: dict[str, Any] | None, own: NetworkFactory | None
@@ -141,6 +149,7 @@ class ImageModel(nn.Module):
         """Build untrained networks from their descriptions."""
         self.architecture: dict[str, Any] = {"network": network, "guide": guide}
         self.network = architecture.build_network(network, self.spec, own)
+        self.frozen = {name for name, p in self.network.named_parameters() if not p.requires_grad}
         gaussian = self.spec._replace(components=1)  # Guidance reads only its means.
         self.guide = None if guide is None else architecture.build_network(guide, gaussian)
 
@@ -148,8 +157,12 @@ class ImageModel(nn.Module):
         """Have training drop this share of the network's hidden channels."""
         architecture.check_architecture(dropout=share)
         if share and not hasattr(self.network, "dropout_size"):
-            raise RevgenError("This model's network takes no dropout. Leave out model.dropout.")
+            raise RevgenError("This model's network takes no dropout. Set model.dropout=0.")
         self.dropout = float(share)
+
+    def _apply(self, *arguments: Any, **options: Any) -> "ImageModel":
+        sampler.forget(self)  # Moving or casting the weights ends the use of their graph.
+        return super()._apply(*arguments, **options)
 
     @property
     def device(self) -> torch.device:

@@ -57,6 +57,11 @@ def renderer(model: "ImageModel", sampling: Sampling, size: int) -> Render:
     return _latest[model][1]
 
 
+def forget(model: "ImageModel") -> None:
+    """Free the memory of the model's graph."""
+    _latest.pop(model, None)
+
+
 def _start_copy(x: Tensor) -> Callable[[], Tensor]:
     """Queue the copy of images to the host. The result waits for it, and for no later work."""
     images, finite = (y.to("cpu", non_blocking=True) for y in (quantise(x), x.isfinite().all()))

@@ -1,5 +1,6 @@
 """The ladder's layers. Features are channels last: (N, rows, columns, width)."""
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar, cast
@@ -72,10 +73,10 @@ class ClassEmbedding(nn.Module):
         self.width = width
         self.weight = nn.Parameter(torch.zeros(classes, width)) if classes else None
 
-    def forward(self, label: Tensor) -> Tensor | float:
-        """(N,) to (N, 1, 1, width), or 0 if there are no classes."""
+    def forward(self, label: Tensor) -> Tensor:
+        """(N,) to (N, 1, 1, width)."""
         if self.weight is None:
-            return 0.0
+            return label.new_zeros(len(label), 1, 1, self.width, dtype=torch.float32)
         rows = F.pad(self.GAIN * self.weight, (0, 0, 1, 0))
         return F.embedding(label + 1, rows)[:, None, None]
 
@@ -85,7 +86,7 @@ class ClassEmbedding(nn.Module):
         for new, old in enumerate(rows):
             if old >= 0 and self.weight is not None:
                 table[new] = self.weight.detach()[old]
-        self.weight = nn.Parameter(table) if rows else None
+        self.weight = nn.Parameter(table, requires_grad=False) if rows else None
 
 
 def zeroed(layer: Layer) -> Layer:
@@ -117,7 +118,9 @@ def noise_features(t: Tensor, tau: Tensor, to_image: Tensor) -> Tensor:
 
 def normalise(h: Tensor) -> Tensor:
     """Features with a root mean square of 1 at each position."""
-    return F.rms_norm(h, h.shape[-1:], eps=1e-5)
+    # CUDA's autocast would copy them to float32, in which the kernel sums anyway.
+    with torch.autocast("cuda", enabled=False) if h.is_cuda else contextlib.nullcontext():
+        return F.rms_norm(h, h.shape[-1:], eps=1e-5)
 
 
 def pointwise(inputs: int, outputs: int, grid: Size) -> nn.Linear | Conv:
@@ -174,7 +177,7 @@ class Attention(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.heads = max(1, width // HEAD_WIDTH)
-        inner = width - width % self.heads
+        inner = self.heads * (width // self.heads // 8 * 8 or width)  # as fused kernels need
         self.qkv, self.out = nn.Linear(width, 3 * inner, False), zeroed(nn.Linear(inner, width))
 
     @compilable

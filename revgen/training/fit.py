@@ -1,6 +1,7 @@
 """The one loop of all runs: start or continue, train, and say how it ended."""
 
 import contextlib
+import copy
 import math
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from revgen.networks.interface import NetworkFactory
 from revgen.networks.sizes import size_for
 from revgen.training import checkpoint, messages, ranks
 from revgen.training.batches import own_rows
-from revgen.training.best import chosen_weights, has_worsened
+from revgen.training.best import chosen_weights, has_worsened, last_weights
 from revgen.training.checkpoint import Checkpoint
 from revgen.training.datamodule import ImageDataModule
 from revgen.training.folder import Run
@@ -70,13 +71,15 @@ def fit(
         else:
             data.trainer = trainer
             if state:
-                model = build(state["model"], network)
+                model = restore(state["model"], last_weights(state), None, network)
             elif settings["init"] is None:
                 model = _new_model(run, data, network, trainer, snapshots)
             else:
                 model = _adapted_model(run, data, network)
             if isinstance(data, ImageDataModule) and isinstance(model, ImageModel):
                 data.white = model.white
+            if network is not None:
+                _check_own_network(model, network)
             _check_continues(run, data, state, trainer, snapshots)
             _begin(run, data, state, trainer, stack)
             state = _train(run, data, model, state is not None, trainer, snapshots)
@@ -118,14 +121,14 @@ def _new_model(
 
 def _size(data: ImageDataModule, trainer: Trainer, seconds: float | None) -> str:
     """The size of network that suits the run's limits, its devices and its images."""
-    shape, seen = data.images.train.shape, [math.inf]
+    shape, counts = data.images.train.shape, [math.inf]
     if trainer.max_steps > 0:
         batch = data.choices()["data.batch_size"] * trainer.accumulate_grad_batches
-        seen.append(trainer.max_steps * batch)
+        counts.append(trainer.max_steps * batch)
     if (trainer.max_epochs or 0) > 0:
-        seen.append((trainer.max_epochs or 0) * shape[0])
+        counts.append((trainer.max_epochs or 0) * shape[0])
     minutes = math.inf if seconds is None else trainer.world_size * seconds / 60
-    return size_for(shape, trainer.strategy.root_device.type, minutes, min(seen))
+    return size_for(shape, trainer.strategy.root_device.type, minutes, min(counts))
 
 
 def _adapted_model(run: Run, data: DataModule, network: NetworkFactory | None) -> ImageModel:
@@ -138,8 +141,8 @@ def _adapted_model(run: Run, data: DataModule, network: NetworkFactory | None) -
         key, own = f"model.{name}", described.get(name)
         if run.given.get(key, own) != own:
             raise RevgenError(
-                f"The model of init has {key}={own}. Leave that key out, and any preset that "
-                "sets it."
+                f"The model of init has {f'no {key}' if own is None else f'{key}={own}'}. Leave "
+                "that key out, and any preset that sets it."
             )
         run.settings[key] = own
     adapted = data.adapt(model)
@@ -147,6 +150,20 @@ def _adapted_model(run: Run, data: DataModule, network: NetworkFactory | None) -
     classes = f", and keeping {kept} of its {len(model.classes)} classes" if model.classes else ""
     print(f"Fine-tuning {run.settings['init']}{classes}.")
     return adapted
+
+
+def _check_own_network(model: ImageModel, network: NetworkFactory) -> None:
+    """Meet a mistake in a user's network before the run's folder is written."""
+    trial = copy.deepcopy(model).eval()
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        trial.loss(torch.zeros(2, *model.shape, dtype=torch.uint8), torch.Generator())
+    try:
+        build(model.describe(), network).load_state_dict(model.state_dict())
+    except RuntimeError as error:
+        raise RevgenError(
+            "The network's weights depend on the number of classes, so the fine-tuned model could "
+            "not be loaded. Keep the classes, or embed them with revgen.ClassEmbedding."
+        ) from error
 
 
 def _check_continues(

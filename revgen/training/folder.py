@@ -38,9 +38,16 @@ class Run:
     def resume_command(self, *keys: str) -> str:
         """What to type to continue the run."""
         if self.settings.get("data.name") or self.settings.get("data.path"):
-            return command_line("revgen", "train", f"resume={self.folder}", *keys)
+            return command_line(
+                "revgen", "train", f"resume={self.folder}", *self.network_keys(), *keys
+            )
         arguments = "".join(f", {key.partition('.')[2] or key}" for key in keys)
         return f"the same call in Python, with resume={str(self.folder)!r}{arguments}"
+
+    def network_keys(self) -> list[str]:
+        """What every command on this run's model needs, if it has a user's own network."""
+        network = self.settings.get("model.network") or {}
+        return [f"model.network.{key}={_as_typed(value)}" for key, value in network.items()]
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -97,14 +104,24 @@ def plan(settings: Settings, given: Settings, sweep: bool = False) -> Run:
     elif out is not None and as_path(out).resolve() != folder.resolve():
         raise RevgenError("A resumed run stays in its folder. Leave out `out`, or resume a copy.")
     saved = flatten(written) if (written := read_config(folder)) else record.command
-    return Run(folder, record, amend(settings | saved, given), given)
+    return Run(folder, record, amend(settings | _unset(settings) | saved, given), given)
+
+
+def _as_typed(value: object) -> str:
+    """YAML's flow style is also Hydra's grammar."""
+    return yaml.safe_dump([value], default_flow_style=True, width=10**6).strip()[1:-1]
+
+
+def _unset(settings: Settings) -> Settings:
+    """The values of the model's keys in a run that is older than they are."""
+    return {k: v for k, v in {"model.size": None, "model.dropout": 0.0}.items() if k in settings}
 
 
 def _check_same_command(
     folder: Path, record: Record, settings: Settings, given: Settings, sweep: bool
 ) -> None:
     # A key that is newer than the run counts only if it turns something on.
-    keys = record.command | {key: value for key, value in given.items() if value}
+    keys = record.command | {k: v for k, v in given.items() if v or k.startswith("trainer.")}
     others = [key for key in keys if settings.get(key) != record.command.get(key)]
     if others or (record.finished and not sweep):
         kind = f"a run with another {others[0]}" if others else "a finished run"

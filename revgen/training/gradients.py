@@ -21,7 +21,9 @@ class Gradients:
         compiles: Whether to compile the blocks.
     """
 
-    def __init__(self, model: nn.Module, of_guide: bool, records: bool, compiles: bool) -> None:
+    def __init__(
+        self, model: nn.Module, of_guide: bool, records: bool, compiles: bool = False
+    ) -> None:
         self.model, self.of_guide = model, of_guide
         self.weights = {
             name: p
@@ -31,16 +33,17 @@ class Gradients:
         self.sizes = [p.numel() for p in self.weights.values()]
         self.total = next(iter(self.weights.values())).new_zeros(sum(self.sizes))
         self.grads = self._views(self.total)
-        weights, buffers = list(model.parameters()), list(model.buffers())
+        weights = list(model.parameters())
+        # A batch norm, for one, writes to its buffers.
+        buffers = [buffer for buffer in model.buffers() if buffer.dtype != torch.bool]
         name = f"the {'guide' if of_guide else 'network'}'s loss and gradient"
         replayed = Replayed(self._compute, name, lambda: weights, lambda: buffers, compiles)
         self.compute: Any = replayed if records else self._compute
 
     def loss(self, *inputs: Any) -> Tensor:
         """The loss. Its `backward` adds the gradient to the weights' `grad`, as any loss's does."""
-        result = self.compute(*inputs)
-        loss = result[-1].clone().requires_grad_()
-        loss.register_hook(lambda factor: self._add(result[:-1], factor))
+        loss, gradient = self.compute(*inputs)
+        loss.requires_grad_().register_hook(lambda factor: self._add(gradient, factor))
         return loss
 
     def average_over_ranks(self) -> None:
@@ -54,8 +57,8 @@ class Gradients:
         for weight, grad in zip(self.weights.values(), self.grads, strict=True):
             weight.grad = grad
 
-    def _compute(self, *inputs: Any) -> Tensor:
-        """The whole gradient as one vector, with the loss at its end."""
+    def _compute(self, *inputs: Any) -> tuple[Tensor, Tensor]:
+        """The loss, and the whole gradient as one vector."""
         aliases = {name: p.detach().requires_grad_() for name, p in self.weights.items()}
         kind = self.total.device.type
         # A graph must not record reads of cached casts, which are freed afterwards.
@@ -65,9 +68,8 @@ class Gradients:
             loss = torch.func.functional_call(self.model, aliases, (*inputs, self.of_guide))
         with torch.autocast(kind, enabled=False):
             gradients = torch.autograd.grad(loss, list(aliases.values()), materialize_grads=True)
-        result = self.total.new_empty(len(self.total) + 1)
-        torch._foreach_copy_([*self._views(result[:-1]), result[-1]], [*gradients, loss.detach()])
-        return result
+        torch._foreach_copy_(self._views(gradient := torch.empty_like(self.total)), gradients)
+        return loss.detach(), gradient
 
     def _views(self, vector: Tensor) -> list[Tensor]:
         """A part of the vector for each weight, laid out in memory as that weight is."""

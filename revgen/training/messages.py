@@ -47,7 +47,8 @@ def report(run: Run, state: Checkpoint) -> None:
         print(f"Preview:   {previews[-1]}")
     print(f"Results:   {folder}")
     if state["model"]["kind"] == "images":
-        print(f"Draw more: {command_line('revgen', 'sample', f'model={folder}')}")
+        command = command_line("revgen", "sample", f"model={folder}", *run.network_keys())
+        print(f"Draw more: {command}")
     else:
         print(f"In Python: revgen.load({str(folder)!r}).chain(systems)")
 

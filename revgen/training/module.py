@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -41,7 +41,7 @@ class Diverged(RevgenError):
 
 
 def check_optimizer(
-    lr: float, weight_decay: float, replay: bool, compile_blocks: bool | None
+    lr: float, weight_decay: float = 0.0, replay: bool = True, compile_blocks: bool | None = None
 ) -> None:
     """Refuse settings that cannot train."""
     check_number("optimizer.lr", lr, 1e-8, 1)
@@ -87,17 +87,14 @@ class ReversalModule(LightningModule):
     ) -> None:
         super().__init__()
         check_optimizer(lr, weight_decay, replay, compile_blocks)
-        if not any(p.requires_grad for p in model.parameters()):  # as a loaded model is
-            model.requires_grad_(True)
-        if isinstance(model, ImageModel) and model.guide is not None:
-            model.guide.requires_grad_(False)  # DDP would wait for its gradient in every update.
+        model = model.unfreeze() if isinstance(model, ImageModel) else model.requires_grad_(True)
         self.model, self.average = model.train(), copy.deepcopy(model).requires_grad_(False)
         self.lr, self.seed, self.weight_decay, self.muon = lr, seed, weight_decay, muon
         self.replay, self.compile_blocks = replay, compile_blocks
         self.optimizer: MuonAdam | None = None
         self.gradients: Gradients | None = None
         self.guide_gradients: Gradients | None = None
-        self.unaveraged: list[Gradients] = []
+        self.unreduced: list[Gradients] = []
         self.reported_skips = 0
 
     @property
@@ -144,16 +141,16 @@ class ReversalModule(LightningModule):
         suits = self.trainer.precision in ("32-true", "bf16-mixed") and isinstance(
             self.trainer.strategy, SingleDeviceStrategy | DDPStrategy
         )
-        records = self.replay and suits and graphs.can_record(self.device)
         self.gradients = self.guide_gradients = None
         if not isinstance(self.model, ImageModel):
             return
-        if records := records and self.optimizer is not None:
+        if self.replay and suits and graphs.can_record(self.device) and self.optimizer is not None:
             compiles = self._is_long() if self.compile_blocks is None else self.compile_blocks
-            self.gradients = Gradients(self.model, False, True, compiles)
-            cast(MuonAdam, self.optimizer).record()
+            self.gradients = Gradients(self.model, of_guide=False, records=True, compiles=compiles)
+            self.optimizer.record()
         if self.model.guide is not None:
-            self.guide_gradients = Gradients(self.model, True, records, False)
+            records = self.gradients is not None
+            self.guide_gradients = Gradients(self.model, of_guide=True, records=records)
 
     def teardown(self, stage: str) -> None:
         # Their graphs hold the memory of a whole update.
@@ -177,14 +174,14 @@ class ReversalModule(LightningModule):
             loss = loss + (guide_loss - guide_loss.detach())
             computed.append(self.guide_gradients)
         ends_update = (batch_idx + 1) % accumulated == 0 or self.trainer.is_last_batch
-        self.unaveraged = list(filter(None, computed)) if ends_update else []
+        self.unreduced = list(filter(None, computed)) if ends_update else []
         return loss
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         super().backward(loss, *args, **kwargs)
-        for gradients in self.unaveraged if self.trainer.world_size > 1 else ():
+        for gradients in self.unreduced if self.trainer.world_size > 1 else ():
             gradients.average_over_ranks()
-        self.unaveraged = []
+        self.unreduced = []
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         loss = self.held_out_loss(self.average, batch, batch_idx)
@@ -210,7 +207,10 @@ class ReversalModule(LightningModule):
         step = self.global_step + 1
         if self.optimizer is not None:
             self.optimizer.average_share = 1 - (1 - 1 / step) ** (AVERAGE_POWER + 1)
+        before = self.optimizer and self.optimizer.calls
         super().optimizer_step(*args, **kwargs)
+        if self.optimizer is not None and self.optimizer.calls == before:
+            self.optimizer.skips += 1  # The gradient scaler of 16-mixed has left the step out.
         if self.gradients is None or step % MOST_SKIPPED == 0:  # Reading waits for the device.
             self._check_skips(step)
 

@@ -76,7 +76,7 @@ class MuonAdam(torch.optim.Adam):
         self._step_supports_amp_scaling = False  # Muon needs its gradients unscaled for it.
         self.weight_decay, self.clips, self.bfloat16 = weight_decay, clips, bfloat16
         self.averaged = [] if average is None else [_floats(average), _floats(model)]
-        self.average_share = 0.0
+        self.average_share, self.calls = 0.0, 0
         self.skips = next(model.parameters()).new_zeros(2, dtype=torch.float32)
         self.graphs: dict[int, Replayed] | None = None
 
@@ -91,6 +91,7 @@ class MuonAdam(torch.optim.Adam):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update all parameters that have a gradient."""
         loss = closure() if closure else None
+        self.calls += 1
         numbers = self.param_groups[0]["lr"], self.average_share
         with torch.no_grad(), arithmetic(self.skips.device, "float32"):
             count = sum(map(len, self._trained()))

@@ -57,7 +57,8 @@ def names_code(value: Any) -> bool:
 def amend(saved: Settings, changes: Settings) -> Settings:
     """A run's saved settings, with the changes that were given on resuming it."""
     for key, value in changes.items():
-        if key.startswith(FIXED) and value != saved.get(key):
+        # A network is code, which is given anew each time. Its weights show whether it is the same.
+        if key.startswith(FIXED) and key != "model.network" and value != saved.get(key):
             raise RevgenError(
                 f"The run has {key}={saved.get(key)}, which resume cannot change. Leave it out, "
                 "or start a new run."

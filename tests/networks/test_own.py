@@ -2,6 +2,7 @@
 
 import functools
 import json
+import shlex
 from pathlib import Path
 
 import pytest
@@ -46,11 +47,15 @@ def test_fine_tuning_gives_its_class_embeddings_the_new_classes():
     assert model.network.means.weight.all()
 
 
-def test_the_commands_take_it_by_its_target():
+def test_the_commands_take_it_by_its_target(capsys):
     network = ["model.network._target_=tests.networks.own.with_encoder", "model.network.width=6"]
     main(["train", *network, "data.size=4", "trainer.max_steps=2", "previews=0", "out=run"])
     main(["train", *network, "resume=run", "trainer.max_steps=3"])
-    main(["sample", "model=run", *network, "n=2", "out=drawn"])
+    _, *printed = shlex.split(capsys.readouterr().out.split("Draw more:")[-1])
+    main([*printed, "n=2", "out=drawn"])
+    with pytest.raises(RevgenError, match="do not fit the network"):
+        revgen.train(resume="run", network=with_encoder, max_steps=4)
+    revgen.train(resume="run", network=functools.partial(with_encoder, width=6), max_steps=4)
     main(["evaluate", "model=run", *network, "n=20", "features=none", "out=report"])
     main(["encode", "model=run", *network, "images=drawn/images", "out=codes"])
     main(["decode", "codes=codes", *network, "out=back"])
@@ -59,7 +64,7 @@ def test_the_commands_take_it_by_its_target():
     assert back == drawn
     with pytest.raises(SystemExit, match="do not fit the network"):
         main(["sample", "model=run", network[0]])
-    for command in ["sample", "model=run"], ["train", "resume=run", "trainer.max_steps=4"]:
+    for command in ["sample", "model=run"], ["train", "resume=run", "trainer.max_steps=5"]:
         with pytest.raises(SystemExit, match=r"own\.with_encoder.*model\.network\._target_="):
             main(command)
 
@@ -88,6 +93,8 @@ class Reordered(Gaussians):
         ({"network": torch.nn.Identity()}, "not an instance of Identity"),
         ({"network": Gaussians, "model_size": "base"}, "leave them out"),
         ({"network": Gaussians, "dropout": 0.1}, "takes no dropout"),
+        ({"network": lambda spec: None}, "must return a torch.nn.Module"),
+        ({"network": torch.nn.Identity}, "must be a generator"),
         ({"network": Reordered}, r"basis\.groups"),
         (
             {"network": functools.partial(revgen.Ladder, encoder=torch.nn.Bilinear(1, 1, 1))},
@@ -98,3 +105,40 @@ class Reordered(Gaussians):
 def test_mistakes_are_named(options, message):
     with pytest.raises(RevgenError, match=message):
         train(**OWN | options)
+    assert not Path("run").exists()
+
+
+class Flat(Gaussians):
+    def forward(self, inputs):
+        index, p = next(super().forward(inputs))
+        yield index, revgen.Prediction(p.mean, *(part[0] for part in p[1:4]))
+
+
+class Counted(Gaussians):
+    def __init__(self, spec):
+        super().__init__(spec)
+        self.table = torch.nn.Parameter(torch.zeros(spec.classes + 1))
+
+
+def test_a_prediction_without_its_axis_of_components_is_refused():
+    with pytest.raises(RevgenError, match="an axis of components"):
+        train(**OWN, network=Flat)
+
+
+def test_fine_tuning_that_could_not_be_loaded_is_refused_before_it_starts():
+    revgen.ImageModel.for_images(IMAGES, network=Counted, classes=["a"]).save("first")
+    with pytest.raises(RevgenError, match="ClassEmbedding"):
+        train(**OWN, network=Counted, init="first")
+    assert not Path("run").exists()
+
+
+def test_layers_that_were_built_frozen_stay_so_in_fine_tuning():
+    def network(spec):
+        ladder = with_encoder(spec)
+        ladder.encoder.shift.requires_grad_(False)
+        return ladder
+
+    first = train(**OWN, network=network, out="first").network.encoder
+    second = train(**OWN, network=network, init="first").network.encoder
+    assert second.shift.weight.equal(first.shift.weight)
+    assert not second.layers[0].weight.equal(first.layers[0].weight)

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
+from torch.utils.data import TensorDataset
 
 import revgen
 from revgen.images import codebook
@@ -109,10 +110,18 @@ def test_the_first_command_again_continues_its_run(pinned):
 def test_a_model_is_fine_tuned(pinned, case):
     before = revgen.load(pinned / case, "cpu")
     options = {"max_steps": 2, "batch_size": 4, "previews": 0, "accelerator": "cpu"}
-    after = revgen.train(images_of(case), init=pinned / case, **options)
-    weights = dict(before.named_parameters())
+    labelled = TensorDataset(torch.tensor(images_of(case)), torch.arange(16) % 2)
+    after = revgen.train(labelled, init=pinned / case, **options)
+    weights = dict(before.with_classes(after.classes).named_parameters())
     moves = [(w - weights[name]).abs().max() for name, w in after.named_parameters()]
-    assert 0 < max(moves) < 2e-3
+    assert max(moves) < 2e-3
+    assert sum(move > 0 for move in moves) > 0.8 * len(moves)
+
+
+@pytest.mark.parametrize("change", [{"model_size": "base"}, {"dropout": 0.1}], ids=str)
+def test_resuming_cannot_change_the_network_by_a_newer_key(pinned, change):
+    with pytest.raises(revgen.RevgenError, match="resume cannot change"):
+        revgen.train(run_data(), resume=pinned / "unfinished", **change)
 
 
 def test_one_changed_byte_of_the_weights_is_noticed(pinned):

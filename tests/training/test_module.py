@@ -1,9 +1,12 @@
 """The module and the data module under a user's own Trainer."""
 
+import copy
+
 import pytest
 import torch
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.plugins import MixedPrecision
 from torch.utils.data import DataLoader, TensorDataset
 
 import revgen
@@ -87,3 +90,23 @@ def test_a_users_trainer_resumes_its_own_checkpoint():
 def test_a_precision_below_float32_is_refused():
     with pytest.raises(revgen.RevgenError, match="bf16-mixed"):
         fit(max_steps=1, precision="bf16-true")
+
+
+def test_a_loaded_model_with_new_classes_trains_every_layer(saved_model):
+    model = revgen.load(saved_model, "cpu").with_classes(["0", "1"])
+    before = copy.deepcopy(model)
+    images = torch.tensor(random_images(32, model.shape))
+    loader = DataLoader(TensorDataset(images, torch.arange(32) % 2), batch_size=32)
+    Trainer(max_steps=1, accelerator="cpu", barebones=True).fit(
+        revgen.ReversalModule(model), loader
+    )
+    assert not any(map(torch.equal, model.parameters(), before.parameters()))
+
+
+def test_steps_that_the_gradient_scaler_leaves_out_count_as_skipped():
+    scaler = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))
+    poison = LambdaCallback(
+        on_after_backward=lambda _, module: next(module.parameters()).grad.fill_(torch.nan)
+    )
+    with pytest.raises(revgen.RevgenError, match="diverged at step 10"):
+        fit(max_steps=12, plugins=[scaler], callbacks=[poison])

@@ -7,11 +7,16 @@ import traceback
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import revgen
 from revgen.core import graphs
-from tests.replay import graphs_on_the_cpu, waits
+from revgen.core.compiling import compiling
+from revgen.training.gradients import Gradients
+from tests.models import random_images, random_model
+from tests.replay import graphs_on_the_cpu, record, waits
 from tests.training.replays import DATA, assert_same, fit, poison_batch
 from tests.training.runs import before_step, same, stopped_run, train
 
@@ -121,9 +126,14 @@ def test_a_compiler_that_fails_leaves_the_plain_graph(monkeypatch, caplog):
     def broken(*_, **__):
         raise RuntimeError("no C compiler")
 
-    monkeypatch.setattr(torch, "compile", broken)
-    replayed = fit(True, steps=6, compile_blocks=True)
-    assert "goes on without compiling, and more slowly: RuntimeError: no C" in caplog.text
+    def warm_up_and_record(function, device):
+        function()  # Nothing is compiled under the stand-in's tape.
+        return record(function, device)
+
+    monkeypatch.setattr(graphs, "record", warm_up_and_record)
+    with torch.compiler.set_stance(force_backend=broken):
+        replayed = fit(True, steps=6, compile_blocks=True)
+    assert "goes on without compiling, and more slowly" in caplog.text
     assert replayed.replays == (3, 2)
 
 
@@ -143,3 +153,26 @@ def test_a_batch_of_another_size_is_computed_eagerly():
     replayed, eager = (fit(replay, steps=6, data=loader) for replay in (True, False))
     assert replayed.replays == (3, 2)
     assert_same(replayed, eager)
+
+
+def test_a_recording_that_runs_out_of_memory_leaves_the_eager_update(monkeypatch):
+    def greedy(function, device):
+        function()
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(graphs, "record", greedy)
+    assert_same(fit(True, steps=4), fit(False, steps=4))
+
+
+def test_compiled_blocks_give_the_eager_gradient():
+    model = random_model((3, 6, 2), dropout=0.1).unfreeze()
+    inputs = model.loss_inputs(torch.tensor(random_images(8, (3, 6, 2))), None)
+    compute, traced = Gradients(model, of_guide=False, records=False).compute, []
+    backend = aot_autograd(
+        fw_compiler=lambda graph, _: traced.append(graph) or make_boxed_func(graph)
+    )
+    with torch.compiler.set_stance(force_backend=backend), compiling():
+        compiled, count = compute(*inputs), len(traced)
+        compute(*inputs)
+    assert 5 < count == len(traced)
+    torch.testing.assert_close(compiled, compute(*inputs))
