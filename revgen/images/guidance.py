@@ -14,8 +14,10 @@ from torch import Tensor, nn
 
 from revgen.networks.interface import Finish, Inputs, Pass
 
-PUSH, COOLING = 2.5, 0.1
+PUSH, COOLING = 2.4, 0.05
 """What each unit of guidance beyond 1 adds to `Guidance.push` and to `Guidance.cooling`."""
+FINISH_SHARE = 0.25
+"""The share of the push that the mean of the image gets. All of it scores far worse on clothes."""
 FADE = (0.5, 0.75)
 """The push fades out between these times of the schedule. In heavy noise it only adds contrast."""
 FADE_WITHOUT_GUIDE = (0.5, 0.8)
@@ -25,8 +27,8 @@ class Guidance(NamedTuple):
     """How one step is guided. The default is not at all.
 
     Attributes:
-        push: The mean moves by this times (mean - the guide's mean), and so does the mean of the
-            image. A model of format 1 has its network's weak mean in place of a guide.
+        push: The mean moves by this times (mean - the guide's mean), and the mean of the image
+            by a share of that. A model of format 1 has its network's weak mean in place of a guide.
         null: It moves by this times (mean - the null class's mean), which takes a second pass.
         cooling: The scales shrink by exp(-cooling), which offsets the spread that the moves add.
     """
@@ -71,7 +73,7 @@ def guided(network: nn.Module, guide: nn.Module | None, inputs: Inputs, how: Gui
 
     def finish(rows: slice) -> Tensor:
         image = _end(own, y)(rows)
-        return image if weak is None else image.lerp(_end(weak, y)(rows), -how.push)
+        return image if weak is None else image.lerp(_end(weak, y)(rows), -FINISH_SHARE * how.push)
 
     return finish
 
