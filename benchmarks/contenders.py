@@ -66,7 +66,7 @@ def denoiser(source: dict[str, Any], minutes: float, folder: Path) -> list[Famil
             "guided denoiser",
             model.sample,
             (4, 8, 16),
-            options | {"guidance": (1.5, 1.25, 1.8, 2.2)},
+            options | {"guidance": (1.25, 1.1, 1.5, 1.8)},
         ),
     ]
 

@@ -43,7 +43,9 @@ def main() -> None:
         print(f"| {name} | {' | '.join(cells)} | {rate} |", flush=True)
 
     print(
-        "| Images | ResNet-18 | DINOv2 | Recall in each | | Images a second |\n" + "|---" * 6 + "|"
+        "| Images | ResNet-18 | DINOv2 | Recall, ResNet-18 | Recall, DINOv2 | Images a second |\n"
+        + "|---" * 6
+        + "|"
     )
     row("Held out", torch.tensor(images.val[evenly(len(images.val), SAMPLES)]))
     for folder in options.models:

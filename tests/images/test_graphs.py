@@ -154,3 +154,9 @@ def test_a_graph_follows_changed_and_moved_weights_and_dies_with_its_model():
     del model
     gc.collect()
     assert alive() is None
+
+
+def test_a_gpus_next_batch_is_started_before_the_last_is_waited_for():
+    started = []
+    batches = sampler._one_ahead(started.append(n) or n for n in range(3))
+    assert [(n, len(started)) for n in batches] == [(0, 2), (1, 3), (2, 3)]
