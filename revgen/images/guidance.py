@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from revgen.networks.interface import Finish, Inputs, Pass
 
-PUSH, COOLING = 2.4, 0.05
+PUSH, COOLING = 2.3, 0.025
 """What each unit of guidance beyond 1 adds to `Guidance.push` and to `Guidance.cooling`."""
 FINISH_SHARE = 0.25
 """The share of the push that the mean of the image gets. All of it scores far worse on clothes."""

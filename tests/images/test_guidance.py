@@ -32,9 +32,9 @@ def test_a_step_moves_away_from_the_guide_and_narrows(k, fade):
         u = step.decode(x_next, torch.full_like(x_next, z))
         return x_next * math.hypot(1, t) - u * t**2 / math.sqrt(t**2 - s**2)
 
-    torch.testing.assert_close(y(guided, 0) - y(plain, 0), 2 * fade * 2.4 * gap)
+    torch.testing.assert_close(y(guided, 0) - y(plain, 0), 2 * fade * 2.3 * gap)
     spreads = [y(step, 1) - y(step, 0) for step in (guided, plain)]
-    torch.testing.assert_close(spreads[0], math.exp(-0.1) * spreads[1])
+    torch.testing.assert_close(spreads[0], math.exp(-0.05) * spreads[1])
 
 
 def test_the_last_mean_moves_away_from_the_guides():
@@ -50,7 +50,7 @@ def test_the_last_mean_moves_away_from_the_guides():
         for network in (model.network, model.guide)
     )
     assert levels_apart(as_bytes(own), as_bytes(guide)) > 1
-    torch.testing.assert_close(step.conditioner.denoise(x_next, z), own + 0.3 * (own - guide))
+    torch.testing.assert_close(step.conditioner.denoise(x_next, z), own + 2.3 / 8 * (own - guide))
 
 
 def test_the_guide_has_no_part_in_likelihoods_codes_or_unguided_samples(trained):
