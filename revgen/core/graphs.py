@@ -122,12 +122,13 @@ class Replayed:
             problem = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
         finally:
             _assign(state, after)
-        self.failed, self.compiles, tried = not self.compiles, False, self.compiles
         log.warning(
             f"The CUDA graph of {self.name} cannot be used, so that goes on "
-            f"{'without compiling' if tried else 'eagerly'}, and more slowly: "
+            f"{'without compiling' if self.compiles else 'eagerly'}, and more slowly: "
             f"{problem or 'its first replay disagreed with the eager result'}."
         )
+        self.failed = not self.compiles  # Otherwise the next call records again, uncompiled.
+        self.compiles = False
         return result
 
 

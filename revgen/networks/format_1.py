@@ -17,6 +17,7 @@ from revgen.core.walk import Groups
 from revgen.networks import blocks, haar, heads
 from revgen.networks.blocks import Conv, zeroed
 from revgen.networks.interface import Inputs, NetworkSpec, Pass, Prediction
+from revgen.networks.sizes import at_level
 
 
 class Block(nn.Module):
@@ -91,7 +92,7 @@ class Format1Ladder(nn.Module):
     def __init__(self, spec: NetworkSpec, widths: Sequence[int]) -> None:
         super().__init__()
         sizes, channels = haar.sizes(*spec.shape[1:]), spec.shape[0]
-        each = [widths[min(i, len(widths) - 1)] for i in range(len(sizes))]
+        each = [at_level(widths, i) for i in range(len(sizes))]
         self.spec, self.widths = spec, each
         self.labels = blocks.ClassEmbedding(spec.classes, sum(each))
         self.embedding: Any = nn.Module()

@@ -19,6 +19,7 @@ from torch import Tensor
 R2, R3, R6 = math.sqrt(1 / 2), math.sqrt(1 / 3), math.sqrt(1 / 6)
 
 Size = tuple[int, int]
+Place = tuple[slice, slice]
 
 
 def half(length: int) -> int:
@@ -37,7 +38,7 @@ def sizes(height: int, width: int) -> list[Size]:
     return [(height, width), *coarser]
 
 
-def bands(height: int, width: int) -> dict[int, tuple[slice, slice]]:
+def bands(height: int, width: int) -> dict[int, Place]:
     """The rows and columns in `transform`'s layout of each band that a level of this size adds.
 
     Those are its details, unless they are empty, and on the coarsest level also the low band, 0.
@@ -52,7 +53,7 @@ def colours(channels: int) -> list[slice]:
     return [slice(0, 1), slice(1, channels)][:channels]
 
 
-def groups(shape: Sequence[int]) -> list[tuple[int, int, slice, tuple[slice, slice]]]:
+def groups(shape: Sequence[int]) -> list[tuple[int, int, slice, Place]]:
     """The level, band, channels and place of each group of an image (C, H, W), coarsest first."""
     return [
         (level, band, channels, place)
@@ -62,7 +63,7 @@ def groups(shape: Sequence[int]) -> list[tuple[int, int, slice, tuple[slice, sli
     ]
 
 
-def crop(band: Tensor, place: tuple[slice, slice]) -> Tensor:
+def crop(band: Tensor, place: Place) -> Tensor:
     """A band without the details of an unpaired row or column, in the size of its `place`."""
     rows, columns = (axis.stop - axis.start for axis in place)
     return band if band.shape[-2:] == (rows, columns) else band[..., :rows, :columns]

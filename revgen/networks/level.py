@@ -12,8 +12,6 @@ from revgen.networks.blocks import Context, Stack, pointwise, zeroed
 from revgen.networks.interface import Inputs, NetworkSpec, Prediction
 from revgen.networks.sizes import Layers, at_level
 
-Place = tuple[slice, slice]
-
 
 class Rung(nn.Module):
     """The decoder's layers for one band: a stack, a head, and the way back in for its values.
@@ -119,7 +117,7 @@ class Level(nn.Module):
         return h, known
 
     def _draw(
-        self, head: heads.Head, follow: Tensor, place: Place, tau: Tensor, arithmetic: Any
+        self, head: heads.Head, follow: Tensor, place: haar.Place, tau: Tensor, arithmetic: Any
     ) -> Groups[Prediction, tuple[Tensor, Tensor]]:
         """Yield a band's luma and then its chroma. Returns its y and its mean on the whole grid."""
         mean = head.mean
