@@ -2,6 +2,7 @@
 
 import difflib
 import functools
+import importlib
 import math
 import unicodedata
 from collections.abc import Collection, Iterable, Sequence
@@ -53,6 +54,16 @@ def check_layers(widths: Sequence[int], components: int) -> None:
     for width in widths:
         check_integer("widths", width, 4, 2048)
     check_integer("components", components, 1, 32)
+
+
+def extra(module: str, name: str, purpose: str) -> Any:
+    """A module that only one of revgen's extras installs."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise RevgenError(
+            f"{purpose} needs {error.name}, from revgen's extra `{name}`. Run: pip install {module}"
+        ) from error
 
 
 def name_of(code: Any) -> str:

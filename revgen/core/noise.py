@@ -11,7 +11,7 @@ from revgen.errors import check_integer
 
 MAX_KEY = 2**64 - 1
 MAX_INDEX = 2**61
-PURPOSES = {"sample": 0, "encode": 2**63, "vary": 2**63 + 2**62}
+PURPOSES = {"sample": 0, "class": 2**62, "encode": 2**63, "vary": 2**63 + 2**62}
 """Where each purpose's streams start, so that none of them shares a stream with another."""
 
 

@@ -8,11 +8,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from revgen.data.form import Form, Request
 from revgen.data.images import ImageSet, Rows
 from revgen.data.pixels import Pixels
+from revgen.errors import RevgenError
 
 HELD_OUT_BELOW = np.uint64(2**64 // 20)
-"""An image is held out if its digest is below this, as one in twenty are."""
+"""An image is held out if the hash of its group is below this, as one in twenty are."""
 FEWEST_TO_SPLIT = 10
 GREY_SLACK = 3
 """Lossy formats and colour profiles leave a grey pixel's channels this many levels apart."""
@@ -24,79 +26,105 @@ class Collection:
     """Prepared images, as a reader found them.
 
     Attributes:
-        pixels: uint8 (N, 1 or 3, H, W).
+        pixels: (N, C, H, W). 8-bit pictures that are all grey may have one channel.
         traits: What `measure` gives for them.
+        groups: For each image, a hash that its near-duplicates share.
         class_names: For each image a name, or None.
         held_out: For each image, whether the source itself holds it out.
         files: For each image its path from the folder, if they came from one.
         skipped: The files that could not be read, each with the cause.
         notes: Anything else that the user should hear of.
-        white: The value of white in its 16-bit files, or 0 if it has none.
+        label_fault: Why its labels cannot be used, if they cannot.
     """
 
     pixels: Pixels
+    form: Form
     traits: np.ndarray
+    groups: np.ndarray
     class_names: Sequence[str | None]
     held_out: np.ndarray
     files: Sequence[str] = ()
     skipped: Sequence[str] = ()
     notes: Sequence[str] = ()
-    white: int = 0
+    label_fault: str = ""
 
 
-def arrange(found: Collection, channels: int | None, by_content: bool) -> ImageSet:
-    """Number the classes, split the images, and choose the channels unless they are given.
+def arrange(found: Collection, request: Request, by_content: bool) -> ImageSet:
+    """Number the classes, split the images, and settle whether pictures are grey or colour.
 
     Images that are ordered `by_content` give the same set after their files are renamed.
     """
+    if found.label_fault and request.labels and not request.format_1:
+        raise RevgenError(
+            f"The labels cannot be used: {found.label_fault}. Mend them, or train without classes, "
+            "with data.labels=false (labels=False in Python)."
+        )
     classes, labels = _number(found.class_names, found.held_out)
-    keys, notes = found.traits["luma_digest"], list(found.notes)
-    if 0 < 100 * (named := found.held_out.sum()) < len(keys) and named < FEWEST_TO_SPLIT:
-        notes.append(
-            f"The folders called val or test hold only {named} images, so more are held out."
-        )
-        held_out = np.isin(keys, keys[found.held_out]) | hold_out(keys, labels)
-    elif named:
-        held_out = np.isin(keys, keys[found.held_out])
-        if copies := (held_out & ~found.held_out).sum():
-            notes.append(
-                f"Training images that are copies of held-out ones are held out: {copies}."
-            )
+    digests, notes = found.traits["luma_digest"], list(found.notes)
+    if request.held_out is not None:
+        held_out = np.isin(digests, request.held_out)
     else:
-        held_out = hold_out(keys, labels)
+        held_out = _split(found, digests if request.format_1 else found.groups, labels, notes)
 
-    coloured = (found.traits["colour"] > GREY_SLACK).sum()
-    if channels is None and 0 < 10 * coloured < len(keys):
-        notes.append(
-            f"Only {coloured:,} of {len(keys):,} images have colour. To train in grey, which is "
-            "faster, set data.channels=1."
-        )
+    channels = found.form.channels
+    if channels in (1, 3) and found.form.dtype == "uint8":
+        channels = int(request.channels or _grey_or_colour(found.traits["colour"], notes))
     if (brightest := found.traits["brightest"].max()) < DARK:
         notes.append(
-            f"The images are very dark: no value is above {brightest} of 255. If they are 12-bit "
-            "or 14-bit data in 16-bit files, or masks, scale them to the whole range."
+            f"The images are very dark: no value is above {brightest} of 255. If they are masks or "
+            "counts, scale them to the whole range, or save them with 16 bits."
         )
     for note in notes:
         logging.getLogger(__name__).warning(note)
 
-    channels = int(channels or (3 if coloured else 1))
-    order = np.lexsort([labels, keys]) if by_content else np.arange(len(keys))
-    rows = Rows(found.pixels, channels, order, labels[order], keys[order])
-    parts = found.traits["digest" if channels == 3 else "luma_digest"], labels, held_out
+    order = np.lexsort([labels, digests]) if by_content else np.arange(len(digests))
+    rows = Rows(found.pixels, channels, order, labels[order], digests[order], found.groups[order])
+    parts = found.traits["luma_digest" if channels == 1 else "digest"], labels, held_out
     content = ascii((channels, rows.shape[2:], classes)).encode()
     fingerprint = hashlib.sha256(content + b"".join(x[order].tobytes() for x in parts)).hexdigest()
-    return ImageSet(rows, held_out[order], classes, tuple(found.skipped), fingerprint, found.white)
+    return ImageSet(rows, held_out[order], classes, tuple(found.skipped), fingerprint, found.form)
 
 
-def hold_out(keys: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Which images to hold out, by a hash of their content, so that copies stay on one side."""
-    held = keys < HELD_OUT_BELOW
-    is_class_lost = ~np.isin(labels, labels[~held])
-    held &= ~np.isin(keys, keys[is_class_lost])
-    distinct = len(np.unique(keys))
-    if distinct < FEWEST_TO_SPLIT:
-        return held if 2 * len(np.unique(keys[held])) < distinct else np.zeros_like(held)
-    return held if held.any() else (keys < HELD_OUT_BELOW) | (keys == keys.min())
+def _split(found: Collection, keys: np.ndarray, labels: np.ndarray, notes: list[str]) -> np.ndarray:
+    """Which images to hold out. Those with the same key stay on one side."""
+    held_out, named = np.isin(keys, keys[found.held_out]), found.held_out.sum()
+    if 0 < 100 * named < len(keys) and named < FEWEST_TO_SPLIT:
+        notes.append(
+            f"The folders called val or test hold only {named} images, so more are held out."
+        )
+    elif named:
+        if copies := (held_out & ~found.held_out).sum():
+            notes.append(
+                f"Training images that are copies of held-out ones are held out: {copies}."
+            )
+        return held_out
+    return held_out | hold_out(keys, labels, len(np.unique(found.traits["luma_digest"])))
+
+
+def hold_out(keys: np.ndarray, labels: np.ndarray, distinct: int) -> np.ndarray:
+    """Which images to hold out, by the hash of their group. So many of them are `distinct`."""
+
+    def keeping_classes(held: np.ndarray) -> np.ndarray:
+        return held & ~np.isin(keys, keys[~np.isin(labels, labels[~held])])
+
+    held = keeping_classes(keys < HELD_OUT_BELOW)
+    groups, sizes = np.unique(keys, return_counts=True)
+    if len(groups) >= FEWEST_TO_SPLIT:
+        return held if held.any() else (keys < HELD_OUT_BELOW) | (keys == keys.min())
+    if distinct >= FEWEST_TO_SPLIT:  # A few stacks or bursts, of which the smallest is enough.
+        choices = (keeping_classes(keys == key) for key in groups[np.argsort(sizes, kind="stable")])
+        return next((x for x in choices if 0 < 2 * x.sum() < len(x)), np.zeros_like(held))
+    return held if 2 * len(np.unique(keys[held])) < len(groups) else np.zeros_like(held)
+
+
+def _grey_or_colour(colours: np.ndarray, notes: list[str]) -> int:
+    coloured = (colours > GREY_SLACK).sum()
+    if 0 < 10 * coloured < len(colours):
+        notes.append(
+            f"Only {coloured:,} of {len(colours):,} images have colour. To train in grey, which is "
+            "faster, set data.channels=1."
+        )
+    return 3 if coloured else 1
 
 
 def _number(

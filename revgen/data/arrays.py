@@ -1,6 +1,9 @@
 """Images that need no decoding: an array, a .npy file, a list or a torch Dataset."""
 
 import contextlib
+import dataclasses
+import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -9,107 +12,196 @@ import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image
 
+from revgen.data import frames
 from revgen.data.arrangement import Collection
-from revgen.data.cache import Entry, cached, check_room
-from revgen.data.images import Size, choose_size
+from revgen.data.cache import Cache, Entry, check_room
+from revgen.data.duplicates import group_keys
+from revgen.data.form import SURVEYED, Form, Request, choose_form
+from revgen.data.frames import Frame
+from revgen.data.labels import LabelError, class_name
 from revgen.data.listing import stamp
-from revgen.data.pictures import FLOAT_SLACK, pixel_art_notes, prepare, turn_upright
-from revgen.data.pixels import Pixels, evenly, measure, with_channels
+from revgen.data.pictures import pixel_art_notes
+from revgen.data.pixels import Pixels, evenly, measure
+from revgen.data.planes import Planes, UnfitError, converted
 from revgen.errors import RevgenError
-from revgen.storage.output import PathLike
 
 MAX_BYTES_IN_MEMORY = 8 * 10**9
+SURELY_CHANNELS = 16
+"""An axis of at most this length is taken for the channels, if the other candidate is longer."""
 
 
-def read_arrays(items: Any, size: Size) -> Collection:
+def read_arrays(items: Any, request: Request, near_duplicates: bool = True) -> Collection:
     """Prepare, in memory, anything with a length whose items are images or (image, label)."""
-    items = _checked(items)
-    shape = _prepared_shape(items, size)
-    names: list[str | None] = [None] * len(items)
-    if (pixels := _as_it_is(items, shape)) is None:
-        pixels, classes = _allocate(shape), _classes(items)
-        for index in range(len(items)):
-            image, label = _unpack(items[index])
-            pixels[index], names[index] = _pixels(image, shape), _class_name(label, classes)
-    held_out, notes = np.zeros(len(items), bool), _notes(items, shape)
-    return Collection(Pixels(pixels), measure(pixels), names, held_out, notes=notes)
+    images = _Images(items, request, "the images")
+    form, notes = images.form()
+    names: list[str | None] = [None] * len(images)
+    fault = ""
+    if (pixels := images.as_they_are(form)) is None:
+        pixels, classes = _allocate((len(images), *form.shape), form.dtype), _classes(items)
+        for index, (image, label) in enumerate(images.prepared(form)):
+            pixels[index] = image
+            try:
+                names[index] = class_name(_as_numpy(label), classes)
+            except LabelError as error:
+                fault = str(error)
+    groups = (traits := measure(pixels))["luma_digest"]
+    if near_duplicates:
+        groups = group_keys(pixels, groups, np.zeros(1, int))
+    held_out = np.zeros(len(images), bool)
+    return Collection(
+        Pixels(pixels), form, traits, groups, names, held_out, notes=notes, label_fault=fault
+    )
 
 
-def read_npy(path: Path, size: Size, cache: PathLike | None) -> Collection:
+def read_npy(path: Path, request: Request) -> Collection:
     """Prepare the array in a .npy file into the cache, without ever holding all of it."""
+    try:
+        images = _Images(np.lib.format.open_memmap(path, "r"), request, str(path))
+    except (OSError, EOFError, ValueError) as error:
+        raise RevgenError(
+            f"Cannot read {path} ({error}). Save an array of numbers with numpy.save."
+        ) from error
+    form, notes = images.form()
 
     def build(file: BinaryIO, _: Entry | None) -> dict[str, ArrayLike]:
-        try:
-            items = _checked(np.lib.format.open_memmap(path, "r"))
-        except (OSError, EOFError, ValueError) as error:
+        check_room(file, shape := (len(images), *form.shape), form.dtype)
+        file.writelines(image.tobytes() for image, _ in images.prepared(form))
+        return {"shape": shape, "dtype": form.dtype}
+
+    cache = Cache.of(path, stamp(path.name, path.stat()), request.cache)
+    pixels, facts = cache.images((*form, images.frame(images.items[0]).array.shape), build)
+    names, held_out = [None] * len(images), np.zeros(len(images), bool)
+    return Collection(pixels, form, facts["traits"], facts["groups"], names, held_out, notes=notes)
+
+
+@dataclasses.dataclass
+class _Images:
+    """A user's items, which messages call by `name`."""
+
+    items: Any
+    request: Request
+    name: str
+
+    def __post_init__(self) -> None:
+        self.items = items = _as_numpy(self.items)
+        if isinstance(items, np.ndarray) and (
+            items.ndim not in (3, 4) or (items.ndim == 3 and items.shape[1] > items.shape[2] == 3)
+        ):
             raise RevgenError(
-                f"Cannot read {path} ({error}). Save an array of numbers with numpy.save."
-            ) from error
-        shape = _prepared_shape(items, size)
-        check_room(file, shape)
-        file.writelines(_pixels(image, shape).tobytes() for image in items)
-        return {"shape": shape, "notes": _notes(items, shape)}
+                f"The array has the shape {items.shape}. Give (N, C, H, W), (N, H, W, C) or, with "
+                "one channel, (N, H, W)."
+            )
+        is_sequence = hasattr(items, "__len__") and hasattr(items, "__getitem__")
+        if not is_sequence or isinstance(items, Mapping) or len(items) == 0:
+            raise RevgenError(
+                f"There are no images in this {type(items).__name__}. Give a folder, an array or a "
+                "Dataset with a length."
+            )
 
-    pixels, facts = cached(path, size, stamp(path.name, path.stat()), build, cache)
-    count, notes = len(pixels.array), facts["notes"].tolist()
-    return Collection(pixels, facts["traits"], [None] * count, np.zeros(count, bool), notes=notes)
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def form(self) -> tuple[Form, list[str]]:
+        """The form that suits them, and any remarks."""
+        survey: Counter[Any] = Counter()
+        looks_8_bit = self.request.dtype is None
+        for frame in self._some(SURVEYED):
+            survey[frames.header(frame)] += 1
+            looks_8_bit = looks_8_bit and _is_8_bit_as_floats(frame)
+        request = dataclasses.replace(self.request, dtype="uint8") if looks_8_bit else self.request
+        form, notes = choose_form(request, survey)
+        is_grey = isinstance(self.items, np.ndarray) and next(iter(survey)).channels == 1
+        if is_grey and (form.channels, form.dtype) == (3, "uint8"):
+            form = form._replace(channels=1)
+        pictures = filter(None, map(frames.as_picture, self._some(8)))
+        return form, notes + pixel_art_notes(pictures, form.size)
+
+    def frame(self, image: Any) -> Any:
+        """An item's image, which preparing it leaves as it is."""
+        if isinstance(image, Image.Image):
+            return frames.upright_copy(image)
+        x = _as_numpy(image)
+        if np.ma.is_masked(x):
+            raise RevgenError(f"Some of {self.name} are masked. Fill them in, with .filled(VALUE).")
+        x = np.asarray(x)
+        if x.ndim not in (2, 3) or x.size == 0 or x.dtype.kind not in "biuf":
+            raise RevgenError(
+                f"An image is a {type(image).__name__} of shape {x.shape} and type {x.dtype}. Give "
+                "a Pillow image, or an array of real numbers, (C, H, W), (H, W, C) or (H, W)."
+            )
+        x = x.transpose(1, 2, 0) if x.ndim == 3 and self._has_channels_first(x.shape) else x
+        if x.shape[0] * x.shape[1] > frames.MAX_PIXELS:
+            raise RevgenError(f"An image of {self.name} has {frames.TOO_LARGE}.")
+        x = np.atleast_3d(x * np.uint8(255) if x.dtype == bool else x)
+        return Planes(x, alpha=self.request.format_1 and x.shape[2] == 4)
+
+    def prepared(self, form: Form) -> Iterator[tuple[np.ndarray, Any]]:
+        """Each image in this form, with its label."""
+        for index in range(len(self)):
+            image, label = _unpack(self.items[index])
+            try:
+                frame = self.frame(image)
+                if isinstance(frame, Planes) and frame.array.shape == (*form.size, form.channels):
+                    yield converted(frame.array, form.dtype, form.white).transpose(2, 0, 1), label
+                else:
+                    yield frames.prepare(frame, form), label
+            except UnfitError as error:
+                raise RevgenError(f"Image {index} of {self.name} cannot be used: {error}.") from None
+
+    def as_they_are(self, form: Form) -> np.ndarray | None:
+        """A view of the items as (N, C, H, W), if they are integers that need no preparing."""
+        items = self.items
+        if type(items) is not np.ndarray or items.dtype != form.dtype or items.dtype.kind == "f":
+            return None
+        if items.ndim == 3:
+            items = items[:, None]
+        elif not self._has_channels_first(items.shape[1:]):
+            items = items.transpose(0, 3, 1, 2)
+        return items if items.shape[1:] == form.shape else None
+
+    def _some(self, most: int) -> Iterator[Frame]:
+        return (self.frame(_unpack(self.items[i])[0]) for i in evenly(len(self), most).tolist())
+
+    def _has_channels_first(self, shape: tuple[int, ...]) -> bool:
+        (first, middle, last), asked = shape, self.request.channels
+        if first != last and asked in (first, last) and not self.request.format_1:
+            return first == asked
+        if first in (1, 3) or last in (1, 3):
+            return first in (1, 3)
+        if first == last or middle in (first, last):  # Two equal axes are a square's sides.
+            return first == last or middle == last
+        if min(first, last) > SURELY_CHANNELS:
+            raise RevgenError(
+                f"Images of the shape {shape} may have {first} channels or {last}. Say which, with "
+                "data.channels= (channels= in Python)."
+            )
+        return first < last
 
 
-def _checked(items: Any) -> Any:
-    items = _as_numpy(items)
-    if isinstance(items, np.ndarray) and (
-        items.ndim not in (3, 4) or (items.ndim == 3 and items.shape[1] > items.shape[2] == 3)
-    ):
-        raise RevgenError(
-            f"The array has the shape {items.shape}. Give (N, C, H, W), (N, H, W, C) or, in grey, "
-            "(N, H, W)."
-        )
-    is_sequence = hasattr(items, "__len__") and hasattr(items, "__getitem__")
-    if not is_sequence or isinstance(items, Mapping) or len(items) == 0:
-        raise RevgenError(
-            f"There are no images in this {type(items).__name__}. Give a folder, an array or a "
-            "Dataset with a length."
-        )
-    return items
+def _is_8_bit_as_floats(frame: Frame) -> bool:
+    """Whether it holds only levels k / 255 from 0 to 1, as torchvision's `ToTensor` gives them."""
+    if not isinstance(frame, Planes) or frame.array.dtype.kind != "f" or frame.channels not in (1, 3):
+        return False
+    levels = frame.array * np.float64(255)
+    slack = 255 * max(np.finfo(frame.array.dtype).eps, np.finfo(np.float32).eps)
+    return bool((abs(levels - np.rint(levels).clip(0, 255)) <= slack * frame.array).all())
 
 
-def _prepared_shape(items: Any, size: Size) -> tuple[int, ...]:
-    is_array = isinstance(items, np.ndarray)
-    pictures = _pictures(items, range(1 if is_array else len(items)))
-    target = choose_size(size, (picture.size[::-1] for picture in pictures))
-    return len(items), 1 if is_array and _bytes(items[0]).shape[2] == 1 else 3, *target
-
-
-def _as_it_is(items: Any, shape: tuple[int, ...]) -> np.ndarray | None:
-    """A view of the items with this shape, if they need no preparing."""
-    if not isinstance(items, np.ndarray) or items.dtype != np.uint8:
-        return None
-    if items.ndim == 3:
-        items = items[:, None]
-    elif not _has_channels_first(items.shape[1:]):
-        items = items.transpose(0, 3, 1, 2)
-    return items if items.shape == shape else None
-
-
-def _allocate(shape: tuple[int, ...]) -> np.ndarray:
-    needed = np.prod(shape, dtype=float)
+def _allocate(shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    needed = math.prod(shape) * np.dtype(dtype).itemsize
     if needed <= MAX_BYTES_IN_MEMORY:
         with contextlib.suppress(MemoryError):
-            return np.empty(shape, np.uint8)
+            return np.empty(shape, dtype)
     raise RevgenError(
         f"{shape[0]:,} images of {shape[2]}x{shape[3]} pixels would take {needed / 1e9:,.1f} GB of "
         "memory. Lower data.size, or give a folder or a .npy file, which stay on disk."
     )
 
 
-def _notes(items: Any, shape: tuple[int, ...]) -> list[str]:
-    return pixel_art_notes(_pictures(items, evenly(len(items), 8).tolist()), (shape[2], shape[3]))
-
-
 def _unpack(item: Any) -> tuple[Any, Any]:
     """An item's image, and its label or None."""
-    if isinstance(item, Mapping) and "image" in item:
-        return item["image"], item.get("label")
+    if isinstance(item, Mapping) and item.keys() & {"image", "img"}:
+        return item["image" if "image" in item else "img"], item.get("label")
     if isinstance(item, tuple | list) and item:
         return item[0], item[1] if len(item) > 1 else None
     return item, None
@@ -122,69 +214,8 @@ def _classes(items: Any) -> list[Any]:
     return list(getattr(items, "classes", ()))
 
 
-def _class_name(label: Any, classes: list[Any]) -> str | None:
-    """None for a negative number, a fraction, a vector or a mask, which are no class."""
-    label = _as_numpy(label)
-    if isinstance(label, np.ndarray | np.generic) and label.size == 1:
-        label = label.item()
-    if isinstance(label, int | float) and label >= 0 and float(label).is_integer():
-        return str(classes[int(label)] if label < len(classes) else int(label))
-    return label if isinstance(label, str) else None
-
-
-def _pixels(image: Any, shape: tuple[int, ...]) -> np.ndarray:
-    """One image, prepared for an array of this shape."""
-    _, channels, height, width = shape
-    if not isinstance(image, Image.Image):
-        image = _bytes(image)
-        if image.shape in ((height, width, 1), (height, width, 3)):
-            return with_channels(image.transpose(2, 0, 1), channels)
-    try:
-        return prepare(_picture(image), (height, width))[:channels]
-    except ValueError as error:
-        raise RevgenError(f"An image cannot be used: {error}.") from error
-
-
-def _pictures(items: Any, indices: Any) -> Iterator[Image.Image]:
-    for index in indices:
-        image = _unpack(items[index])[0]
-        yield _picture(image if isinstance(image, Image.Image) else _bytes(image))
-
-
-def _picture(image: Image.Image | np.ndarray) -> Image.Image:
-    if isinstance(image, np.ndarray):
-        return Image.fromarray(image[..., 0] if image.shape[2] == 1 else image)
-    turn_upright(picture := image.copy())
-    return picture
-
-
-def _bytes(image: Any) -> np.ndarray:
-    """uint8 (H, W, C)."""
-    x = np.asarray(_as_numpy(image))
-    if x.ndim == 3 and _has_channels_first(x.shape):
-        x = x.transpose(1, 2, 0)
-    if x.ndim not in (2, 3) or x.shape[2:] not in ((), (1,), (3,), (4,)) or x.size == 0:
-        raise RevgenError(
-            f"An image is a {type(image).__name__} of shape {x.shape}. Give a Pillow image, or an "
-            "array (C, H, W), (H, W, C) or (H, W) with 1, 3 or 4 channels."
-        )
-    is_number = x.dtype.kind in "biuf"
-    if x.dtype.kind in "bf" and x.min() >= -FLOAT_SLACK and x.max() <= 1 + FLOAT_SLACK:
-        x = np.rint(x.astype(np.float32) * 255).astype(np.uint8)
-    if x.dtype != np.uint8:
-        raise RevgenError(
-            f"An image is {x.dtype}{f', from {x.min()} to {x.max()}' if is_number else ''}. Give "
-            "uint8, or floats from 0 to 1 with no normalisation."
-        )
-    return np.atleast_3d(x)
-
-
-def _has_channels_first(shape: tuple[int, ...]) -> bool:
-    return shape[0] in (1, 3) or (shape[0] == 4 and shape[2] not in (1, 3))
-
-
 def _as_numpy(x: Any) -> Any:
     """Tensors are known by their methods, so that reading files need not import torch."""
     if not (hasattr(x, "detach") and hasattr(x, "numpy")):
         return x
-    return (x.float() if x.is_floating_point() else x).numpy(force=True)
+    return (x.float() if x.is_floating_point() and x.element_size() < 4 else x).numpy(force=True)

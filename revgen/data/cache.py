@@ -1,13 +1,14 @@
-"""The cache of prepared images: one private folder for each source and size.
+"""The cache of prepared images: a private folder for each source, and in it one for each form.
 
-    images-KEY/NAME.pixels   the images as bare bytes, to be memory-mapped
-    images-KEY/index.npz     that file's name and shape, its version, and facts about each image
-    white-N/images-KEY/      the same, for 16-bit files read with another white than their own
+    images-KEY/survey.json        what a sample of the source's images is like
+    images-KEY/FORM/NAME.pixels   the images as bare bytes, to be memory-mapped
+    images-KEY/FORM/index.npz     that file's name and shape, its version, and facts on each image
 
 The index is replaced last and in one move, so a build that is cut short changes nothing.
 """
 
 import contextlib
+import json
 import logging
 import math
 import os
@@ -15,6 +16,7 @@ import secrets
 import shutil
 import zipfile
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -23,94 +25,105 @@ import numpy as np
 import PIL
 from numpy.typing import ArrayLike
 
-from revgen.data.images import Size, asked_size
-from revgen.data.pixels import Pixels, digest, mapped, measure, pieces
+from revgen.data.duplicates import group_keys
+from revgen.data.listing import stamp
+from revgen.data.pixels import Pixels, digest, evenly, mapped, measure, pieces
 from revgen.errors import RevgenError
-from revgen.storage.output import PathLike, as_path, whole_file
+from revgen.storage.output import PathLike, cache_folder, whole_file
 
-RECIPE = f"revgen 2, Pillow {PIL.__version__}"
+RECIPE = f"revgen 3, Pillow {PIL.__version__}"
 """Count up with any change to how pixels are prepared or stored."""
+SPOT_CHECKS = 16
 
 log = logging.getLogger(__name__)
 
 
 class Entry(NamedTuple):
-    """Prepared images. `facts` holds their "traits", and whatever their builder returned."""
+    """Prepared images. `facts` holds their "traits" and "groups", and what their builder gave."""
 
     pixels: Pixels
     facts: dict[str, np.ndarray]
 
 
 Build = Callable[[BinaryIO, Entry | None], dict[str, ArrayLike]]
-"""Writes uint8 images to a file, and returns their "shape" and anything else to be kept. It is
-also given the entry that is being replaced, to copy from."""
+"""Writes images to a file, and returns their "shape", their "dtype" and anything else to be kept,
+such as the "counts" of images in each of their files. It is also given the entry that is being
+replaced, to copy from."""
 
 
-def cache_folder(cache: PathLike | None) -> Path:
-    """`cache`, or by default revgen's folder in the user's cache."""
-    if cache is None:
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "revgen")
-    return as_path(cache).resolve()
+@dataclass(frozen=True)
+class Cache:
+    """The cache of one version of one source."""
 
+    folder: Path
+    version: str
 
-def cached(source: Path, size: Size, version: int, build: Build, cache: PathLike | None) -> Entry:
-    """The entry for this version of a source. If it is missing, one process builds it."""
-    home, source = cache_folder(cache), source.resolve()
-    if home.is_relative_to(source):
-        raise RevgenError(
-            f"The cache, {home}, would be inside {source}, where revgen writes nothing. "
-            "Set data.cache= to a folder outside it."
-        )
-    folder = _folder_for(home, source, asked_size(size), version)
-    try:
-        with _locked(folder):
+    @classmethod
+    def of(cls, source: Path | str, version: object, cache: PathLike | None) -> "Cache":
+        """That of a folder, a file or an address, in `cache` or in the user's cache folder."""
+        home = cache_folder(cache)
+        if isinstance(source, Path) and home.is_relative_to(source := source.resolve()):
+            raise RevgenError(
+                f"The cache, {home}, would be inside {source}, where revgen writes nothing. "
+                "Set data.cache= to a folder outside it."
+            )
+        return cls(home / f"images-{_name(str(source))}", f"{RECIPE}, {version}")
+
+    def survey(self, make: Callable[[], Any]) -> Any:
+        """What `make` returns for this version, as JSON gives it back."""
+        with self._locked():
+            with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+                return json.loads((self.folder / "survey.json").read_bytes())[self.version]
+            text = json.dumps({self.version: make()})
+            with _private_file(self.folder / "survey.json") as file:
+                file.write(text.encode())
+            return json.loads(text)[self.version]
+
+    def images(self, form: object, build: Build) -> Entry:
+        """The entry in this form. If it is missing, outdated or damaged, one process builds it."""
+        with self._locked():
+            (folder := self.folder / _name(form)).mkdir(0o700, exist_ok=True)
             entry = _load(folder)
             _drop_all_but(entry, folder)
-            if entry is None or entry.facts["version"] != str(version):
-                entry = _store(folder, version, build, entry)
+            if entry is None or entry.facts["version"] != self.version:
+                entry = _store(folder, self.version, build, entry)
                 _drop_all_but(entry, folder)
             return entry
-    except OSError as error:
-        raise RevgenError(
-            f"Cannot use the cache in {home}: {error.strerror or error}. Set data.cache= to "
-            "another folder, or lower data.size."
-        ) from error
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        try:
+            self.folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+            self.folder.mkdir(0o700, exist_ok=True)
+            lock = filelock.FileLock(self.folder / "lock", mode=0o600)
+            try:
+                held = lock.acquire(timeout=2)
+            except filelock.Timeout:
+                log.warning("Waiting for another process, which is preparing the same images.")
+                held = lock.acquire()
+            with held:
+                yield
+        except OSError as error:
+            raise RevgenError(
+                f"Cannot use the cache in {self.folder.parent}: {error.strerror or error}. Set "
+                "data.cache= to another folder, or lower data.size."
+            ) from error
 
 
-def check_room(file: BinaryIO, shape: tuple[int, ...]) -> None:
+def check_room(file: BinaryIO, shape: tuple[int, ...], dtype: str) -> None:
     """Refuse to start on images that the disk could not hold."""
     folder = Path(file.name).parent
-    needed, free = math.prod(shape), shutil.disk_usage(folder).free
+    needed, free = math.prod(shape) * np.dtype(dtype).itemsize, shutil.disk_usage(folder).free
     if needed > free:
         raise RevgenError(
             f"{shape[0]:,} images of {shape[2]}x{shape[3]} pixels need {needed / 1e9:,.1f} GB, and "
-            f"{folder.parent} has {free / 1e9:,.1f} GB free. Lower data.size, or set data.cache= "
-            "to a folder on a larger disk."
+            f"{folder.parents[1]} has {free / 1e9:,.1f} GB free. Lower data.size, or set "
+            "data.cache= to a folder on a larger disk."
         )
 
 
-def _folder_for(home: Path, source: Path, size: tuple[int, int] | None, version: int) -> Path:
-    """A resumed run asks for the size that it first left to the images, and gets that entry."""
-    asked, chosen = (
-        home / f"images-{digest(ascii((str(source), key)).encode()):016x}" for key in (size, None)
-    )
-    entry = _load(chosen) if size else None
-    fits = entry and entry.pixels.array.shape[2:] == size and entry.facts["version"] == str(version)
-    return chosen if fits else asked
-
-
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    folder.parent.mkdir(0o700, parents=True, exist_ok=True)
-    folder.mkdir(0o700, exist_ok=True)
-    lock = filelock.FileLock(folder / "lock", mode=0o600)
-    try:
-        held = lock.acquire(timeout=2)
-    except filelock.Timeout:
-        log.warning("Waiting for another process, which is preparing the same images.")
-        held = lock.acquire()
-    with held:
-        yield
+def _name(key: object) -> str:
+    return f"{digest(ascii(key).encode()):016x}"
 
 
 @contextlib.contextmanager
@@ -123,14 +136,19 @@ def _private_file(path: Path) -> Iterator[BinaryIO]:
 
 
 def _load(folder: Path) -> Entry | None:
-    """None if the entry is missing, damaged or from another recipe."""
+    """None if the entry is missing, damaged or from another recipe.
+
+    If its file has been touched since it was written, every image is checked, and otherwise a few.
+    """
     with contextlib.suppress(OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile):
         with (folder / "index.npz").open("rb") as file:
             index = dict(np.load(file))
-        if index["recipe"] == RECIPE:
-            return Entry(
-                mapped(folder / str(index["pixels"]), tuple(index["shape"].tolist())), index
-            )
+        path, traits = folder / str(index["pixels"]), index["traits"]
+        pixels = mapped(path, tuple(index["shape"].tolist()), str(index["dtype"]))
+        is_untouched = str(stamp(path.name, path.stat())) == index["stamp"]
+        rows = evenly(len(traits), SPOT_CHECKS) if is_untouched else slice(None)
+        if index["recipe"] == RECIPE and (measure(pixels.array[rows]) == traits[rows]).all():
+            return Entry(pixels, index)
     return None
 
 
@@ -142,20 +160,23 @@ def _drop_all_but(entry: Entry | None, folder: Path) -> None:
                 path.unlink()
 
 
-def _store(folder: Path, version: int, build: Build, earlier: Entry | None) -> Entry:
+def _store(folder: Path, version: str, build: Build, earlier: Entry | None) -> Entry:
     path = folder / f"{secrets.token_hex(8)}.pixels"
     with _private_file(path) as file:
         facts = build(file, earlier)
-    pixels = mapped(path, tuple(np.ravel(facts["shape"]).tolist()))
+    pixels = mapped(path, tuple(np.ravel(facts["shape"]).tolist()), str(facts["dtype"]))
     traits = measure(pixels.array)
     if pixels.array.shape[1] == 3 and not traits["colour"].any():
         path = path.with_stem(f"{path.stem}-grey")
         with _private_file(path) as file:
             file.writelines(piece[:, :1].tobytes() for piece in pieces(pixels.array))
-        pixels = mapped(path, pixels.array[:, :1].shape)
+        pixels = mapped(path, pixels.array[:, :1].shape, "uint8")
 
-    facts |= {"recipe": RECIPE, "version": str(version), "pixels": path.name}
-    facts |= {"shape": pixels.array.shape, "traits": traits}
+    counts = np.ravel(facts.get("counts", len(traits)))
+    files = np.arange(len(counts)).repeat(counts)
+    facts |= {"recipe": RECIPE, "version": version, "shape": pixels.array.shape, "traits": traits}
+    facts |= {"pixels": path.name, "stamp": str(stamp(path.name, path.stat()))}
+    facts["groups"] = group_keys(pixels.array, traits["luma_digest"], files)
     index: dict[str, Any] = {key: np.asarray(value) for key, value in facts.items()}
     with _private_file(folder / "index.npz") as file:
         np.savez(file, **index)

@@ -1,176 +1,192 @@
-"""A folder of image files, decoded once into the cache."""
+"""Images in files, decoded once into the cache: a folder, an archive, a stack or a table."""
 
 import array
-import contextlib
+import dataclasses
 import functools
-import os
-import warnings
-from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+import json
+import posixpath
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import ArrayLike
-from PIL import Image
 from tqdm import tqdm
 
-from revgen.data import files
+from revgen.data import contents, files, labels
 from revgen.data.arrangement import Collection
-from revgen.data.cache import Entry, cache_folder, cached, check_room
-from revgen.data.files import Decoded
-from revgen.data.images import Size, choose_size
-from revgen.data.listing import Listing, complaint, list_files, splits_and_classes
-from revgen.data.pictures import WHITE_16, pixel_art_notes, turn_upright
-from revgen.data.pixels import digest, evenly, with_channels
+from revgen.data.cache import Cache, Entry, check_room
+from revgen.data.contents import ODD_PICTURES, Contents, Survey
+from revgen.data.files import Decoded, File
+from revgen.data.form import Form, Header, Request, choose_form
+from revgen.data.layout import splits_and_classes
+from revgen.data.listing import complaint
+from revgen.data.pictures import pixel_art_notes
+from revgen.data.pixels import with_channels
+from revgen.data.workers import in_parallel
 from revgen.errors import RevgenError
-from revgen.storage.output import PathLike
 
-WORKERS = min(8, os.cpu_count() or 1)
-"""Threads, as Pillow decodes without the GIL, and spawned processes would rerun a user's script."""
-LOWER_WHITES = (2**8 - 1, 2**10 - 1, 2**12 - 1)
+LOOKED_AT = 8
+"""How many files are examined for pixel art."""
 
 
-def read_folder(folder: Path, size: Size, cache: PathLike | None, white: int = 0) -> Collection:
-    """A folder's images, in the order of their paths. `white` is as in `read_images`."""
-    listing = list_files(folder)
-    version = digest(listing.stamps.tobytes() + repr(files.formats()).encode())
-    build = functools.partial(_build, folder, listing, size)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module=r"PIL\.")  # These name no file. `skipped` does.
-        entry = cached(folder, size, version, functools.partial(build, 0), cache)
-        if white and entry.facts["white"] not in (0, white):
-            apart = cache_folder(cache) / f"white-{white}"
-            entry = cached(folder, size, version, functools.partial(build, white), apart)
-    names = [listing.names[place] for place in entry.facts["places"]]
-    held_out, classes = splits_and_classes(names)
+def read_files(source: Path | str, request: Request) -> Collection:
+    """The images at a path, in the order of their files, or at an address on the hub."""
+    if isinstance(source, Path):
+        found = contents.on_disk(source, loose_only=request.format_1)
+    else:
+        found = contents.on_the_hub(source)
+    cache = Cache.of(source, (found.version, request.format_1), request.cache)
+    with files.decoder_settings(long_text=not request.format_1):
+        survey = Survey(*cache.survey(found.survey))
+        form, notes = choose_form(request, Counter({Header(*h): n for h, n in survey.headers}))
+        build = functools.partial(_build, source, found, survey, form, request.format_1)
+        entry = cache.images((*form, request.format_1), build)
+
+    told, counts = json.loads(entry.facts["told"].tobytes()), entry.facts["counts"]
+    names = told["names"]
+    held_out, classes = splits_and_classes(names, request.split, told["classes"] is not None)
+    classes = classes if told["classes"] is None else told["classes"]
+    if (counts > 1).any():
+        classes = np.array(classes, object).repeat(counts).tolist()
+        pages = zip(names, counts, strict=True)
+        names = [f"{name}#{i + 1}" if n > 1 else name for name, n in pages for i in range(n)]
     return Collection(
         entry.pixels,
+        form,
         entry.facts["traits"],
+        entry.facts["groups"],
         classes,
-        held_out,
+        held_out.repeat(counts),
         files=names,
-        skipped=sorted(listing.skipped + entry.facts["skipped"].tolist()),
-        notes=entry.facts["notes"].tolist(),
-        white=int(entry.facts["white"]),
+        skipped=told["skipped"],
+        notes=notes + told["notes"],
+        label_fault=told["label_fault"],
     )
+
+
+@dataclasses.dataclass
+class _Tally:
+    """What a build has met so far.
+
+    Attributes:
+        names, counts, stamps, converted, labels: Of each file that gave images.
+        label_files: The content of each, by its name.
+        examined: A few of the files that gave images, from all over the set.
+        kinds: How many files of each suffix gave no image.
+        lengths: The bytes of the files that gave images, and of the files of arrays.
+    """
+
+    names: list[str] = dataclasses.field(default_factory=list)
+    counts: array.array = dataclasses.field(default_factory=lambda: array.array("i"))
+    stamps: array.array = dataclasses.field(default_factory=lambda: array.array("Q"))
+    converted: bytearray = dataclasses.field(default_factory=bytearray)
+    labels: list[object] = dataclasses.field(default_factory=list)
+    label_files: dict[str, bytes] = dataclasses.field(default_factory=dict)
+    skipped: list[str] = dataclasses.field(default_factory=list)
+    examined: list[File] = dataclasses.field(default_factory=list)
+    kinds: Counter[str] = dataclasses.field(default_factory=Counter)
+    lengths: Counter[str] = dataclasses.field(default_factory=Counter)
+
+    def add(self, file: File, result: Decoded | str, expected: int) -> None:
+        if isinstance(result, Decoded):
+            if len(self.names) * LOOKED_AT >= len(self.examined) * expected:
+                self.examined = [*self.examined[: LOOKED_AT - 1], file]
+            self.names.append(file.name)
+            self.counts.append(len(result.images))
+            self.stamps.append(file.stamp)
+            self.converted.append(result.converted)
+            self.labels.append(file.label)
+            self.lengths["images"] += file.length
+        elif posixpath.basename(file.name) in labels.LABEL_FILES:
+            with file.open() as opened:
+                self.label_files[file.name] = opened.read()
+        else:
+            self.kinds[file.suffix or "unmarked"] += 1
+            self.skipped += [complaint(file.name, result)] if result else []
+            self.lengths["arrays"] += file.length * (result == files.ARRAYS)
 
 
 def _build(
-    folder: Path,
-    listing: Listing,
-    size: Size,
-    white: int,
-    file: BinaryIO,
+    source: Path | str,
+    found: Contents,
+    survey: Survey,
+    form: Form,
+    format_1: bool,
+    output: BinaryIO,
     earlier: Entry | None,
 ) -> dict[str, ArrayLike]:
-    names = listing.names
-    target = choose_size(size, filter(None, (files.upright_size(folder / name) for name in names)))
-    claimed = sum(name.lower().endswith(files.image_suffixes()) for name in names)
-    check_room(file, (claimed, 3, *target))
-    rows = _reusable_rows(earlier, target)
+    check_room(output, (survey.images, *form.shape), form.dtype)
+    known = {} if earlier is None else {x: i for i, x in enumerate(earlier.facts["stamps"].tolist())}
+    ends = None if earlier is None else earlier.facts["counts"].cumsum()
 
-    def fetch(white: int, place: int) -> Decoded | str:
-        if earlier and (row := rows.get(int(listing.stamps[place]))) is not None:
-            return Decoded(with_channels(earlier.pixels.array[row], 3), -1)
-        return files.decode(folder / names[place], target, white)
+    def fetch(file: File) -> Decoded | str:
+        """A file that has not changed is copied from the earlier entry."""
+        if earlier is None or ends is None or not file.stamp or (i := known.get(file.stamp)) is None:
+            return files.decode(file, form, format_1)
+        images = earlier.pixels.array[ends[i] - earlier.facts["counts"][i] : ends[i]]
+        return Decoded(list(with_channels(images, form.channels)), earlier.facts["converted"][i] > 0)
 
-    places, peaks, skipped = _write(file, names, functools.partial(fetch, white or WHITE_16))
-    if len(places) == 0:
-        raise _no_images(folder, names, listing.skipped + skipped)
-    notes = [f"16-bit files are read as the model's own were, with {white} as white."]
-    if not white:
-        white, notes = choose_white(peaks)
-        if white in LOWER_WHITES:
-            file.truncate(file.seek(0))
-            places, peaks, skipped = _write(file, names, functools.partial(fetch, white))
-    some = [names[place] for place in places[evenly(len(places), 8)]]
-    notes += pixel_art_notes(_pictures(folder, some), target)
+    tally = _Tally()
+    with tqdm(None, "Reading", survey.images, unit="image", delay=2, mininterval=1) as progress:
+        for file, result in in_parallel(fetch, found.files(survey.is_packed, tally.skipped)):
+            tally.add(file, result, survey.images)
+            if isinstance(result, Decoded):
+                output.writelines(image.tobytes() for image in result.images)
+                progress.update(len(result.images))
+    tally.skipped.sort()
+    _check_enough(source, tally, format_1)
+
+    notes = pixel_art_notes(filter(None, map(files.picture, tally.examined)), form.size)
+    if (converted := sum(tally.converted)) and not format_1:
+        notes.append(
+            f"The set is read as {form.dtype}, so {converted:,} of {len(tally.names):,} files were "
+            "converted from another type. Between 8 and 16 bits, 255 is 65535."
+        )
+    told = {"names": tally.names, "skipped": tally.skipped, "classes": None, "label_fault": ""}
+    try:
+        told["classes"] = None if format_1 else _classes(tally, notes)
+    except labels.LabelError as error:
+        told["label_fault"] = str(error)
     return {
-        "shape": (len(places), 3, *target),
-        "places": places,
-        "stamps": listing.stamps[places],
-        "peaks": peaks,
-        "white": white,
-        "skipped": skipped,
-        "notes": notes,
+        "shape": (sum(tally.counts), *form.shape),
+        "dtype": form.dtype,
+        "counts": tally.counts,
+        "stamps": tally.stamps,
+        "converted": np.frombuffer(tally.converted, np.uint8),
+        "told": np.frombuffer(json.dumps(told | {"notes": notes}).encode(), np.uint8),
     }
 
 
-def _reusable_rows(earlier: Entry | None, size: tuple[int, int]) -> dict[int, int]:
-    """By its stamp, the row of each 8-bit file. How others are scaled depends on the whole set."""
-    if earlier is None or earlier.pixels.array.shape[2:] != size:
-        return {}
-    rows = np.flatnonzero(earlier.facts["peaks"] < 0)
-    return dict(zip(earlier.facts["stamps"][rows].tolist(), rows.tolist(), strict=True))
+def _classes(tally: _Tally, notes: list[str]) -> list[str | None] | None:
+    """Each file's class by its row or by a label file, or None if folders are to give them."""
+    if any(label is not None for label in tally.labels):
+        return [labels.class_name(label) for label in tally.labels]
+    classes = labels.from_files(tally.label_files, tally.names)
+    if classes and 0 < (unlabelled := classes.count(None)) < len(classes):
+        notes.append(f"The label files give no class to {unlabelled:,} of {len(classes):,} images.")
+    return classes
 
 
-def _write(
-    file: BinaryIO, names: Sequence[str], fetch: Callable[[int], Decoded | str]
-) -> tuple[np.ndarray, np.ndarray, list[str]]:
-    """Write the images in order. Returns their places in `names`, their peaks, and the skipped."""
-    places, peaks, skipped = array.array("i"), array.array("i"), []
-    results = tqdm(
-        _in_parallel(fetch, len(names)), "Reading", len(names), unit="file", delay=2, mininterval=1
-    )
-    for place, result in enumerate(results):
-        if isinstance(result, Decoded):
-            file.write(result.pixels.tobytes())
-            places.append(place)
-            peaks.append(result.peak)
-        elif result:
-            skipped.append(complaint(names[place], result))
-    return np.array(places), np.array(peaks), skipped
-
-
-def _in_parallel(fetch: Callable[[int], Decoded | str], count: int) -> Iterator[Decoded | str]:
-    """`Executor.map`, but never far ahead of the reader: that bounds memory and heeds Ctrl-C."""
-    with ThreadPoolExecutor(WORKERS) as pool:
-        pending: deque[Future[Decoded | str]] = deque()
-        for place in range(count):
-            pending.append(pool.submit(fetch, place))
-            if len(pending) > 4 * WORKERS:
-                yield pending.popleft().result()
-        yield from (future.result() for future in pending)
-
-
-def choose_white(peaks: np.ndarray) -> tuple[int, list[str]]:
-    """The value of white in 16-bit files, which sensors often fill with fewer bits, or 0."""
-    if (peak := int(peaks.max())) <= 0:
-        return 0, []
-    if peak <= LOWER_WHITES[-1]:
-        white = next(white for white in LOWER_WHITES if peak <= white)
-        return white, [
-            f"No 16-bit file has a value above {peak}, so they are read as "
-            f"{white.bit_length()}-bit data, with {white} as white."
-        ]
-    if dark := ((peaks > 0) & (peaks <= LOWER_WHITES[-1])).sum():
-        return WHITE_16, [
-            f"Some 16-bit files ({dark:,}) are nearly black beside the others. If they hold 12-bit "
-            "data, multiply their values by 16."
-        ]
-    return WHITE_16, []
-
-
-def _pictures(folder: Path, names: Sequence[str]) -> Iterator[Image.Image]:
-    """The pictures at their full size, leaving out very large ones."""
-    for name in names:
-        with contextlib.suppress(files.Unreadable), files.opened(folder / name) as picture:
-            if picture.width * picture.height <= files.LARGE_PIXELS:
-                turn_upright(picture)
-                yield picture
-
-
-def _no_images(folder: Path, names: Sequence[str], skipped: Sequence[str]) -> RevgenError:
-    if skipped:
-        return RevgenError(f"There are no readable images in {folder}. {summarise(skipped)}")
-    kinds = Counter(Path(name).suffix.lower() or "unmarked" for name in names)
-    holds = ", ".join(f"{count:,} {kind}" for kind, count in kinds.most_common(3))
-    return RevgenError(
-        f"There are no images in {folder}{f', only other files ({holds})' if holds else ''}. "
-        "Give a folder of image files, such as PNG or JPEG, or the path of one .npy file."
-    )
+def _check_enough(source: Path | str, tally: _Tally, format_1: bool) -> None:
+    """Refuse a source that has no images, or only odd ones beside data that cannot be read."""
+    count, skipped = sum(tally.counts), tally.skipped
+    if count == 0 and skipped:
+        raise RevgenError(f"There are no readable images in {source}. {summarise(skipped)}")
+    if count == 0:
+        holds = ", ".join(f"{n:,} {kind}" for kind, n in tally.kinds.most_common(3))
+        raise RevgenError(
+            f"There are no images in {source}{f', only other files ({holds})' if holds else ''}. "
+            "Give a folder or an archive of image files, or the path of one .npy file."
+        )
+    is_outweighed = count <= ODD_PICTURES and tally.lengths["arrays"] > tally.lengths["images"]
+    if (is_outweighed or len(skipped) > 4 * count) and not format_1:
+        raise RevgenError(
+            f"Most of {source} cannot be read, and only {count:,} images can, such as "
+            f"{tally.names[0]!r}. If those are the data, give them a folder of their own. "
+            f"{summarise(skipped)}"
+        )
 
 
 def summarise(skipped: Sequence[str], most: int = 5) -> str:

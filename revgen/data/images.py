@@ -1,31 +1,24 @@
-"""A set of images to train on, and the shapes that it may have."""
+"""A set of images to train on."""
 
 import functools
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from revgen.data.form import Form
 from revgen.data.pixels import Pixels, with_channels
-from revgen.errors import check_choice, check_integer
-
-MAX_SIDE = 1024
-LARGEST_KEPT_SIDE = 128
-DEFAULT_SIDE = 32
-
-Size = int | tuple[int, int] | list[int] | None
-"""A side, or (height, width), or None to follow the data."""
 
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """Some of the images of an array, as uint8 (N, C, H, W). Only what is indexed is read.
+    """Some of the images of an array, as (N, C, H, W). Only what is indexed is read.
 
     Attributes:
         indices: Their places in `pixels`.
         labels: Each one's place among the classes, or -1.
-        digests: A hash of each one's grey levels.
+        digests: A hash of each one's values, or of its grey levels if it is 8-bit RGB.
+        groups: A hash that each one shares with its near-duplicates.
     """
 
     pixels: Pixels
@@ -33,10 +26,11 @@ class Rows:
     indices: np.ndarray
     labels: np.ndarray
     digests: np.ndarray
+    groups: np.ndarray
 
     def where(self, chosen: np.ndarray) -> "Rows":
         """Those that a mask or an array of places chooses."""
-        parts = self.indices, self.labels, self.digests
+        parts = self.indices, self.labels, self.digests, self.groups
         return Rows(self.pixels, self.channels, *(part[chosen] for part in parts))
 
     @property
@@ -64,7 +58,7 @@ class ImageSet:
         classes: The sorted names of the classes, or none if there are fewer than two.
         skipped: The files that could not be read, each with the cause.
         fingerprint: Changes with the pixels, labels or split, but not with where they are kept.
-        white: The value of white in its 16-bit files, or 0 if it has none.
+        form: What they were prepared as.
     """
 
     rows: Rows
@@ -72,7 +66,7 @@ class ImageSet:
     classes: tuple[str, ...]
     skipped: tuple[str, ...]
     fingerprint: str
-    white: int
+    form: Form
 
     @functools.cached_property
     def train(self) -> Rows:
@@ -83,32 +77,3 @@ class ImageSet:
     def val(self) -> Rows:
         """The held-out images."""
         return self.rows.where(self.held_out)
-
-
-def check_format(size: Size, channels: int | None) -> None:
-    """Refuse a size or a number of channels that no model can have."""
-    if size is not None:
-        for side in size if isinstance(size, list | tuple) and len(size) == 2 else [size]:
-            check_integer("data.size", side, 1, MAX_SIDE)
-    if channels is not None:
-        check_integer("data.channels", channels, 1)
-        check_choice("data.channels", channels, (1, 3))
-
-
-def asked_size(size: Size) -> tuple[int, int] | None:
-    """(height, width), if one was asked for."""
-    if size is None:
-        return None
-    height, width = size if isinstance(size, list | tuple) else (size, size)
-    return int(height), int(width)
-
-
-def choose_size(size: Size, found: Iterable[tuple[int, int]]) -> tuple[int, int]:
-    """(height, width): as asked, or the images' own if it is small and shared, or the default."""
-    if asked := asked_size(size):
-        return asked
-    sizes = iter(found)
-    first = next(sizes, None)
-    if first and max(first) <= LARGEST_KEPT_SIDE and all(other == first for other in sizes):
-        return first
-    return DEFAULT_SIDE, DEFAULT_SIDE

@@ -1,19 +1,17 @@
-"""Which files a folder holds, and what their paths say about split and class."""
+"""Which files a folder holds."""
 
 import array
 import os
 import stat
-from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections import deque
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from revgen.data.layout import HELD_OUT_NAMES
 from revgen.data.pixels import digest
 
-HELD_OUT_NAMES = {"val", "valid", "validation", "test"}
-SPLIT_NAMES = {"train", "training", "testing", *HELD_OUT_NAMES}
 CLUTTER = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
 REPORT = "revgen_data.json"
 OWN_OUTPUT = {
@@ -33,22 +31,31 @@ class Listing(NamedTuple):
     Attributes:
         names: Paths from the folder, joined by "/" and sorted.
         stamps: For each file, a hash of its name, length and times, which any edit changes.
+        lengths: Of each file, in bytes.
         skipped: Dead links and closed folders, each with the cause.
     """
 
     names: list[str]
     stamps: np.ndarray
+    lengths: np.ndarray
     skipped: list[str]
 
 
 def list_files(root: Path) -> Listing:
-    """List all but hidden files, clutter and revgen's own output. Links are followed."""
-    names, stamps, skipped = [], array.array("Q"), []
+    """List all but hidden files, clutter and revgen's own output. Links are followed.
+
+    A file stands for a folder that holds nothing else.
+    """
+    if not root.is_dir():
+        status = root.stat()
+        stamps = np.array([stamp(root.name, status)], np.uint64)
+        return Listing([root.name], stamps, np.array([status.st_size]), [])
+    names, facts, skipped = [], array.array("Q"), []
     top = root.resolve()
     waiting, visited = deque([("", top)]), set()
     while waiting:
         prefix, folder = waiting.popleft()
-        if (visit := (folder, is_held_out(prefix))) in visited:
+        if (visit := (folder, HELD_OUT_NAMES.isdisjoint(prefix.lower().split("/")))) in visited:
             continue
         visited.add(visit)
         try:
@@ -67,7 +74,7 @@ def list_files(root: Path) -> Listing:
                 continue
             if stat.S_ISREG(status.st_mode):
                 names.append(name)
-                stamps.append(stamp(name, status))
+                facts.extend((stamp(name, status), status.st_size))
             elif stat.S_ISDIR(status.st_mode):
                 real = path.resolve()
                 if real == path:
@@ -75,7 +82,8 @@ def list_files(root: Path) -> Listing:
                 elif not (folder.is_relative_to(real) or top.is_relative_to(real)):
                     waiting.append((f"{name}/", real))
     order = np.argsort(np.array(names, object))
-    return Listing([names[i] for i in order], np.array(stamps, np.uint64)[order], sorted(skipped))
+    stamps, lengths = np.array(facts, np.uint64).reshape(-1, 2)[order].T
+    return Listing([names[i] for i in order], stamps, lengths, sorted(skipped))
 
 
 def stamp(name: str, status: os.stat_result) -> int:
@@ -93,43 +101,13 @@ def complaint(name: str, cause: str) -> str:
     return printable(f"{name} ({cause})")
 
 
-def is_held_out(name: str) -> bool:
-    """Whether a folder on the way to this file is named as in HELD_OUT_NAMES."""
-    return not HELD_OUT_NAMES.isdisjoint(name.lower().split("/")[:-1])
-
-
-def splits_and_classes(names: Sequence[str]) -> tuple[np.ndarray, list[str | None]]:
-    """Whether each file is held out, and its folder at the first depth where the others' differ."""
-    folders = {tuple(name.split("/")[:-1]) for name in names}
-    children = defaultdict(set)
-    for parts in folders:
-        for depth, part in enumerate(parts):
-            children[parts[:depth]].add(part.lower())
-
-    def read(parts: tuple[str, ...]) -> tuple[bool, list[str]]:
-        """`train` among `bus` and `car` is a class, and `testing` is held out beside `training`."""
-        held, rest = False, []
-        for depth, part in enumerate(parts):
-            name, siblings = part.lower(), children[parts[:depth]]
-            if name not in SPLIT_NAMES or not (
-                siblings <= SPLIT_NAMES or siblings & HELD_OUT_NAMES
-            ):
-                rest.append(part)
-            elif name in HELD_OUT_NAMES or (name == "testing" and siblings & {"train", "training"}):
-                held = True
-        return held, rest
-
-    meanings, depth = {"/".join(parts): read(parts) for parts in folders}, 0
-    trained = [rest for held, rest in meanings.values() if not held]
-    while len({rest[depth] for rest in trained if depth < len(rest)}) == 1:
-        depth += 1
-    each = [meanings[name.rpartition("/")[0]] for name in names]
-    classes = [rest[depth] if depth < len(rest) else None for _, rest in each]
-    return np.array([held for held, _ in each], bool), classes
+def is_clutter(name: str) -> bool:
+    """Whether a file or folder of this name is hidden, or belongs to the operating system."""
+    return name.startswith(".") or name in CLUTTER
 
 
 def _entries(folder: Path, is_root: bool) -> list[str]:
     names = {path.name for path in folder.iterdir()}
     if any(marker in names and names & beside for marker, beside in OWN_OUTPUT.items()):
         names = names - OWN_PICTURES if is_root else set()
-    return sorted(name for name in names if not name.startswith(".") and name not in CLUTTER)
+    return sorted(name for name in names if not is_clutter(name))

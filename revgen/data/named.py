@@ -16,10 +16,9 @@ from numpy.typing import ArrayLike
 
 from revgen.data.arrangement import Collection
 from revgen.data.arrays import read_arrays
-from revgen.data.cache import cache_folder
-from revgen.data.images import Size
+from revgen.data.form import Request
 from revgen.errors import RevgenError
-from revgen.storage.output import PathLike
+from revgen.storage.output import as_path, cache_folder
 
 TORCHVISION = {"fashion_mnist": "FashionMNIST", "mnist": "MNIST", "cifar10": "CIFAR10"}
 NAMES = ("demo", *TORCHVISION)
@@ -47,25 +46,19 @@ class Part(NamedTuple):
     labels: ArrayLike
 
 
-def read_named(name: str, root: Path | None, size: Size, cache: PathLike | None) -> Collection:
-    """A data set, with its test part held out.
-
-    Args:
-        name: One of NAMES.
-        root: A copy on disk, which is only read. Without one, the set is downloaded once.
-        size: By default the set's own.
-        cache: Where a download is kept.
-    """
+def read_named(name: str, request: Request) -> Collection:
+    """One of NAMES, in its standard split. Without a `root`, it is downloaded once."""
     if name == "demo":
         with (resources.files("revgen.data") / "demo/images.npz").open("rb") as file:
             saved = np.load(file)
             parts = [Part(saved[key][:, None], saved[f"{key}_labels"]) for key in ("train", "val")]
     else:
-        root = root or _download(name, cache_folder(cache))
+        given = request.root
+        root = as_path(given) if given else _download(name, cache_folder(request.cache))
         parts = _read_cifar(root) if name == "cifar10" else _read_mnist(name, root)
     images, labels = (np.concatenate(both) for both in zip(*parts, strict=True))
     return dataclasses.replace(
-        read_arrays(images, size),
+        read_arrays(images, request, near_duplicates=False),
         class_names=[CLASSES[name][label] for label in labels],
         held_out=np.arange(len(images)) >= len(parts[0].images),
     )

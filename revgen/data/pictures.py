@@ -1,4 +1,4 @@
-"""A Pillow picture of any mode, depth and size, as a person sees it and a model gets it."""
+"""An 8-bit Pillow picture of any mode and size, as a person sees it."""
 
 import contextlib
 import functools
@@ -7,34 +7,28 @@ import math
 from collections.abc import Iterable
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageOps
+from PIL import Image, ImageCms, ImageOps
 
-WHITE_16 = 2**16 - 1
-FLOAT_SLACK = 1e-3
+from revgen.data.planes import centre_box
+
 SMALLEST_ART = 8
 
 
-def prepare(picture: Image.Image, size: tuple[int, int], white: int = WHITE_16) -> np.ndarray:
-    """The picture upright, in sRGB, on white, scaled to cover `size` and cropped to its centre.
+def prepare_picture(
+    picture: Image.Image, size: tuple[int, int], profile: object, alpha: bool
+) -> np.ndarray:
+    """The picture in sRGB, scaled to cover `size` and cropped to its centre, as uint8 (H, W, C).
 
-    Args:
-        picture: It is turned upright in place.
-        size: (height, width).
-        white: The value of white, if the picture has more than 8 bits.
-
-    Returns:
-        uint8 (3, height, width).
-
-    Raises:
-        ValueError: If the picture's values have no known white.
+    With `alpha` it is RGBA, and otherwise it is laid on white.
     """
-    profile = picture.info.get("icc_profile")
-    turn_upright(picture)
-    small = _fit(_in_8_bits(picture, white), size)  # What follows is then cheap.
+    small = _fit(_resamplable(picture), size)  # What follows is then cheap.
     seen = _in_srgb(small, profile)
-    if small.mode in ("LA", "RGBA"):
-        seen = Image.composite(seen, Image.new("RGB", seen.size, "white"), small.getchannel("A"))
-    return np.asarray(seen).transpose(2, 0, 1)
+    cover = small.getchannel("A") if small.mode in ("LA", "RGBA") else None
+    if alpha:
+        seen.putalpha(cover or 255)
+    elif cover:
+        seen = Image.composite(seen, Image.new("RGB", seen.size, "white"), cover)
+    return np.asarray(seen)
 
 
 def turn_upright(picture: Image.Image) -> None:
@@ -42,11 +36,6 @@ def turn_upright(picture: Image.Image) -> None:
     picture.load()
     with contextlib.suppress(Exception):  # Viewers too show a picture whose tags are damaged.
         ImageOps.exif_transpose(picture, in_place=True)
-
-
-def is_deep(picture: Image.Image) -> bool:
-    """Whether the picture holds whole numbers of more than 8 bits."""
-    return picture.mode.startswith("I")
 
 
 def pixel_art_notes(pictures: Iterable[Image.Image], size: tuple[int, int]) -> list[str]:
@@ -66,10 +55,8 @@ def pixel_art_notes(pictures: Iterable[Image.Image], size: tuple[int, int]) -> l
     ]
 
 
-def _in_8_bits(picture: Image.Image, white: int) -> Image.Image:
+def _resamplable(picture: Image.Image) -> Image.Image:
     """The picture in a mode that can be resampled, with any transparency as a channel."""
-    if is_deep(picture) or picture.mode == "F":
-        return _scaled(picture, white if is_deep(picture) else 1)
     if picture.mode in ("CMYK", "LAB"):
         return picture
     mode = "L" if picture.mode in ("1", "L", "LA", "La") else "RGB"
@@ -77,31 +64,10 @@ def _in_8_bits(picture: Image.Image, white: int) -> Image.Image:
     return picture if picture.mode == mode else picture.convert(mode)
 
 
-def _scaled(picture: Image.Image, white: int) -> Image.Image:
-    """Pillow's own conversion would clip everything above 255."""
-    values = np.asarray(picture)
-    low, high = values.min(), values.max()
-    if not (low >= -FLOAT_SLACK and high <= white + FLOAT_SLACK):
-        kind = "integer" if is_deep(picture) else "float"
-        raise ValueError(
-            f"its {kind} values run from {low:g} to {high:g}; scale them to 0..{white}"
-        )
-    levels = np.rint(values * np.float32(255 / white)).astype(np.uint8)
-    if getattr(picture, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0:
-        levels = 255 - levels  # A TIFF in which 0 is white; Pillow inverts only 8-bit ones.
-    if "transparency" in picture.info:
-        levels[values == picture.info["transparency"]] = 255
-    return Image.fromarray(levels)
-
-
 def _fit(picture: Image.Image, size: tuple[int, int]) -> Image.Image:
-    height, width = size
-    scale = min(picture.height / height, picture.width / width)
-    left = max(0, picture.width - scale * width) / 2
-    top = max(0, picture.height - scale * height) / 2
-    box = (left, top, picture.width - left, picture.height - top)
+    (height, width), (scale, box) = size, centre_box(picture.size[::-1], size)
     if scale == 1:  # Half a pixel off centre is better than a blur.
-        return picture.crop((int(left), int(top), int(left) + width, int(top) + height))
+        return picture.crop((int(box[0]), int(box[1]), int(box[0]) + width, int(box[1]) + height))
     if scale.is_integer() and _block_side(picture) % scale == 0:
         return picture.resize((width, height), Image.Resampling.NEAREST, box)
     return picture.resize((width, height), Image.Resampling.LANCZOS, box, reducing_gap=3)

@@ -10,23 +10,25 @@ import numpy as np
 
 PIECE_ENTRIES = 2**20
 TRAITS = np.dtype([("digest", "u8"), ("luma_digest", "u8"), ("colour", "u1"), ("brightest", "u1")])
-"""Of one image. `colour` is the greatest difference between the channels of a pixel."""
+"""Of one image. `colour` is the greatest difference between the channels of a pixel. It and
+`brightest` are 255 unless the image is 8-bit grey or RGB."""
 
 
 @dataclass(frozen=True, eq=False)
 class Pixels:
-    """uint8 images (N, C, H, W). Those mapped from a file are pickled as its path."""
+    """Images (N, C, H, W). Those mapped from a file are pickled as its path."""
 
     array: np.ndarray
     file: Path | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return (mapped, (self.file, self.array.shape)) if self.file else (Pixels, (self.array,))
+        layout = self.array.shape, self.array.dtype.name
+        return (mapped, (self.file, *layout)) if self.file else (Pixels, (self.array,))
 
 
-def mapped(file: Path, shape: tuple[int, ...]) -> Pixels:
+def mapped(file: Path, shape: tuple[int, ...], dtype: str) -> Pixels:
     """The images that a file holds as bare bytes, read-only."""
-    return Pixels(np.asarray(np.memmap(file, np.uint8, "r", shape=shape)), file)
+    return Pixels(np.asarray(np.memmap(file, dtype, "r", shape=shape)), file)
 
 
 def pieces(images: np.ndarray) -> Iterator[np.ndarray]:
@@ -59,6 +61,9 @@ def measure(images: np.ndarray) -> np.ndarray:
     """The TRAITS of each image. A grey image has the same ones in one channel as in three."""
 
     def traits(piece: np.ndarray) -> Iterator[tuple[int, ...]]:
+        if piece.dtype != np.uint8 or piece.shape[1] not in (1, 3):
+            yield from ((*2 * [digest(image.tobytes())], 255, 255) for image in piece)
+            return
         colours, brightest = np.ptp(piece, axis=1).max((1, 2)), piece.max((1, 2, 3))
         for i, luma in enumerate(with_channels(piece, 1)):
             of_luma = digest(luma.tobytes())

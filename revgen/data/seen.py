@@ -1,6 +1,7 @@
-"""The digests of the images that a run has trained on, those of the run before it included.
+"""The digests of the images that a run has trained on, and of those that it holds out.
 
-They stay in the run's folder, so a model that is handed on says nothing of its data.
+The first include those of the run that it fine-tunes. They stay in the run's folder, so a model
+that is handed on says nothing of its data.
 """
 
 import dataclasses
@@ -10,36 +11,46 @@ from pathlib import Path
 
 import numpy as np
 
-from revgen.data.images import ImageSet, Rows
+from revgen.data.form import Request
+from revgen.data.images import ImageSet
 from revgen.errors import RevgenError
 from revgen.storage.output import PathLike, write_whole
 from revgen.storage.runs import run_of
 
-NAME = "trained_on.npy"
+TRAINED_ON, HELD_OUT = "trained_on.npy", "held_out.npy"
 
 
-def read(folder: PathLike | None) -> np.ndarray:
+def read(folder: PathLike | None, name: str = TRAINED_ON) -> np.ndarray:
     """Those of this run, or of the run that holds this model. Outside a run there are none."""
-    if folder and (run := run_of(folder)) and (run / NAME).is_file():
+    if folder and (run := run_of(folder)) and (run / name).is_file():
         try:
-            return np.load(run / NAME, allow_pickle=False)
+            return np.load(run / name, allow_pickle=False)
         except (EOFError, ValueError) as error:
-            raise RevgenError(f"{run / NAME} is damaged. Copy the run again.") from error
+            raise RevgenError(f"{run / name} is damaged. Copy the run again.") from error
     return np.empty(0, np.uint64)
 
 
-def write(run: Path, digests: np.ndarray) -> None:
+def write(run: Path, name: str, digests: np.ndarray) -> None:
     """Record them in a run's folder."""
     np.save(buffer := io.BytesIO(), digests)
-    write_whole(run / NAME, buffer.getvalue())
+    write_whole(run / name, buffer.getvalue())
 
 
-def unseen(rows: Rows, seen: np.ndarray) -> np.ndarray:
-    """Which of these rows were not trained on."""
-    fresh = ~np.isin(rows.digests, seen)
+def as_in_run(request: Request, run: Path) -> Request:
+    """The request that gives a run's own split. One of format 1 did not record it."""
+    if (run / HELD_OUT).is_file():
+        return dataclasses.replace(request, held_out=read(run, HELD_OUT))
+    return dataclasses.replace(request, format_1=True, split="folders")
+
+
+def unseen(images: ImageSet, chosen: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """Which of the chosen images were not trained on, and have no near-duplicate that was."""
+    groups = images.rows.groups
+    fresh = ~np.isin(groups[chosen], groups[np.isin(images.rows.digests, seen)])
     if not fresh.all():
         logging.getLogger(__name__).warning(
-            "The model was trained on %d of these %d images, so they are not scored.",
+            "The model was trained on %d of these %d images, or on near-duplicates of them, so "
+            "they are not scored.",
             (~fresh).sum(),
             len(fresh),
         )
@@ -49,5 +60,5 @@ def unseen(rows: Rows, seen: np.ndarray) -> np.ndarray:
 def hold_out_unseen(images: ImageSet, seen: np.ndarray) -> ImageSet:
     """The set without those held-out images that were trained on."""
     kept = ~images.held_out
-    kept[images.held_out] = unseen(images.val, seen)
+    kept[images.held_out] = unseen(images, images.held_out, seen)
     return dataclasses.replace(images, rows=images.rows.where(kept), held_out=images.held_out[kept])

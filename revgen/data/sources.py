@@ -8,31 +8,30 @@ from typing import Any
 
 import numpy as np
 
-from revgen.data import files
-from revgen.data.arrangement import arrange
+from revgen.data.arrangement import Collection, arrange
 from revgen.data.arrays import read_arrays, read_npy
-from revgen.data.files import ARCHIVE, CURES
-from revgen.data.folder import LOWER_WHITES, choose_white, read_folder, summarise
-from revgen.data.images import ImageSet, Size, check_format
+from revgen.data.folder import read_files, summarise
+from revgen.data.form import Request, Size
+from revgen.data.images import ImageSet
 from revgen.data.named import NAMES, TORCHVISION, read_named
-from revgen.data.pictures import WHITE_16
 from revgen.data.pixels import with_channels
-from revgen.errors import RevgenError, check_choice, check_integer
+from revgen.data.tables import HUB
+from revgen.errors import RevgenError, check_choice
 from revgen.storage.output import PathLike, as_path
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
 class FoundImages:
-    """The images of a folder, in the order of their paths.
+    """The images at a path, in the order of their files.
 
     Attributes:
-        images: uint8 (N, C, H, W). It may be mapped from the cache; changes never reach that.
-        files: Each image's path from the folder, joined by "/".
+        images: (N, C, H, W), in the data's own type and units. It may be mapped from the cache;
+            changes never reach that.
+        files: Each image's path from the folder, joined by "/". Page 2 of a stack is "a.tif#2".
         labels: Each image's class, or None.
         splits: "train" or "val" for each image.
         skipped: The files that could not be read, each with the cause.
+        alpha: Whether the four channels are RGBA.
     """
 
     images: np.ndarray
@@ -40,6 +39,7 @@ class FoundImages:
     labels: list[str | None]
     splits: list[str]
     skipped: list[str]
+    alpha: bool
 
 
 def read_images(
@@ -47,50 +47,41 @@ def read_images(
     size: Size = None,
     channels: int | None = None,
     *,
+    like: Any = None,
+    fit: str | None = None,
+    split: str | None = None,
+    labels: bool = True,
     cache: PathLike | None = None,
-    white: int = 0,
 ) -> FoundImages:
-    """Read a folder as training does: each image upright, in sRGB, on white and of one size.
+    """Read images as training does: upright, of one size, and in their own type and units.
 
     Args:
-        folder: Image files at any depth. Subfolders give the classes, or the split.
-        size: The side, or (height, width). By default the images' own if they share one of at
-            most 128 pixels, and otherwise 32.
-        channels: 1 or 3. By default 3 if any image has colour.
+        folder: Image files at any depth, one such file, an archive, a parquet file, a .npy file or
+            hf://OWNER/NAME.
+        size: The side, or (height, width). By default the images' own if it is small and nearly all
+            share it, and otherwise their usual proportions in about 32 by 32 pixels.
+        channels: By default the images' own. 1 or 3 lays transparent pictures on white.
+        like: A model, whose size, channels and type the images are given.
+        fit: "crop", the default, or "pad".
+        split: "folders" or "content": whether folders such as test/ are held out, or are classes.
+        labels: Without it, labels that cannot be used are no error, and all are None.
         cache: Where the prepared images are kept. By default ~/.cache/revgen.
-        white: A model's `white`, to scale 16-bit files as those that it was trained on.
-            By default they are scaled by their own range.
     """
-    check(folder, size=size, channels=channels, cache=cache)
-    check_integer("white", white, 0, WHITE_16)
-    if not (path := _existing(folder)).is_dir():
-        raise RevgenError(f"{path} is not a folder. To look at an array, use numpy.load.")
-    found = read_folder(path, size, cache, white)
+    request = Request(size, channels, fit, split, labels, cache=cache)
+    request = request if like is None else request.like(like)
+    found = _collect(located(folder), request)
     if found.skipped:
-        log.warning(summarise(found.skipped))
-    use, stored = arrange(found, channels, by_content=False), found.pixels
-    images = np.memmap(str(stored.file), np.uint8, "c", shape=stored.array.shape)
+        logging.getLogger(__name__).warning(summarise(found.skipped))
+    use, stored = arrange(found, request, by_content=False), found.pixels.array
+    images = np.memmap(str(found.pixels.file), stored.dtype, "c", shape=stored.shape)
     return FoundImages(
         images=with_channels(np.asarray(images), use.rows.channels),
-        files=list(found.files),
-        labels=[use.classes[label] if label >= 0 else None for label in use.rows.labels],
+        files=list(found.files) or [f"{Path(folder).name}#{i + 1}" for i in range(len(images))],
+        labels=[use.classes[label] if labels and label >= 0 else None for label in use.rows.labels],
         splits=["val" if held else "train" for held in use.held_out],
         skipped=list(found.skipped),
+        alpha=found.form.alpha,
     )
-
-
-def read_file(path: Path, size: tuple[int, int], channels: int, white: int) -> np.ndarray:
-    """One image (C, H, W), as `read_images` would give it."""
-    found = files.decode(path, size, white or WHITE_16)
-    if isinstance(found, files.Decoded) and not white:
-        white, notes = choose_white(np.array([found.peak]))
-        for note in notes:
-            log.warning("%s: %s", path, note)
-        if white in LOWER_WHITES:
-            found = files.decode(path, size, white)
-    if isinstance(found, str):
-        raise RevgenError(f"Cannot use {path}: {found or 'it is not an image'}.")
-    return with_channels(found.pixels, channels)
 
 
 def from_keys(name: str | None, path: Any, of_run: bool = False) -> str | Path:
@@ -100,77 +91,60 @@ def from_keys(name: str | None, path: Any, of_run: bool = False) -> str | Path:
         return str(name)
     if name is not None:
         raise RevgenError(f"data={name} and data.path name two sets of images. Give only one.")
+    if str(path).startswith(HUB):
+        return str(path)
     if of_run and not as_path(str(path)).exists():
         raise RevgenError(f"The run's images are no longer at {path}. Add data.path=FOLDER.")
     return Path(str(path))
 
 
-def check(
-    data: Any,
-    *,
-    root: PathLike | None = None,
-    size: Size = None,
-    channels: int | None = None,
-    cache: PathLike | None = None,
-) -> None:
-    """Refuse impossible arguments of `read`, without reading."""
-    check_format(size, channels)
-    for key, value in ("data.root", root), ("data.cache", cache):
-        if not isinstance(value, str | os.PathLike | None):
-            raise RevgenError(f"{key}={value!r} is not possible. Give the path of a folder.")
-    if root is not None and not (isinstance(data, str) and data in TORCHVISION):
+def check_root(data: Any, request: Request) -> None:
+    """Refuse a `root` beside anything but a set that can be downloaded."""
+    if request.root is not None and not (isinstance(data, str) and data in TORCHVISION):
         raise RevgenError(
             f"data.root is a copy of a named set. Add data={' or '.join(TORCHVISION)}. "
             "For a folder of images, use data.path=."
         )
 
 
-def read(
-    data: Any,
-    *,
-    root: PathLike | None = None,
-    size: Size = None,
-    channels: int | None = None,
-    cache: PathLike | None = None,
-    white: int = 0,
-    to_train: bool = True,
-) -> ImageSet:
+def read(data: Any, request: Request | None = None, to_train: bool = True) -> ImageSet:
     """The images to train on, and those held out. Remarks on them are logged as warnings.
 
     Args:
-        data: One of NAMES; any other string or a Path, as a folder or a .npy file; or an array, a
-            list or a torch Dataset of images or of (image, label).
-        root: A copy on disk of a named set, to use in place of a download.
-        size, channels, cache, white: As in `read_images`.
+        data: One of NAMES; any other string or a Path, as in `read_images`; or an array, a list or
+            a torch Dataset of images or of (image, label).
+        request: By default, everything follows the images.
         to_train: Whether to refuse a set of which all is held out.
     """
-    check(data, root=root, size=size, channels=channels, cache=cache)
+    check_root(data, request := request or Request())
     if isinstance(data, str) and data in NAMES:
-        found = read_named(data, None if root is None else as_path(root), size, cache)
-    elif not isinstance(data, str | os.PathLike):
-        found = read_arrays(data, size)
-    elif (path := _existing(data)).is_dir():
-        found = read_folder(path, size, cache, white)
+        found = read_named(data, request)
+    elif isinstance(data, str | os.PathLike):
+        found = _collect(located(data), request)
+        if to_train and found.files == [Path(data).name] and as_path(data).is_file():
+            raise RevgenError(f"{data} is one image. Give the folder that holds the images.")
     else:
-        found = read_npy(path, size, cache)
-    images = arrange(found, channels, by_content=bool(found.files))
+        found = read_arrays(data, request)
+    images = arrange(found, request, by_content=bool(found.files))
     if to_train and images.held_out.all():
         raise RevgenError(
             f"There are no images to train on in {data}: all are in folders called val, valid, "
-            "validation or test, or are copies of those. Add others, or give that folder itself."
+            "validation or test, or are copies of those. Add others, or set data.split=content."
         )
     return images
 
 
-def _existing(data: PathLike) -> Path:
-    """The path, if it is that of a folder or a .npy file."""
-    path = as_path(data)
-    suffix = path.suffix.lower()
-    if not os.fspath(data) or not path.exists():
-        kind = "file" if suffix == ".npy" else "folder"
+def located(data: PathLike) -> Path | str:
+    """An address on the hub, or a path that exists."""
+    if isinstance(data, str) and data.startswith(HUB):
+        return data
+    if not os.fspath(data) or not (path := as_path(data)).exists():
+        kind = "file" if Path(data).suffix else "folder"
         raise RevgenError(f"There is no {kind} {data}. Give a folder that holds image files.")
-    if path.is_dir() or suffix == ".npy":
-        return path
-    if CURES.get(suffix) == ARCHIVE:
-        raise RevgenError(f"{path} is an archive. Extract it, and give the folder that comes out.")
-    raise RevgenError(f"{path} is one file. Give a folder that holds image files, or a .npy file.")
+    return path
+
+
+def _collect(source: Path | str, request: Request) -> Collection:
+    if isinstance(source, Path) and source.suffix.lower() == ".npy" and source.is_file():
+        return read_npy(source, request)
+    return read_files(source, request)

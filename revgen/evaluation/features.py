@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,23 +14,16 @@ from torch import Tensor
 from revgen.core.devices import arithmetic
 from revgen.errors import RevgenError
 from revgen.images.pixels import gather
+from revgen.storage.hub import fetch
 from revgen.storage.output import as_path
 
 HUB = {"resnet18": ("resnet18.a1_in1k", 64), "dinov2": ("vit_small_patch14_dinov2.lvd142m", 112)}
 """timm's name for each network, and the side at which it sees images that are no larger."""
 FULL_SIDE = 224
-PATIENCE = 10
-"""Seconds for the hub to answer."""
 INCEPTION = "weights-inception-2015-12-05-6726825d.pth"
 INCEPTION_URL = f"https://github.com/toshas/torch-fidelity/releases/download/v0.2.0/{INCEPTION}"
 INCEPTION_SHA256 = "6726825d0af5f729cebd5821db510b11b1cfad8faad88a03f1befd49fb9129b2"
 BATCH_PIXELS = 2**19
-
-log = logging.getLogger(__name__)
-
-
-class UnavailableError(RevgenError):
-    """A network's weights are neither in the cache nor within reach."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +68,7 @@ def load(features: str, shape: tuple[int, ...], device: torch.device) -> Network
 def from_hub(key: str, side: int, device: torch.device) -> Network:
     """The network that a key of HUB names, for images resized to this side."""
     name = HUB[key][0]
-    weights = _fetch(f"timm/{name}")
+    weights = fetch(f"timm/{name}", "model.safetensors")
 
     import timm
 
@@ -95,25 +87,6 @@ def from_hub(key: str, side: int, device: torch.device) -> Network:
         return network((resized - mean) / std)
 
     return Network(f"timm/{name}", forward, side, device)
-
-
-def _fetch(repository: str, file: str = "model.safetensors") -> str:
-    """The file's path in the hub's cache. The hub is asked only if it is not there."""
-    import huggingface_hub as hub
-
-    if isinstance(cached := hub.try_to_load_from_cache(repository, file), str):
-        return cached
-    try:
-        # A download retries for a long time, so one short request goes first.
-        url = hub.hf_hub_url(repository, file)
-        size = hub.get_hf_file_metadata(url, token=False, timeout=PATIENCE).size or 0
-        log.warning(f"Downloading {repository} ({size / 1e6:.0f} MB) from the Hugging Face hub.")
-        return hub.hf_hub_download(repository, file, token=False)
-    except Exception as error:  # The hub's HTTP library, and so its errors, vary by version.
-        raise UnavailableError(
-            f"{repository} is not in the cache, and could not be fetched from the Hugging Face "
-            f"hub ({type(error).__name__}). Run this once with a connection."
-        ) from error
 
 
 def _inception(path: Path, device: torch.device) -> Network:

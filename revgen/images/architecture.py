@@ -23,6 +23,8 @@ def check_architecture(
     objective: str = "samples",
     dropout: float = 0.0,
     network: Any = None,
+    repair: float | None = None,
+    autoencoder: str | None = None,
 ) -> None:
     """Refuse a model that cannot be built."""
     if size is not None:
@@ -31,6 +33,9 @@ def check_architecture(
     check_choice("objective", objective, OBJECTIVES)
     check_layers([4] if widths is None else widths, components)
     check_number("model.dropout", dropout, 0, 0.9)
+    check_number("model.repair", repair or 0, 0, 1)
+    if not isinstance(autoencoder, str | None):
+        raise RevgenError(f"model.autoencoder={autoencoder!r} is not possible. Give a name or a path.")
     if network is not None and (size, widths) != (None, None):
         raise RevgenError(
             "model.size and model.widths are those of revgen's own network. With model.network, "

@@ -13,7 +13,6 @@ from revgen.core import noise, normal
 from revgen.core.chain import Chain, ReverseStep
 from revgen.core.diffusion import Diffusion
 from revgen.core.mixture import Mixture
-from revgen.images.pixels import as_states
 
 TEMPERATURES = [1.04**power for power in range(-10, 6)]
 
@@ -23,7 +22,7 @@ class Trace(NamedTuple):
 
     Attributes:
         z: Their codes, (N, blocks, C, H, W), as Haar coefficients.
-        x_next: The state that each block is conditioned on, in pixels. The first is zero.
+        x_next: The state that each block is conditioned on, in the channels of z. The first is zero.
         bits: Each block's share of the bound on the bits per dimension, (N, blocks).
     """
 
@@ -33,30 +32,32 @@ class Trace(NamedTuple):
 
 
 def draw_path(
-    pixels: Tensor, steps: int, seed: int, first: int, dequantise: bool
+    centres: Tensor, bins: Tensor | float, steps: int, seed: int, first: int
 ) -> tuple[Tensor, Tensor]:
-    """x_0 within the bins of pixels (N, C, H, W), or at their centres, and the u of each step."""
-    streams = noise.streams("encode", first, len(pixels))
-    v = noise.uniform(seed, streams, (1 + steps, *pixels.shape[1:]), pixels.device)
-    v = v.to(pixels).transpose(0, 1)
-    return as_states(pixels + dequantise * (v[0] - 0.5)), normal.quantile(v[1:])
+    """x_0 anywhere in bins of this width around centres (N, C, H, W), and the u of each step."""
+    streams = noise.streams("encode", first, len(centres))
+    v = noise.uniform(seed, streams, (1 + steps, *centres.shape[1:]), centres.device)
+    v = v.to(centres).transpose(0, 1)
+    return centres + bins * (v[0] - 0.5), normal.quantile(v[1:])
 
 
-def trace(chain: Chain[Any], x_0: Tensor, u: Tensor) -> Trace:
+def trace(chain: Chain[Any], x_0: Tensor, u: Tensor, scale: Tensor) -> Trace:
     """Follow x_0 (N, C, H, W) forward with the noise u (steps, N, C, H, W).
 
     The bound is log q(path | x_0) - log p(path). A step's share is the log ratio of
-    q(x | x_next, x_0) to p(x | x_next), so all but the last are divergences on average.
+    q(x | x_next, x_0) to p(x | x_next), so all but the last are divergences on average. `scale` is
+    the data's units in one of x_0, so that the bound is per unit of the data, or per integer.
     """
     x, blocks = x_0, []
-    log_q = torch.full_like(x_0, math.log(255 / 2))  # x_0 is uniform over its pixel's bin.
+    log_q = scale.log().to(x_0).expand_as(x_0)  # x_0 is uniform over its pixel's bin.
     for step, u_k in zip(chain, u, strict=True):
         system = cast(Diffusion, step.system)
-        x, scale = system(x, u_k), system.t / math.hypot(1, system.t)
+        x, spread = system(x, u_k), system.t / math.hypot(1, system.t)
         z, log_p = step.conditioner.measure(x, u_k, Mixture.encode, Mixture.log_prob)
-        log_q_next = normal.log_pdf((x - x_0 / math.hypot(1, system.t)) / scale) - math.log(scale)
+        gap = (x - x_0 / math.hypot(1, system.t)) / spread
+        log_q_next = normal.log_pdf(gap) - math.log(spread)
         nats = log_q + normal.log_pdf(u_k) - log_q_next - log_p - math.log(system.decay)
-        blocks.append((z, x, nats))
+        blocks.append((z, step.conditioner.basis.turned(x), nats))
         log_q = log_q_next
     z, log_p = chain.start.measure(None, x, Mixture.encode, Mixture.log_prob)
     blocks.append((z, torch.zeros_like(x), log_q - log_p))

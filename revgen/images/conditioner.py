@@ -22,7 +22,8 @@ from revgen.core.walk import Conditioner, Groups, Law, walk
 from revgen.images.guidance import Guidance, guided
 from revgen.networks import haar
 from revgen.networks.basis import Basis
-from revgen.networks.interface import Condition, Finish, Inputs
+from revgen.networks.hints import imposing
+from revgen.networks.interface import Condition, Finish, Hint, Inputs
 
 if TYPE_CHECKING:
     from revgen.images.model import ImageModel
@@ -44,30 +45,33 @@ class Levels(NamedTuple):
         slope = (t**2 - s**2).sqrt() / t**2
         return cls(s, t, slope, s / (slope * t))
 
-    def inputs(self, basis: Basis, x_next: Tensor, condition: Condition) -> Inputs:
+    def inputs(
+        self, basis: Basis, x_next: Tensor, condition: Condition, hints: list[Hint] | None
+    ) -> Inputs:
         """A network's inputs for this step."""
         x = x_next * (1 + self.t**2).sqrt()
-        return Inputs(x, basis.pyramid(x), self.s, self.t, self.tau, condition, basis, {})
+        return Inputs(x, basis.pyramid(x), self.s, self.t, self.tau, condition, basis, {}, hints)
 
 
 class HaarConditioner(Conditioner):
     """A conditioner whose entries are the Haar coefficients of images (N, C, H, W)."""
 
     event_dims = 3
+    basis: Basis
 
     def to_entries(self, u: Tensor) -> Tensor:
-        return haar.transform(u)
+        return haar.transform(self.basis.turned(u))
 
     def from_entries(self, entries: Tensor) -> Tensor:
-        return haar.inverse(entries)
+        return self.basis.turned(haar.inverse(entries), back=True)
 
 
 class GaussianStart(HaarConditioner):
     """The law of the state at the highest level t: Gaussian, with each band's own spread."""
 
     def __init__(self, basis: Basis, t: float) -> None:
-        shrink = (1 + t**2) ** -0.5
-        mean = shrink * haar.transform(basis.centre.expand(basis.shape))[None, None]
+        self.basis, shrink = basis, (1 + t**2) ** -0.5
+        mean = shrink * self.to_entries(basis.centre.expand(basis.shape))[None, None]
         scale = shrink * (basis.coefficient_std() ** 2 + t**2).sqrt()[None]
         self.law = Mixture(torch.zeros_like(mean), mean, scale)
 
@@ -81,27 +85,39 @@ class GaussianStart(HaarConditioner):
 
 @dataclass
 class NetworkConditioner(HaarConditioner):
-    """A model's law of u for one step of the diffusion."""
+    """A model's law of u for one step of the diffusion.
+
+    Attributes:
+        hints: What its network reads of the condition.
+        imposed: The known part of the condition, if its network is not trained to read that.
+    """
 
     model: "ImageModel"
     diffusion: Diffusion
     condition: Condition
     guidance: Guidance
+    hints: list[Hint] | None = None
+    imposed: list[Hint] | None = None
+
+    def __post_init__(self) -> None:
+        self.basis = self.model.basis
 
     def groups(self, x_next: Tensor) -> Groups[Law, Finish]:
         model, levels = self.model, Levels.of(self.diffusion, x_next)
-        inputs, slope = levels.inputs(model.basis, x_next, self.condition), levels.slope
+        inputs, slope = levels.inputs(model.basis, x_next, self.condition, self.hints), levels.slope
         predictions = guided(model.network, model.guide, inputs, self.guidance)
         # u = scaled - slope y, and its variance is that of y times the gain.
         noisy = haar.lay_out(inputs.pyramid, x_next.shape[-2:])
         scaled, gain = slope * noisy, (slope * self.guidance.temperature) ** 2
         least = gain * levels.tau**2
+        impose = self.imposed and imposing(self.imposed, inputs)
         y: Any = None
         while True:
             try:
                 index, p = predictions.send(y)
             except StopIteration as end:
                 return end.value
+            p = impose(index, p) if impose else p
             mean = scaled[index].addcmul(slope, p.mean + p.offset, value=-1)
             scale = least.addcmul(gain, p.variance).sqrt()
             if self.diffusion.s == 0:

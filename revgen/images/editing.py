@@ -11,9 +11,11 @@ from revgen.core.devices import arithmetic
 from revgen.core.diffusion import DEFAULT_STEPS
 from revgen.errors import RevgenError, check_integer, check_number
 from revgen.images import codes
+from revgen.images.conditions import finite
 from revgen.images.model import ImageModel
-from revgen.images.pixels import as_bytes, as_images, count_of, gather
+from revgen.images.pixels import count_of, gather
 from revgen.images.sampling import Sampling
+from revgen.images.uses import as_images, settings
 
 MAX_FRAMES = 1024
 
@@ -28,27 +30,30 @@ def vary(
     first: int = 0,
     steps: int = DEFAULT_STEPS,
     guidance: float | None = None,
-    label: str | None = None,
+    label: Any = None,
     class_guidance: float = 0.0,
+    given: Any = None,
 ) -> Tensor:
-    """A variation of each uint8 image, which keeps its coarse steps and redraws the rest.
+    """A variation of each image, which keeps its coarse steps and redraws the rest.
 
     Strength 0 returns the images, and 1 forgets them. A step is guided as far as it is redrawn.
     """
     check_number("strength", strength, 0, 1)
-    exact = model.chain(steps, exact=True, label=label)
-    guided = model.chain(steps, guidance, label=label, class_guidance=class_guidance)
+    options = {"steps": steps, "guidance": guidance, "class_guidance": class_guidance}
+    sampling, conditions = settings(model, options | {"label": label, "given": given}, count_of(images))
     # The steps that are kept would only replay the forward path, so that path stops short of them.
-    count = max(1, math.ceil(strength * len(exact)))
-    redrawn, share = [exact[0], *guided][:count], strength * len(exact) - (count - 1)
-    partial = redrawn[-1].conditioner
-    partial.guidance = partial.guidance.times(share)
+    count = max(1, math.ceil(strength * (steps + 1)))
+    share = strength * (steps + 1) - (count - 1)
 
     def redraw(part: slice) -> Tensor:
-        pixels = as_images(images[part], model.shape).to(model.temperature)
-        x, u = codes.draw_path(pixels, count, seed, first + part.start, dequantise=False)
+        x = finite(model.space.states(images[part], model.temperature))
+        condition = conditions.rows(range(len(images))[part]).on_device(len(x))
+        exact = Sampling(steps, exact=True).chain(model, condition)
+        redrawn = [exact[0], *sampling.chain(model, condition)][:count]
+        redrawn[-1].conditioner.guidance = redrawn[-1].conditioner.guidance.times(share)
+        x, u = codes.draw_path(x, 0, count, seed, first + part.start)
         if strength == 0:
-            return as_bytes(x)
+            return model.space.checked(images[part]).cpu()
         for step, u_k in zip(redrawn, u, strict=True):
             x = step.system(x, u_k)
         streams = noise.streams("vary", first + part.start, len(x))
@@ -60,7 +65,7 @@ def vary(
             x = exact.start.decode(None, _between(exact.start.encode(None, x), start, share))
         for step, block in zip(reversed(redrawn), z, strict=True):
             x = step.back(x, block)
-        return as_bytes(x)
+        return as_images(model, x)
 
     with arithmetic(model.device, "float32"):
         return gather(count_of(images), map(redraw, model.parts(len(images))))
@@ -76,7 +81,7 @@ def interpolate(
     seed: int = 0,
     label: str | None = None,
 ) -> Tensor:
-    """n frames from each uint8 image to the next, the images themselves included."""
+    """n frames from each image to the next, the images themselves included."""
     check_integer("n", n, 2, MAX_FRAMES)
     if not 2 <= count_of(images) <= 1 + (MAX_FRAMES - 1) // (n - 1):
         raise RevgenError(
@@ -84,15 +89,15 @@ def interpolate(
             f"There are {len(images)} images, with n={n}."
         )
     z = model.encode(images, steps=steps, seed=seed, label=label).to(model.temperature)
-    sampling, count = Sampling(steps, exact=True, label=label), 1 + (len(z) - 1) * (n - 1)
+    sampling, count = Sampling(steps, exact=True), 1 + (len(z) - 1) * (n - 1)
 
     def draw(part: slice) -> Tensor:
         places = (divmod(frame, n - 1) for frame in range(count)[part])
         blocks = [_between(z[i], z[(i + 1) % len(z)], j / (n - 1)) for i, j in places]
-        return as_bytes(model.render(torch.stack(blocks), model.condition(label), sampling))
+        return as_images(model, model.render(torch.stack(blocks), model.condition(label), sampling))
 
     frames = gather(count, map(draw, model.parts(count)))
-    frames[:: n - 1] = as_images(images).cpu()  # Only float64 would be sure to return them.
+    frames[:: n - 1] = model.space.checked(images)  # Only float64 would be sure to return them.
     return frames
 
 

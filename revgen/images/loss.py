@@ -15,7 +15,6 @@ from revgen.core.mixture import Mixture
 from revgen.core.walk import Index, walk
 from revgen.errors import RevgenError
 from revgen.images.conditioner import Levels
-from revgen.images.pixels import as_states
 from revgen.networks.heads import total_variance, wiener_error
 from revgen.networks.interface import Condition, Finish, Inputs, Prediction
 
@@ -27,8 +26,9 @@ LOW_NOISE_BIAS = 0.2
 WEAK_WEIGHT = 0.2
 FINISH_SHARE = 0.24
 """The share of a batch, at the lowest noise levels, that trains the mean of the image."""
-NULL_SHARE = 0.5
-"""The share of labels that is hidden, to train the null class, which sampling uses by default."""
+NULL_SHARE, NULL_SHARE_IF_SAMPLED = 0.2, 0.5
+"""The share of labels that is hidden, to train the null class. A model that does not know its
+classes' frequencies draws all unlabelled samples from that class."""
 
 
 class Objective(NamedTuple):
@@ -57,14 +57,12 @@ class Noise(NamedTuple):
     """All that is random in the loss of a batch of N images.
 
     Attributes:
-        bins: Uniform, for each pixel's place in its bin, (N, C, H, W).
         steps: Uniform, for each image's step, (3, N, 1, 1, 1).
         labels: Uniform, for which labels are hidden, (N,).
         normal: Standard normal, for the state and the step's u, (2, N, C, H, W).
         dropout: Uniform, for which channels are dropped, (N, channels). None drops none.
     """
 
-    bins: Tensor
     steps: Tensor
     labels: Tensor
     normal: Tensor
@@ -76,7 +74,6 @@ class Noise(NamedTuple):
         n = len(like)
         options: Any = {"generator": generator, "device": like.device, "dtype": like.dtype}
         return cls(
-            torch.rand(like.shape, **options),
             torch.cat([torch.rand(count, n, 1, 1, 1, **options) for count in (1, 2)]),
             torch.rand(n, **options),
             torch.randn(2, *like.shape, **options),
@@ -105,16 +102,17 @@ def steps_of(uniform: Tensor, schedule: Schedule, objective: Objective) -> Diffu
 
 
 def image_loss(
-    model: "ImageModel", network: nn.Module, pixels: Tensor, condition: Condition, noise: Noise
+    model: "ImageModel", network: nn.Module, x_0: Tensor, condition: Condition, noise: Noise
 ) -> Tensor:
-    """The mean loss of an entry, on one step for each of the images (N, C, H, W) from 0 to 255."""
+    """The mean loss of an entry, on one step for each of the images x_0 (N, C, H, W)."""
     basis, objective = model.basis, OBJECTIVES[model.objective]
-    x_0, (n, u) = as_states(pixels + (noise.bins - 0.5)), noise.normal.unbind()
+    n, u = noise.normal.unbind()
     diffusion = steps_of(noise.steps, model.schedule, objective)
     levels = Levels.of(diffusion, x_0)
     x_next = diffusion((x_0 + levels.s * n) * (1 + levels.s**2).rsqrt(), u)
-    label = condition.label.masked_fill(noise.labels < NULL_SHARE, -1)
-    inputs = levels.inputs(basis, x_next, condition._replace(label=label))
+    hidden = noise.labels < (NULL_SHARE if model.frequencies else NULL_SHARE_IF_SAMPLED)
+    condition = condition._replace(label=condition.label.masked_fill(hidden, -1))
+    inputs = levels.inputs(basis, x_next, condition, model.hints(condition))
     if noise.dropout is not None:
         inputs = inputs._replace(dropout=(noise.dropout >= model.dropout) / (1 - model.dropout))
     truth = basis.transform(torch.stack([x_0, inputs.x - u / levels.slope]))
@@ -125,7 +123,8 @@ def image_loss(
     # The noise level of the last state that the network sees, and so of its mean of x_0.
     seen = (levels.s if model.spec.autoregressive else levels.t)[rows]
     weight = (wiener_error(basis.spread, seen) ** -2).masked_fill(levels.s[rows] == 0, 0)
-    finish_loss = (weight * clipped_error(finish(rows), x_0[rows]) ** 2).sum() / (2 * x_0.numel())
+    error = clipped_error if model.space.values.is_bounded else torch.sub
+    finish_loss = (weight * error(finish(rows), x_0[rows]) ** 2).sum() / (2 * x_0.numel())
     step_loss = _step_loss(prediction, truth[0], truth[1], levels.tau, objective.to_image_weight)
     return step_loss + finish_loss
 

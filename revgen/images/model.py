@@ -1,30 +1,31 @@
-"""The image model: a network and its noise levels, with 8-bit images on the outside."""
+"""The image model: a network and its noise levels, with the data's own images on the outside."""
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from revgen.core import noise, normal
 from revgen.core.chain import Chain
-from revgen.core.devices import arithmetic, reuse_freed_memory
 from revgen.core.diffusion import DEFAULT_STEPS, Schedule
-from revgen.core.tensors import as_floats
-from revgen.errors import RevgenError, check_choice, check_integer, place_of
-from revgen.images import architecture, codes, sampler
+from revgen.errors import RevgenError, check_integer, place_of
+from revgen.images import architecture, masks, sampler, uses
+from revgen.images.autoencoder import Autoencoder
 from revgen.images.conditioner import NetworkConditioner
+from revgen.images.conditions import paired
 from revgen.images.loss import OBJECTIVES, Noise, image_loss
-from revgen.images.pixels import as_bytes, as_images, as_states, count_of, gather
 from revgen.images.sampling import Sampling
+from revgen.images.space import Space, statistics_of
+from revgen.networks import hints
 from revgen.networks.basis import Basis
 from revgen.networks.blocks import ClassEmbedding
-from revgen.networks.interface import Condition, NetworkFactory, NetworkSpec
+from revgen.networks.interface import NOTHING_KNOWN, Condition, Hint, NetworkFactory, NetworkSpec
 from revgen.storage import files
 from revgen.storage.output import PathLike, unused_folder
+from revgen.values import MAX_CHANNELS, Values
 
 MAX_SIDE = 4096
 MEASURED_ENTRIES = 2**22
@@ -36,14 +37,21 @@ class ImageModel(nn.Module):
     """A generator of images. Get one from `revgen.train`, `revgen.load` or `for_images`.
 
     Attributes:
-        shape: (C, H, W) of its images.
         classes: The names that `label` takes, if it was trained on classes.
-        white: The value of white in the 16-bit files that it was trained on, or 0.
+        frequencies: The share of the training images in each class, if that is known.
+        space: The way between its images and its states.
+        given_space: The same for the paired images, if it was trained on pairs.
+        preparation: How files were brought to its shape, which `read_images(like=)` repeats.
+        repair: The share of its training images of which a part is known.
         guide: A small network that is trained a little, and that guidance moves away from.
         temperature: A factor on the scales of the step down to the image, for each coefficient.
     """
 
     temperature: Tensor
+
+    sample, batches, reverse, states = uses.sample, uses.batches, uses.reverse, uses.states
+    trace, bits_per_dim, calibrated = uses.trace, uses.bits_per_dim, uses.calibrated
+    encode, decode, render = uses.encode, uses.decode, uses.render
 
     def __init__(
         self,
@@ -52,25 +60,44 @@ class ImageModel(nn.Module):
         components: int,
         schedule: Schedule,
         classes: Sequence[str] = (),
+        frequencies: Sequence[float] = (),
         autoregressive: bool = True,
         objective: str = "samples",
         dropout: float = 0.0,
-        white: int = 0,
+        repair: float = 0.0,
+        values: dict[str, Any] | None = None,
+        preparation: dict[str, Any] | None = None,
+        given: dict[str, Any] | None = None,
+        autoencoder: dict[str, Any] | None = None,
         guide: dict[str, Any] | None = None,
         own_network: NetworkFactory | None = None,
     ) -> None:
         super().__init__()
-        architecture.check_architecture(None, None, components, autoregressive, objective)
-        check_choice("channels", shape[0], (1, 3))
-        check_integer("white", white, 0, 2**16 - 1)
+        architecture.check_architecture(
+            None, None, components, autoregressive, objective, repair=repair
+        )
+        paired_channels = given["channels"] if given else 0
+        check_integer("channels", shape[0], 1, MAX_CHANNELS)
+        check_integer("given channels", paired_channels, 0, MAX_CHANNELS)
         for side in shape[1:]:
             check_integer("size", side, 1, MAX_SIDE)
-        self.shape, self.classes = tuple(map(int, shape)), tuple(classes)
-        self.schedule, self.objective, self.white = schedule, objective, white
-        self.spec = NetworkSpec(self.shape, len(classes), int(components), bool(autoregressive))
-        self.basis = Basis(self.shape)
+        shape = tuple(map(int, shape))
+        self.classes, self.frequencies = tuple(classes), tuple(map(float, frequencies))
+        self.schedule, self.objective, self.repair = schedule, objective, float(repair)
+        self.preparation = preparation or {"fit": "crop"}
+        self.space = Space(
+            shape, Values(**values or {}), Autoencoder(**autoencoder) if autoencoder else None
+        )
+        self.given_space = (
+            Space((paired_channels, *shape[1:]), Values(**given["values"])) if given else None
+        )
+        self.spec = NetworkSpec(
+            shape, len(classes), int(components), bool(autoregressive), repair > 0, paired_channels
+        )
+        self.basis = Basis(shape)
+        self.pairing = hints.Pairing(shape, paired_channels) if given else None
         self.set_networks(network, guide, own_network)
-        self.register_buffer("temperature", torch.ones(self.shape))
+        self.register_buffer("temperature", torch.ones(shape))
         self.set_dropout(dropout)
         self.alias: files.Alias | None = None
 
@@ -87,11 +114,14 @@ class ImageModel(nn.Module):
         size: str | None = None,
         dropout: float = 0.0,
         network: NetworkFactory | None = None,
+        repair: float = 0.0,
+        given: Any = None,
+        alpha: bool = False,
     ) -> "ImageModel":
         """An untrained model that is fitted to the shape and statistics of the images.
 
         Args:
-            images: uint8, (N, C, H, W) with 1 or 3 channels.
+            images: (N, C, H, W), of any type of integers or floats.
             widths: In place of the size's widths at each level, finest first. The last repeats.
             components: Gaussians in each mixture.
             seed: For the first weights, and for the sample that gives the statistics.
@@ -102,12 +132,15 @@ class ImageModel(nn.Module):
             size: Of the network: "tiny" (the default), "small", "base", "medium" or "large".
             dropout: The share of each block's hidden channels that training drops.
             network: In place of revgen's own, a function from a `NetworkSpec` to a network.
+            repair: The share of training images of which a part is known, which prepares the model
+                to inpaint and to upscale.
+            given: For a model of pairs, the input of each image, (N, channels, H, W).
+            alpha: Whether four channels are RGBA.
         """
         options = components, autoregressive, objective, dropout
-        architecture.check_architecture(size, widths, *options, network)
-        count = min(len(images), max(16, MEASURED_ENTRIES // int(np.prod(images.shape[1:]))))
-        chosen = np.random.default_rng(seed).choice(len(images), count, replace=False)
-        sample = as_images(torch.as_tensor(images[np.sort(chosen)]).cpu())
+        architecture.check_architecture(size, widths, *options, network, repair)
+        space, sample = statistics_of(images, MEASURED_ENTRIES, seed, alpha)
+        pairs = None if given is None else statistics_of(given, MEASURED_ENTRIES, seed, like=images)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             model = cls(
@@ -119,9 +152,14 @@ class ImageModel(nn.Module):
                 autoregressive=autoregressive,
                 objective=objective,
                 dropout=dropout,
+                repair=repair,
+                values=space.values.describe(),
+                given=pairs and _describe_given(pairs[0]),
                 own_network=network,
             )
-        model.basis.fit(as_states(sample))
+        model.basis.fit(sample)
+        if model.pairing is not None and pairs is not None:
+            model.pairing.fit(model.basis, sample, pairs[1])
         model.schedule = model.basis.schedule(OBJECTIVES[objective].lowest)
         return model
 
@@ -129,6 +167,7 @@ class ImageModel(nn.Module):
         """A copy to fine-tune on these classes. A new class starts out as the null class."""
         model = copy.deepcopy(self)
         model.classes, model.spec = tuple(classes), self.spec._replace(classes=len(classes))
+        model.frequencies = self.frequencies if model.classes == self.classes else ()
         rows = [self.classes.index(name) if name in self.classes else -1 for name in classes]
         for layer in model.modules():
             if isinstance(layer, ClassEmbedding):
@@ -160,9 +199,40 @@ class ImageModel(nn.Module):
             raise RevgenError("This model's network takes no dropout. Set model.dropout=0.")
         self.dropout = float(share)
 
+    def set_repair(self, share: float) -> None:
+        """Have this share of the training images come with a known part. New weights start at 0."""
+        architecture.check_architecture(repair=share)
+        if (share > 0) != self.spec.reads_known:
+            if self.architecture["network"]["name"] != "ladder" or self.spec.given or not share:
+                raise RevgenError(
+                    "This model's network cannot gain or lose its inputs for known pixels. Leave "
+                    "out model.repair, or train a new model with it."
+                )
+            weights, self.spec = self.state_dict(), self.spec._replace(reads_known=True)
+            with torch.random.fork_rng(devices=[]):
+                self.set_networks(**self.architecture, own=None)
+            self.load_state_dict(weights, strict=False)
+        self.repair = float(share)
+
+    def on_latents(self) -> "ImageModel":
+        """A view of the model, with the same weights, whose images are its autoencoder's latents."""
+        view = copy.copy(self)
+        view.space = dataclasses.replace(self.space, autoencoder=None)
+        return view
+
     def _apply(self, *arguments: Any, **options: Any) -> "ImageModel":
         sampler.forget(self)  # Moving or casting the weights ends the use of their graph.
         return super()._apply(*arguments, **options)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """(C, H, W) of its images."""
+        return self.space.image_shape
+
+    @property
+    def values(self) -> Values:
+        """The type of its images, and each channel's offset and scale."""
+        return self.space.image_values
 
     @property
     def device(self) -> torch.device:
@@ -172,39 +242,68 @@ class ImageModel(nn.Module):
     @property
     def batch_size(self) -> int:
         """How many images it works on at a time, unless told otherwise."""
-        return max(1, BATCH_PIXELS[self.device.type] // (self.shape[1] * self.shape[2]))
+        channels, height, width = self.spec.shape
+        return max(1, BATCH_PIXELS[self.device.type] * 4 // (max(4, channels) * height * width))
 
     def loss(
-        self, images: Tensor, generator: torch.Generator, labels: Tensor | None = None
+        self,
+        images: Tensor,
+        generator: torch.Generator,
+        labels: Tensor | None = None,
+        given: Tensor | None = None,
     ) -> Tensor:
-        """The training loss on a batch of uint8 images, each pixel spread over its bin.
+        """The training loss on a batch of images, each integer spread over its bin.
 
-        `labels` index `classes`, with -1 for an image of no class.
+        `labels` index `classes`, with -1 for an image of no class. With an autoencoder, the batch
+        may also be the images' latents.
         """
-        return self(*self.loss_inputs(images, generator, labels))
+        return self(*self.loss_inputs(images, generator, labels, given))
 
     def loss_inputs(
-        self, images: Tensor, generator: torch.Generator | None, labels: Tensor | None = None
+        self,
+        images: Tensor,
+        generator: torch.Generator | None,
+        labels: Tensor | None = None,
+        given: Tensor | None = None,
     ) -> tuple[Tensor, Condition, Noise]:
         """The arguments of `forward` for a batch, with new noise."""
-        pixels = as_images(images, self.shape).to(self.temperature)
-        condition = self.condition(None, len(pixels))
+        are_latents = self.space.autoencoder is not None and images.is_floating_point()
+        space = self.on_latents().space if are_latents else self.space
+        x = space.states(images, self.temperature)
+        bins, condition = space.bins(x), self.condition(None, len(x))
+        uniform = torch.rand(x.shape, generator=generator, device=x.device, dtype=x.dtype)
+        channels = cast(int, self.network.dropout_size) if self.training and self.dropout else 0
+        noise = Noise.draw(x, channels, generator)
         if labels is not None and self.classes:
             condition = Condition(labels.to(condition.label))
-        channels = cast(int, self.network.dropout_size) if self.training and self.dropout else 0
-        return pixels, condition, Noise.draw(pixels, channels, generator)
+        if self.given_space is not None:
+            inputs = paired(self, None) if given is None else given
+            condition = condition._replace(given=self.given_space.states(inputs, x))
+        if self.spec.reads_known:
+            known, missing = masks.random_known(x, bins, self.repair, generator)
+            condition = condition._replace(known=known, missing=missing)
+        return x + bins * (uniform - 0.5), condition, noise
 
     def forward(
-        self, pixels: Tensor, condition: Condition, noise: Noise, of_guide: bool = False
+        self, x_0: Tensor, condition: Condition, noise: Noise, of_guide: bool = False
     ) -> Tensor:
         """The network's loss, or the guide's, as a pure function: no noise drawn, no value read."""
         if of_guide and self.guide is not None:
-            return image_loss(self, self.guide, pixels, condition, noise._replace(dropout=None))
-        return image_loss(self, self.network, pixels, condition, noise)
+            return image_loss(self, self.guide, x_0, condition, noise._replace(dropout=None))
+        return image_loss(self, self.network, x_0, condition, noise)
 
     def condition(self, label: str | None, n: int = 1) -> Condition:
         """The condition of n images of a class. One row serves any number of images."""
         return Condition(torch.full((n,), place_of(label, self.classes), device=self.device))
+
+    def hints(self, condition: Condition) -> list[Hint] | None:
+        """What the network reads of a condition beside its class."""
+        of_pair = None if self.pairing is None else self.pairing(condition.given)
+        if of_pair and self.spec.reads_known and condition.known is None:
+            known = self.temperature.new_zeros(len(of_pair[0].features), *self.spec.shape)
+            condition = condition._replace(known=known, missing=known[:, :1] + NOTHING_KNOWN)
+        of_known = hints.of_known(self.basis, condition) if self.spec.reads_known else None
+        return hints.joined(of_known, of_pair) if of_known and of_pair else of_known or of_pair
 
     def chain(
         self,
@@ -213,176 +312,23 @@ class ImageModel(nn.Module):
         exact: bool = False,
         label: str | None = None,
         class_guidance: float = 0.0,
+        **conditions: Any,
     ) -> Chain[NetworkConditioner]:
-        """The reverse steps, on states (N, C, H, W) whose pixels run from -1 to 1.
+        """The reverse steps, on states (N, C, H, W) in which 8-bit pixels run from -1 to 1.
 
         With `exact` the chain has steps + 1 steps and ends on the image. Without, it ends at the
         lowest noise level, from where `reverse` goes on to the mean of the image.
         """
-        sampling = Sampling(steps, guidance, exact, label=label, class_guidance=class_guidance)
-        return sampling.chain(self, self.condition(label))
+        options = {"steps": steps, "guidance": guidance, "exact": exact, "label": label}
+        options |= {"class_guidance": class_guidance, **conditions}
+        sampling, given = uses.settings(self, options)
+        count = max([1, *(len(x) for x in vars(given).values() if isinstance(x, Tensor))])
+        return sampling.chain(self, given.rows(range(count)).on_device(count))
 
     def noise_shape(self, steps: int = DEFAULT_STEPS, exact: bool = False) -> tuple[int, ...]:
         """(blocks, C, H, W) of one image's v: a block for the first state and one for each step."""
         sampling = Sampling(steps, exact=exact)
-        return (1 + sampling.steps + sampling.exact, *self.shape)
-
-    def sample(
-        self,
-        n: int,
-        *,
-        seed: int = 0,
-        first: int = 0,
-        batch_size: int | None = None,
-        **options: Any,
-    ) -> Tensor:
-        """Images number `first` to `first + n - 1` of a seed: uint8 (n, C, H, W), on the CPU.
-
-        In float32 an image depends on its seed and number alone, to within one level.
-        The options are the attributes of `Sampling`, such as `steps`, `guidance` and `label`.
-        """
-        return gather(n, self.batches(n, seed=seed, first=first, batch_size=batch_size, **options))
-
-    def batches(
-        self,
-        n: int,
-        *,
-        seed: int = 0,
-        first: int = 0,
-        batch_size: int | None = None,
-        **options: Any,
-    ) -> Iterator[Tensor]:
-        """The images of `sample`, a batch at a time, in memory that does not grow with n."""
-        check_integer("seed", seed, 0, noise.MAX_KEY)
-        sampling, indices = Sampling.of(options), noise.streams("sample", first, n)
-        shape = self.noise_shape(sampling.steps, sampling.exact)
-
-        def z(part: slice) -> Tensor:
-            return normal.quantile(noise.uniform(seed, indices[part], shape, self.device))
-
-        return self._draw(n, z, batch_size, sampling)
-
-    def reverse(
-        self, v: Tensor | np.ndarray, *, batch_size: int | None = None, **options: Any
-    ) -> Tensor:
-        """The images of your own uniform v, of shape (N, *noise_shape). Otherwise as `sample`."""
-        sampling, v = Sampling.of(options), torch.as_tensor(v)
-        shape = self.noise_shape(sampling.steps, sampling.exact)
-        if v.shape[1:] != shape or len(v) == 0:
-            raise RevgenError(
-                f"v has the shape {tuple(v.shape)}, but steps={sampling.steps} and "
-                f"exact={sampling.exact} need (N, {str(shape)[1:]}. See model.noise_shape."
-            )
-
-        def z(part: slice) -> Tensor:
-            return NetworkConditioner.to_normal(v[part].to(self.device))
-
-        return gather(len(v), self._draw(len(v), z, batch_size, sampling))
-
-    @torch.inference_mode()
-    def states(self, n: int, *, seed: int = 0, first: int = 0, **options: Any) -> Tensor:
-        """The way from noise to the images of `sample`, as uint8 (n, steps + 2, C, H, W)."""
-        sampling = Sampling.of(options)
-        chain = sampling.chain(self, self.condition(sampling.label))
-        shape = self.noise_shape(sampling.steps, sampling.exact)
-        v = noise.uniform(seed, noise.streams("sample", first, n), shape, self.device)
-        blocks = normal.quantile(v).to(self.temperature).unbind(1)
-        with arithmetic(self.device, sampling.precision):
-            states = list(chain.states(blocks))
-            if not sampling.exact:
-                states.append(chain[0].conditioner.denoise(states[-2], blocks[-1]))
-        return as_bytes(torch.stack(states, 1))
-
-    @torch.no_grad()
-    def trace(
-        self,
-        images: Any,
-        *,
-        steps: int = DEFAULT_STEPS,
-        seed: int = 0,
-        first: int = 0,
-        label: str | None = None,
-        dequantise: bool = True,
-    ) -> codes.Trace:
-        """A random forward path from each of a batch of uint8 images, under the exact chain.
-
-        Image i uses stream `first + i` of the seed. It starts anywhere in its pixels' bins, or
-        without `dequantise` at their centres.
-        """
-        chain = self.chain(steps, exact=True, label=label)
-        pixels = as_images(images, self.shape).to(self.temperature)
-        with arithmetic(self.device, "float32"):
-            return codes.trace(chain, *codes.draw_path(pixels, len(chain), seed, first, dequantise))
-
-    @torch.no_grad()
-    def calibrated(self, images: Any) -> "ImageModel":
-        """A copy whose step down to the image has the spread that suits this batch of images.
-
-        Training learns the spread of its own noisy weights' errors, and their average errs less.
-        Only likelihoods, codes and `exact` use that step.
-        """
-        model, pixels = copy.deepcopy(self), as_images(images, self.shape).to(self.temperature)
-        x_0, (u,) = codes.draw_path(pixels, steps=1, seed=0, first=0, dequantise=True)
-        model.temperature.fill_(1)
-        with arithmetic(self.device, "float32"):
-            model.temperature = codes.best_temperature(model.chain(exact=True)[0], x_0, u)
-        return model
-
-    def bits_per_dim(
-        self,
-        images: Any,
-        *,
-        steps: int = DEFAULT_STEPS,
-        seed: int = 0,
-        first: int = 0,
-        label: str | None = None,
-        batch_size: int | None = None,
-    ) -> Tensor:
-        """An estimate for each uint8 image, whose expectation bounds -log2 P(image) / (C H W)."""
-        traces = self._traces(images, first, batch_size, steps=steps, seed=seed, label=label)
-        return gather(count_of(images), (trace.bits.sum(1) for trace in traces))
-
-    def encode(
-        self,
-        images: Any,
-        *,
-        steps: int = DEFAULT_STEPS,
-        seed: int = 0,
-        first: int = 0,
-        label: str | None = None,
-        batch_size: int | None = None,
-    ) -> Tensor:
-        """Codes (N, steps + 2, C, H, W) of uint8 images. Each seed gives an image another code.
-
-        They are computed and kept in float64, so that `decode` returns every 8-bit value on any
-        device and in any batch.
-        """
-        precise = copy.deepcopy(self).double()
-        traces = precise._traces(
-            images, first, batch_size, steps=steps, seed=seed, label=label, dequantise=False
-        )
-        return gather(count_of(images), (trace.z for trace in traces))
-
-    @torch.no_grad()
-    def decode(self, z: Any, *, label: str | None = None, batch_size: int | None = None) -> Tensor:
-        """The uint8 images of codes. Give the label that they were encoded with."""
-        z = as_floats("z", z)
-        if z.ndim != 5 or z.shape[1] < 3 or z.shape[2:] != self.shape:
-            raise RevgenError(
-                f"Codes have the shape (N, steps + 2, {str(self.shape)[1:]}, not {tuple(z.shape)}."
-            )
-        chain = copy.deepcopy(self).double().chain(z.shape[1] - 2, exact=True, label=label)
-        batches = (z[part].unbind(1) for part in self.parts(len(z), batch_size))
-        return gather(len(z), (as_bytes(chain.decode(blocks)) for blocks in batches))
-
-    def render(self, z: Tensor, condition: Condition, sampling: Sampling) -> Tensor:
-        """One batch of images from z = Phi^-1(v), as floats, with no CUDA graph."""
-        chain, blocks = sampling.chain(self, condition), z.unbind(1)
-        with arithmetic(self.device, sampling.precision):
-            if sampling.exact:
-                return chain.decode(blocks)
-            x_next = Chain(chain.steps[1:], chain.start).decode(blocks[:-1])
-            return chain[0].conditioner.denoise(x_next, blocks[-1])
+        return (1 + sampling.steps + sampling.exact, *self.spec.shape)
 
     def save(self, folder: PathLike) -> None:
         """Write `model.json` and `model.safetensors` into a new or empty folder."""
@@ -392,7 +338,7 @@ class ImageModel(nn.Module):
         """All that rebuilds the model, its weights aside, as plain values."""
         return {
             "kind": "images",
-            "shape": list(self.shape),
+            "shape": list(self.spec.shape),
             **self.architecture,
             "components": self.spec.components,
             "autoregressive": self.spec.autoregressive,
@@ -400,7 +346,12 @@ class ImageModel(nn.Module):
             "dropout": self.dropout,
             "schedule": dataclasses.asdict(self.schedule),
             "classes": list(self.classes),
-            "white": self.white,
+            "frequencies": list(self.frequencies),
+            "repair": self.repair,
+            "values": self.space.values.describe(),
+            "preparation": self.preparation,
+            "given": self.given_space and _describe_given(self.given_space),
+            "autoencoder": self.space.autoencoder and dataclasses.asdict(self.space.autoencoder),
         }
 
     def digest(self) -> str:
@@ -412,22 +363,9 @@ class ImageModel(nn.Module):
         check_integer("batch_size", self.batch_size if batch_size is None else batch_size, 1)
         if n == 0:
             raise RevgenError("There are no images or codes to work on.")
-        if self.device.type == "cpu":
-            reuse_freed_memory()
         size = min(n, batch_size or self.batch_size)
         return (slice(start, start + size) for start in range(0, n, size))
 
-    def _traces(
-        self, images: Any, first: int, batch_size: int | None, **options: Any
-    ) -> Iterator[codes.Trace]:
-        for part in self.parts(len(images), batch_size):
-            yield self.trace(images[part], first=first + part.start, **options)
 
-    def _draw(
-        self, n: int, z: Callable[[slice], Tensor], batch_size: int | None, sampling: Sampling
-    ) -> Iterator[Tensor]:
-        """Batches of images from their z. Arguments are refused now, and not at the first batch."""
-        place_of(sampling.label, self.classes)
-        noises = (z(part).to(self.temperature) for part in self.parts(n, batch_size))
-        batches = ((block, self.condition(sampling.label, len(block))) for block in noises)
-        return sampler.draw(self, sampling, min(n, batch_size or self.batch_size), batches)
+def _describe_given(space: Space) -> dict[str, Any]:
+    return {"channels": space.shape[0], "values": space.values.describe()}

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sized
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,30 +17,13 @@ def as_states(pixels: Tensor) -> Tensor:
 def as_bytes(x: Tensor) -> Tensor:
     """The inverse of `as_states`, as uint8 on the CPU."""
     check_finite(x.isfinite().all())
-    return quantise(x).cpu()
-
-
-def quantise(x: Tensor) -> Tensor:
-    """The nearest uint8 pixels, on the same device."""
-    return ((x + 1) * 127.5).round().clamp(0, 255).to(torch.uint8)
+    return ((x + 1) * 127.5).round().clamp(0, 255).to(torch.uint8).cpu()
 
 
 def check_finite(finite: Tensor) -> None:
     """Refuse images of which `finite` says that they are not."""
     if not finite:
         raise RevgenError("The model gave values that are not finite. Train it again.")
-
-
-def as_images(images: Any, shape: tuple[int, ...] | None = None) -> Tensor:
-    """A user's images as a uint8 tensor (N, C, H, W), of this shape if one is given."""
-    images = images if isinstance(images, Tensor) else np.array(images)
-    fits = images.shape[1:] == shape if shape else images.ndim == 4 and images.shape[1] in (1, 3)
-    if images.dtype not in (torch.uint8, np.uint8) or not fits:
-        raise RevgenError(
-            f"Images must be uint8 with the shape {shape or '(1 or 3, H, W)'}, but these are "
-            f"{images.dtype} with the shape {tuple(images.shape[1:])}. Use revgen.read_images."
-        )
-    return torch.as_tensor(images)
 
 
 def count_of(images: Any) -> int:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from revgen.core import cuda, graphs
-from revgen.images.pixels import check_finite, quantise
+from revgen.images.pixels import check_finite
 from revgen.images.sampling import Sampling
 from revgen.networks.interface import Condition
 
@@ -25,25 +25,28 @@ _latest = weakref.WeakKeyDictionary()
 
 
 def draw(
-    model: "ImageModel", sampling: Sampling, size: int, batches: Iterable[tuple[Tensor, Condition]]
+    model: "ImageModel", sampling: Sampling, batches: Iterable[tuple[Tensor, Condition]]
 ) -> Iterator[Tensor]:
-    """uint8 images on the CPU, for each batch of z and its condition, of up to `size` rows."""
-    render = renderer(model, sampling, size)
+    """Images on the CPU, for each batch of z and its condition. The first batch is the largest."""
+    render: Render | None = None
 
     @torch.inference_mode()
     def start(z: Tensor, condition: Condition) -> Callable[[], Tensor]:
-        return _start_copy(render(z, condition))
+        nonlocal render
+        render = render or renderer(model, sampling, condition)
+        x = render(z.to(model.temperature), condition)
+        return _start_copy(model.space.images(x), x.isfinite().all())
 
     started = itertools.starmap(start, batches)
     return (wait() for wait in (_one_ahead(started) if model.device.type == "cuda" else started))
 
 
-def renderer(model: "ImageModel", sampling: Sampling, size: int) -> Render:
+def renderer(model: "ImageModel", sampling: Sampling, like: Condition) -> Render:
     """`model.render`, on a GPU as a graph whose inputs are z and the condition."""
     # The inverse in plain torch waits for the device, so no graph can hold it.
     if not (graphs.can_record(model.device) and cuda.kernels(model.temperature)):
         return functools.partial(model.render, sampling=sampling)
-    key = size, model.schedule, sampling.without_label()
+    key = len(like.label), [x is None for x in like], model.schedule, sampling
     if model not in _latest or _latest[model][0] != key:
         owner = weakref.proxy(model)  # The graph must not keep its model alive.
         _latest[model] = (
@@ -62,9 +65,9 @@ def forget(model: "ImageModel") -> None:
     _latest.pop(model, None)
 
 
-def _start_copy(x: Tensor) -> Callable[[], Tensor]:
+def _start_copy(x: Tensor, is_finite: Tensor) -> Callable[[], Tensor]:
     """Queue the copy of images to the host. The result waits for it, and for no later work."""
-    images, finite = (y.to("cpu", non_blocking=True) for y in (quantise(x), x.isfinite().all()))
+    images, finite = (y.to("cpu", non_blocking=True) for y in (x, is_finite))
     copied = torch.cuda.current_stream(x.device).record_event() if x.is_cuda else None
 
     def wait() -> Tensor:

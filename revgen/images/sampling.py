@@ -2,16 +2,17 @@
 
 import dataclasses
 import itertools
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, cast
 
 import torch
 
 from revgen.core.chain import Chain, ReverseStep
 from revgen.core.devices import PRECISIONS
 from revgen.core.diffusion import DEFAULT_STEPS, Diffusion
-from revgen.errors import RevgenError, check_choice, check_integer, check_keys, check_number
+from revgen.errors import RevgenError, check_choice, check_integer, check_number
 from revgen.images.conditioner import GaussianStart, NetworkConditioner
 from revgen.images.guidance import Guidance
+from revgen.networks.hints import of_known
 from revgen.networks.interface import Condition
 
 if TYPE_CHECKING:
@@ -31,15 +32,13 @@ class Sampling:
         exact: Run the unmodified chain, with one more pass for the step down to the image.
             Otherwise that step is replaced by its mean, which the pass before yields.
         precision: Of the network, "float32" or "bfloat16". The cdf is always in float32.
-        label: The name of a class. By default images come from all classes.
-        class_guidance: How far to push images towards that class, at twice the passes.
+        class_guidance: How far to push images towards their classes, at twice the passes.
     """
 
     steps: int = DEFAULT_STEPS
     guidance: float | None = None
     exact: bool = False
     precision: str = "float32"
-    label: str | None = None
     class_guidance: float = 0.0
 
     def __post_init__(self) -> None:
@@ -50,30 +49,20 @@ class Sampling:
             self.guidance = 1.0 if self.exact else GUIDANCE
         check_number("guidance", self.guidance, 0, 10)
         check_number("class_guidance", self.class_guidance, 0, 10)
-        if self.class_guidance and self.label is None:
-            raise RevgenError("class_guidance pushes images towards a class. Name one with label.")
         if self.exact and (self.guidance != 1 or self.class_guidance):
             raise RevgenError(
                 "The exact chain has no guidance. Leave out either guidance or exact."
             )
 
     def chain(self, model: "ImageModel", condition: Condition) -> Chain[NetworkConditioner]:
-        """A model's reverse steps. The label is the condition's."""
+        """A model's reverse steps under a condition."""
+        hints = model.hints(condition)
+        imposed = None if model.spec.reads_known else of_known(model.basis, condition)
         times = torch.arange(self.steps + 1, dtype=torch.float64, device="cpu") / self.steps
         levels, steps = ([0.0] if self.exact else []) + model.schedule(times).tolist(), []
         for k, diffusion in enumerate(itertools.starmap(Diffusion, itertools.pairwise(levels))):
             settings = cast(float, self.guidance), self.class_guidance, model.guide is not None
             guidance = Guidance.at(k / self.steps, *settings)
-            law = NetworkConditioner(model, diffusion, condition, guidance)
+            law = NetworkConditioner(model, diffusion, condition, guidance, hints, imposed)
             steps.append(ReverseStep(diffusion, law))
         return Chain(tuple(steps), GaussianStart(model.basis, levels[-1]))
-
-    def without_label(self) -> dict[str, Any]:
-        """The settings that a graph of the chain depends on."""
-        return dataclasses.asdict(self) | {"label": None}
-
-    @classmethod
-    def of(cls, options: dict[str, Any]) -> "Sampling":
-        """From a user's keyword arguments."""
-        check_keys(options, [field.name for field in dataclasses.fields(cls)])
-        return cls(**options)

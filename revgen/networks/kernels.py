@@ -127,9 +127,12 @@ def mixture_head(
     """As `heads.mixture_head`."""
     count = len(outputs) // 3 - 1
     constants = {"K": count, "ROWS": triton.next_power_of_2(count)}
+    like = noisy
+    if log_snr.numel() > noisy.shape[1]:  # With a hint, each entry is as a channel of its own.
+        like, log_snr = noisy.reshape(1, -1, 1, 1), log_snr.expand_as(noisy)
     result = _launch(
-        head_kernel, 3 * count + 3, noisy, outputs, noisy, smooth, log_snr, t, **constants
-    )
+        head_kernel, 3 * count + 3, like, outputs, noisy, smooth, log_snr, t, **constants
+    ).view(-1, *noisy.shape)
     return heads.Head(*result[:3].unbind(), *result[3:].chunk(3))
 
 

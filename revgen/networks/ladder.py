@@ -77,7 +77,8 @@ class Ladder(nn.Module):
 
         def finish(rows: slice) -> Tensor:
             noise = inputs.s if self.spec.autoregressive else inputs.t
-            error = heads.wiener_error(std[0], noise if len(noise) == 1 else noise[rows])
+            spread = std[0] if inputs.hints is None else std[0] * inputs.hints[0].share[-1, rows]
+            error = heads.wiener_error(spread, noise if len(noise) == 1 else noise[rows])
             estimate = torch.stack([band[0, rows] for band in known])
             return inputs.basis.image(estimate + error * self.correction(h[rows], context.of(rows)))
 
@@ -97,8 +98,9 @@ class Ladder(nn.Module):
         if self.encoder is not None:
             finest = torch.cat([finest, self._own_features(self.encoder, inputs, context)], -1)
         skips: list[Tensor] = []
-        for level, features in zip(self.levels, [finest, *coarser], strict=True):
-            skips.append(level.encode(features, skips[-1] if skips else None, context))
+        hints = inputs.hints or len(self.levels) * [None]
+        for level, features, hint in zip(self.levels, [finest, *coarser], hints, strict=True):
+            skips.append(level.encode(features, hint, skips[-1] if skips else None, context))
         return skips
 
     def correction(self, h: Tensor, context: Context) -> Tensor:

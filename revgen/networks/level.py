@@ -3,13 +3,14 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from revgen.core import cuda
 from revgen.core.walk import Groups
-from revgen.networks import blocks, haar, heads
+from revgen.networks import blocks, haar, heads, hints
 from revgen.networks.blocks import Context, Stack, pointwise, zeroed
-from revgen.networks.interface import Inputs, NetworkSpec, Prediction
+from revgen.networks.interface import Hint, Inputs, NetworkSpec, Prediction
 from revgen.networks.sizes import Layers, at_level
 
 
@@ -69,6 +70,8 @@ class Level(nn.Module):
 
         self.position = nn.Parameter(torch.zeros(*grid, width))
         self.read = pointwise(inputs, width, grid)
+        if width_of_hints := hints.width(spec):
+            self.hint = nn.Parameter(torch.zeros(width, width_of_hints))
         if number > 0:
             self.down = pointwise(4 * at_level(layers.widths, number - 1), width, grid)
         self.encoder = stack(layers.encoder, layers.attention)
@@ -80,10 +83,14 @@ class Level(nn.Module):
             for i in range(len(self.bands))
         )
 
-    def encode(self, features: Tensor, finer: Tensor | None, context: Context) -> Tensor:
+    def encode(
+        self, features: Tensor, hint: Hint | None, finer: Tensor | None, context: Context
+    ) -> Tensor:
         """The skip connection, from this level's inputs and the finer level's skip connection."""
         h = self.read(features)
         h = h + self.position.to(h.dtype)
+        if hint is not None:
+            h = h + F.linear(hint.features, self.hint)
         return self.encoder(h if finer is None else h + self.down(blocks.fold(finer)), context)
 
     def enter(self, skip: Tensor, coarser: Tensor, low: Tensor, std: Tensor) -> Tensor:
@@ -105,10 +112,15 @@ class Level(nn.Module):
         log_snr, smooth = inputs.shared["log_snr"][self.number], 4 * [low[0]]
         if 0 not in self.bands:  # The coarsest level has no low band yet, and `low` is zero.
             smooth = heads.smooth_bands(low[0], self.ones)
+        if hint := inputs.hints and inputs.hints[self.number]:  # The filter is for the rest.
+            noisy, log_snr = noisy - hint.base, log_snr + 2 * hint.share.log()
+            smooth = [band * share for band, share in zip(smooth, hint.share, strict=True)]
         for rung, (band, place) in zip(self.rungs, self.bands.items(), strict=True):
             h = rung.stack(h, context)
             outputs, follow = rung.read_out(h, noisy)
             head = arithmetic.mixture_head(outputs, noisy[band], smooth[band], log_snr[band], t)
+            if hint:
+                head = head._replace(mean=head.mean + hint.base[band])
             y, mean = yield from self._draw(head, follow, place, inputs.tau, arithmetic)
             known[band], seen = arithmetic.feedback(
                 y, mean, head.total_variance, inputs.tau, std[band]

@@ -75,9 +75,10 @@ def layers_of(size: str, shape: Sequence[int], widths: Sequence[int] | None = No
     check_choice("model.size", size, SIZES)
     layers, added = SIZES[size], max(0, round(math.log2(math.prod(shape[1:]) / 32**2) / 2))
     finer = [max(32, 16 * round(layers.widths[0] * 0.7**i / 16)) for i in range(added, 0, -1)]
+    least = 16 * math.ceil(shape[0] / 6)  # Many channels need room to pass through.
     return dataclasses.replace(
         layers,
-        widths=widths or (*finer, *layers.widths),
+        widths=widths or [max(least, width) for width in (*finer, *layers.widths)],
         encoder=(*added * [1], *layers.encoder),
         decoder=(*added * [1], *layers.decoder),
     )

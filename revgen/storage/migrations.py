@@ -1,6 +1,7 @@
 """Files of earlier formats, turned into what today's format would hold. The files stay as they are.
 
-Format 2 has several networks, and keeps the statistics of the data outside them.
+Format 2 has several networks, and keeps the statistics of the data outside them. Its models have
+any type of pixels and any conditions, where those of format 1 draw 8 bits and take a class.
 """
 
 import itertools
@@ -10,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from revgen.values import Values
+
 Weights = dict[str, Tensor]
 
 
@@ -18,7 +21,10 @@ def description(old: dict[str, Any], version: int) -> dict[str, Any]:
     new = dict(old)
     if version < 2 and new["kind"] == "images":
         network = {"name": "format_1", "widths": new.pop("widths")}
-        new |= {"network": network, "guide": None, "dropout": 0.0}
+        new |= {"network": network, "guide": None, "dropout": 0.0, "repair": 0.0}
+        white = new.pop("white", 0)
+        new |= {"values": Values().describe(), "preparation": {"fit": "crop", "white": white}}
+        new |= {"frequencies": [], "given": None, "autoencoder": None}
     return new
 
 

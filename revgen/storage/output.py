@@ -22,6 +22,13 @@ def as_path(path: PathLike) -> Path:
     return Path(os.path.expanduser(path))
 
 
+def cache_folder(cache: PathLike | None = None) -> Path:
+    """`cache`, or by default revgen's folder in the user's cache."""
+    if cache is None:
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "revgen")
+    return as_path(cache).resolve()
+
+
 def unused_folder(
     out: PathLike | None, default_parent: str = ".", ignored: Collection[str] = ()
 ) -> Path:

@@ -1,0 +1,205 @@
+"""What a caller asks of the images, and the size, channels and type that are chosen for them."""
+
+import dataclasses
+import math
+import os
+from collections import Counter
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from revgen.errors import RevgenError, check_choice, check_integer
+from revgen.storage.output import PathLike
+from revgen.values import MAX_CHANNELS
+
+MAX_SIDE = 1024
+KEPT_AREA = 128**2
+"""Images that share a size of up to so many pixels keep it."""
+DEFAULT_AREA = 32**2
+NEARLY_ALL = 0.9
+MUCH_CROPPED = 0.3
+SURVEYED = 101
+"""How many images the defaults are chosen from."""
+
+Size = int | tuple[int, int] | list[int] | None
+"""A side, or (height, width), or None to follow the data."""
+
+
+class Header(NamedTuple):
+    """What one image is like before it is prepared. `channels` does not count its alpha."""
+
+    height: int
+    width: int
+    channels: int
+    dtype: str
+    uses_alpha: bool
+
+
+class Form(NamedTuple):
+    """What every image of a set is turned into. The fields are as in `Request`."""
+
+    size: tuple[int, int]
+    channels: int
+    dtype: str
+    alpha: bool
+    fit: str
+    white: int
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """(C, H, W)."""
+        return self.channels, *self.size
+
+    @property
+    def is_picture(self) -> bool:
+        """Whether the channels are grey, RGB or RGBA, and not bands of some other meaning."""
+        return self.alpha or self.channels in (1, 3)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Request:
+    """How to read a set of images. Whatever is None follows the images.
+
+    Attributes:
+        size, channels, fit, split, labels, root, cache: The `data` keys of those names.
+        dtype: The name of the pixels' type.
+        alpha: Whether four channels are RGBA.
+        white: The value in deeper files that becomes 255, if it is not their type's greatest.
+            Only models of format 1 have one.
+        area: About how many pixels large images are reduced to.
+        multiple: What a size that is chosen must be a multiple of.
+        held_out: The digests of the images to hold out, if a run has settled them.
+        format_1: Whether to read only what a run of format 1 was given, and to split it as that
+            run did: the first page of each loose file, classes from folders, and exact copies.
+    """
+
+    size: Size = None
+    channels: int | None = None
+    fit: str | None = None
+    split: str | None = None
+    labels: bool = True
+    root: PathLike | None = None
+    cache: PathLike | None = None
+    dtype: str | None = None
+    alpha: bool | None = None
+    white: int = 0
+    area: int = DEFAULT_AREA
+    multiple: int = 1
+    held_out: np.ndarray | None = None
+    format_1: bool = False
+
+    def __post_init__(self) -> None:
+        size = self.size
+        if size is not None:
+            for side in size if isinstance(size, list | tuple) and len(size) == 2 else [size]:
+                check_integer("data.size", side, 1, MAX_SIDE)
+        if self.channels is not None:
+            check_integer("data.channels", self.channels, 1, MAX_CHANNELS)
+        check_choice("data.fit", self.fit or "crop", ("crop", "pad"))
+        check_choice("data.labels", self.labels, (True, False))
+        if self.split is not None:
+            check_choice("data.split", self.split, ("folders", "content"))
+        for key, value in ("data.root", self.root), ("data.cache", self.cache):
+            if not isinstance(value, str | os.PathLike | None):
+                raise RevgenError(f"{key}={value!r} is not possible. Give the path of a folder.")
+
+    @property
+    def sides(self) -> tuple[int, int] | None:
+        """(height, width), if a size was asked for."""
+        if self.size is None:
+            return None
+        height, width = self.size if isinstance(self.size, list | tuple) else 2 * (self.size,)
+        return int(height), int(width)
+
+    def like(self, model: Any) -> "Request":
+        """The request for images that an `ImageModel` can take."""
+        channels, height, width = model.shape
+        if self.sides not in (None, (height, width)) or self.channels not in (None, channels):
+            raise RevgenError(
+                f"The model has data.size={as_key((height, width))} and data.channels={channels}, "
+                "and images are prepared in that shape. Leave out those keys."
+            )
+        return dataclasses.replace(
+            self,
+            size=(height, width),
+            channels=channels,
+            fit=self.fit or model.preparation["fit"],
+            dtype=model.values.dtype,
+            alpha=model.values.alpha,
+            white=model.preparation.get("white", 0),
+        )
+
+
+def as_key(size: tuple[int, ...]) -> int | list[int]:
+    """(height, width) as `data.size` takes it."""
+    return size[0] if size[0] == size[1] else list(size)
+
+
+def choose_form(request: Request, survey: Counter[Header]) -> tuple[Form, list[str]]:
+    """The form for images like those surveyed, and any remarks on it."""
+    survey = survey or Counter([Header(32, 32, 3, "uint8", False)])  # Reading will say why.
+    dtype = request.dtype or _dtype(survey)
+    channels, alpha = _channels(request, survey, dtype)
+    size = request.sides or _size(request, survey)
+    form = Form(size, channels, dtype, alpha, request.fit or "crop", request.white)
+    slants = np.exp(abs(_each(survey, lambda h: math.log(h.height * size[1] / h.width / size[0]))))
+    if form.fit == "crop" and (cropped := 1 - (1 / slants).mean()) > MUCH_CROPPED:
+        return form, [
+            f"Cropping to {size[0]}x{size[1]} removes {cropped:.0%} of the average image. To keep "
+            "all of it, set data.fit=pad, or a data.size=[HEIGHT,WIDTH] in its proportions."
+        ]
+    return form, []
+
+
+def _commonest(survey: Counter[Header], field: Callable[[Header], Hashable]) -> tuple[Any, float]:
+    """A field's commonest value, and the share of the images that have it."""
+    counts: Counter[Any] = Counter()
+    for header, count in sorted(survey.items()):
+        counts[field(header)] += count
+    value, count = counts.most_common(1)[0]
+    return value, count / survey.total()
+
+
+def _each(survey: Counter[Header], field: Callable[[Header], float]) -> np.ndarray:
+    return np.repeat([field(header) for header in survey], list(survey.values()))
+
+
+def _dtype(survey: Counter[Header]) -> str:
+    dtype, share = _commonest(survey, lambda header: header.dtype)
+    is_mixed = share < NEARLY_ALL and {header.dtype for header in survey} == {"uint8", "uint16"}
+    return "uint16" if is_mixed else dtype
+
+
+def _channels(request: Request, survey: Counter[Header], dtype: str) -> tuple[int, bool]:
+    """The channels to prepare, and whether they are RGBA.
+
+    8-bit pictures are prepared in colour, because only all their pixels tell whether they are grey.
+    """
+    bands = _commonest(survey, lambda header: 0 if header.channels in (1, 3) else header.channels)[0]
+    asked, alpha = request.channels, request.alpha
+    if alpha is None:
+        is_used = _each(survey, lambda header: header.uses_alpha).mean() > 0.5
+        alpha = not bands and dtype in ("uint8", "uint16") and (asked or 4 * is_used) == 4
+    channels = 4 if alpha else asked or bands or (3 if any(h.channels == 3 for h in survey) else 1)
+    if channels > MAX_CHANNELS:
+        raise RevgenError(
+            f"The images have {channels} channels, and the limit is {MAX_CHANNELS}. Save fewer."
+        )
+    return 3 if (channels, dtype) == (1, "uint8") else int(channels), bool(alpha)
+
+
+def _size(request: Request, survey: Counter[Header]) -> tuple[int, int]:
+    """The images' own size if it is small and shared, or else their usual proportions."""
+    own, share = _commonest(survey, lambda header: header[:2])
+    is_small = math.prod(own) <= max(KEPT_AREA, request.area) and max(own) <= MAX_SIDE
+    if share >= NEARLY_ALL and is_small:
+        sides, multiple = own, request.multiple
+    else:
+        area = min(request.area, np.median(_each(survey, lambda h: h.height * h.width)))
+        # Between the quartiles, so that portraits and landscapes in like numbers give a square.
+        slopes = np.quantile(_each(survey, lambda h: math.log(h.height / h.width)), (0.25, 0.75))
+        sides = math.sqrt(area) * np.exp(slopes.mean() * np.array([0.5, -0.5]))
+        multiple = math.lcm(request.multiple, 4 if min(sides) >= 16 else 1)
+    height, width = (min(MAX_SIDE, multiple * max(1, round(side / multiple))) for side in sides)
+    return height, width

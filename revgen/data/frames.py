@@ -1,0 +1,123 @@
+"""One image of any origin, a Pillow picture or an array, on its way into a set's form."""
+
+import contextlib
+from typing import Any
+
+import numpy as np
+from PIL import ExifTags, Image
+
+from revgen.data.form import Form, Header
+from revgen.data.pictures import prepare_picture, turn_upright
+from revgen.data.pixels import with_channels
+from revgen.data.planes import Planes, UnfitError, converted, prepare_planes
+
+MAX_PIXELS = 120_000_000
+TOO_LARGE = f"more than the limit of {MAX_PIXELS:,} pixels; save it smaller"
+
+Frame = Image.Image | Planes
+
+
+def header(frame: Frame) -> Header:
+    """What the image is like. An 8-bit picture is decoded only if it has transparency."""
+    if isinstance(frame, Image.Image) and _is_deep(frame):
+        frame = _as_planes(frame)
+    if isinstance(frame, Planes):
+        x = frame.array
+        uses_alpha = frame.alpha and x[..., -1].min() < np.iinfo(x.dtype).max
+        return Header(x.shape[0], x.shape[1], frame.channels, x.dtype.name, bool(uses_alpha))
+    # Pillow gives a TIFF's size upright already.
+    is_sideways = frame.format != "TIFF" and orientation(frame) in (5, 6, 7, 8)
+    height, width = frame.size if is_sideways else frame.size[::-1]
+    uses_alpha = frame.has_transparency_data and np.min(frame.convert("RGBA").getchannel(3)) < 255
+    return Header(height, width, 1 if frame.mode[0] in "1L" else 3, "uint8", bool(uses_alpha))
+
+
+def orientation(picture: Image.Image) -> int | None:
+    """The picture's EXIF orientation, unless its tags are missing or damaged."""
+    with contextlib.suppress(Exception):
+        # PNG's own method would decode the whole file.
+        return Image.Image.getexif(picture).get(ExifTags.Base.Orientation)
+    return None
+
+
+def upright_copy(picture: Any) -> Image.Image:
+    """The picture as a person sees it, with the given one left as it is."""
+    turn_upright(copy := picture.copy())
+    return copy
+
+
+def as_picture(frame: Frame) -> Image.Image | None:
+    """The image as a Pillow picture, if it is one or is 8-bit grey or colour."""
+    if isinstance(frame, Image.Image):
+        return frame
+    if frame.array.dtype != np.uint8 or frame.channels not in (1, 3):
+        return None
+    return Image.fromarray(frame.array[..., 0] if frame.array.shape[2] == 1 else frame.array)
+
+
+def dtype_of(frame: Frame) -> str:
+    """The name of the type that the image is stored in."""
+    return header(frame).dtype if isinstance(frame, Planes) or _is_deep(frame) else "uint8"
+
+
+def prepare(frame: Frame, form: Form) -> np.ndarray:
+    """The image (C, H, W) in this form. A picture is turned upright in place.
+
+    Raises:
+        UnfitError: If it cannot be given that form.
+    """
+    profile = frame.info.get("icc_profile") if isinstance(frame, Image.Image) else None
+    if isinstance(frame, Image.Image) and _is_deep(frame):
+        frame = _as_planes(frame)
+    if isinstance(frame, Planes):
+        if frame.array.shape[0] * frame.array.shape[1] > MAX_PIXELS:
+            raise UnfitError(f"it has {TOO_LARGE}")
+        frame = frame._replace(array=converted(frame.array, form.dtype, form.white))
+        frame = (form.is_picture and as_picture(frame)) or frame
+
+    if isinstance(frame, Planes):
+        x = prepare_planes(frame, form._replace(size=_inner_size(frame.array.shape, form)))
+    elif form.is_picture:
+        turn_upright(frame)
+        x = prepare_picture(frame, _inner_size(frame.size[::-1], form), profile, form.alpha)
+        x = with_channels(x.transpose(2, 0, 1), form.channels).transpose(1, 2, 0)
+        x = converted(x, form.dtype)
+    else:
+        raise UnfitError(f"it is a picture, and the set has {form.channels} channels")
+    if form.alpha:
+        x = x * (x[..., 3:] > 0)  # What lies under clear pixels is never seen, so is not learned.
+    return _padded(x, form).transpose(2, 0, 1)
+
+
+def _is_deep(picture: Image.Image) -> bool:
+    return picture.mode[0] in "IF"
+
+
+def _as_planes(picture: Image.Image) -> Planes:
+    """A grey picture of more than 8 bits."""
+    turn_upright(picture)
+    x = np.atleast_3d(picture)
+    if picture.format == "PPM" and picture.mode == "I":  # Pillow widens its 16 bits to 32.
+        x = x.astype(np.uint16)
+    if (clear := picture.info.get("transparency")) is None or x.dtype != np.uint16:
+        return Planes(x)
+    return Planes(np.dstack([x, np.uint16(2**16 - 1) * (x != clear)]), alpha=True)
+
+
+def _inner_size(found: tuple[int, ...], form: Form) -> tuple[int, int]:
+    """The part of the form's size that the image fills."""
+    if form.fit == "crop":
+        return form.size
+    scale = max(found[0] / form.size[0], found[1] / form.size[1])
+    return max(1, round(found[0] / scale)), max(1, round(found[1] / scale))
+
+
+def _padded(x: np.ndarray, form: Form) -> np.ndarray:
+    """The image in the middle of the form's size, on clear pixels or on its own border's colour."""
+    if x.shape[:2] == form.size:
+        return x
+    border = np.sort(np.concatenate([x[0], x[-1], x[:, 0], x[:, -1]]), 0)
+    whole = np.full((*form.size, x.shape[2]), 0 if form.alpha else border[len(border) // 2], x.dtype)
+    top, left = ((side - own) // 2 for side, own in zip(form.size, x.shape, strict=False))
+    whole[top : top + x.shape[0], left : left + x.shape[1]] = x
+    return whole
