@@ -1,8 +1,10 @@
-"""The error that a user's mistake raises, and the argument checks that raise it."""
+"""The error that a user's mistake raises, the checks that raise it, and failures with a cure."""
 
 import difflib
+import errno
 import functools
 import math
+import re
 import unicodedata
 from collections.abc import Collection, Iterable, Sequence
 from numbers import Integral, Real
@@ -11,6 +13,20 @@ from typing import Any
 
 class RevgenError(Exception):
     """A mistake that the user can put right. The message names the cause and the cure."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether Python, NumPy, torch or the system has failed to allocate memory, on any device."""
+    if isinstance(error, OSError):
+        return error.errno == errno.ENOMEM
+    lack = r"OutOfMemory|out of memory|can't allocate memory|not enough memory|bad_alloc"
+    said = isinstance(error, RuntimeError) and re.search(lack, f"{type(error).__name__} {error}")
+    return isinstance(error, MemoryError) or bool(said)
+
+
+def is_disk_full(error: BaseException) -> bool:
+    """Whether a write has failed for lack of space or of quota."""
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def check_integer(key: str, value: object, low: int, high: float = math.inf) -> None:
