@@ -3,9 +3,10 @@
 import dataclasses
 import gzip
 import http.client
-import socket
+import shutil
 import struct
 import tempfile
+import urllib.request
 import zlib
 from importlib import resources
 from pathlib import Path
@@ -75,22 +76,45 @@ def _download(name: str, cache: Path) -> Path:
     if (cache / name).is_dir():
         return cache / name
     from torchvision import datasets  # slow to import
+    from tqdm import tqdm
 
-    before = socket.getdefaulttimeout()
-    socket.setdefaulttimeout(TIMEOUT_SECONDS)  # torchvision sets none, and would wait for ever.
+    def fetch(urls: list[str], path: Path, md5: str) -> None:
+        """torchvision's own download takes no timeout, and would wait for ever."""
+        for url in urls:
+            try:
+                with (
+                    urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS) as response,
+                    tqdm.wrapattr(
+                        response, "read", int(response.headers["Content-Length"] or 0)
+                    ) as counted,
+                    path.open("wb") as file,
+                ):
+                    shutil.copyfileobj(counted, file)
+                if not datasets.utils.check_integrity(path, md5):
+                    raise OSError(f"{url} fails its checksum")
+                return
+            except (OSError, http.client.HTTPException):
+                if url == urls[-1]:
+                    raise
+
+    source = getattr(datasets, TORCHVISION[name])
     try:
         cache.mkdir(0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as scratch:
-            getattr(datasets, TORCHVISION[name])(Path(scratch, name), download=True)
-            Path(scratch, name).rename(cache / name)
+            (root := Path(scratch, name)).mkdir()
+            if name == "cifar10":
+                fetch([source.url], archive := Path(scratch, source.filename), source.tgz_md5)
+                datasets.utils.extract_archive(archive, root)
+            else:
+                for file, md5 in source.resources:
+                    fetch([mirror + file for mirror in source.mirrors], root / file, md5)
+            root.rename(cache / name)
     except (OSError, RuntimeError, http.client.HTTPException) as error:
         if not (cache / name).is_dir():  # unless another run has just fetched it
             raise RevgenError(
                 f"Could not download {name}: {str(error).strip().splitlines()[-1]}. Point "
                 "data.root= at a copy on disk, or use data=demo, which needs no network."
             ) from error
-    finally:
-        socket.setdefaulttimeout(before)
     return cache / name
 
 

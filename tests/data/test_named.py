@@ -3,6 +3,8 @@ import gzip
 import hashlib
 import http.server
 import pickle
+import shutil
+import socket
 import struct
 import threading
 from importlib import resources
@@ -13,6 +15,7 @@ import pytest
 from torchvision import datasets
 
 from revgen import RevgenError
+from revgen.data.named import _download
 from revgen.data.sources import read
 from tests.models import random_images
 
@@ -95,7 +98,23 @@ def test_a_failed_download_names_the_cure_and_a_later_one_is_kept(mirror):
     assert np.array_equal(read("mnist").val, TEST)
 
 
-@pytest.mark.parametrize("root", [".", "cifar-10-batches-py"])
+def test_a_silent_mirror_is_given_up_without_a_timeout_for_other_sockets(mirror, monkeypatch):
+    monkeypatch.setattr("revgen.data.named.TIMEOUT_SECONDS", 0.5)
+    monkeypatch.delattr(socket, "setdefaulttimeout")
+    monkeypatch.setattr(datasets.MNIST, "resources", datasets.MNIST.resources[:1])
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        datasets.MNIST.mirrors.insert(0, f"http://127.0.0.1:{silent.getsockname()[1]}/")
+        (fetched,) = _download("mnist", Path("cache")).iterdir()
+    assert fetched.read_bytes() == (mirror / fetched.name).read_bytes()
+
+
+def test_a_download_with_other_bytes_is_refused(mirror):
+    next(mirror.iterdir()).write_text("Please log in")
+    with pytest.raises(RevgenError, match="fails its checksum"):
+        read("mnist")
+
+
+@pytest.mark.parametrize("root", [".", "cifar-10-batches-py", None])
 def test_cifar_comes_through_torchvision(root, monkeypatch):
     images, folder = random_images(6, (3, 32, 32)), Path("cifar-10-batches-py")
     folder.mkdir()
@@ -109,6 +128,9 @@ def test_cifar_comes_through_torchvision(root, monkeypatch):
         monkeypatch.setattr(datasets.CIFAR10, f"{name}_list", [[name, md5(folder / name)]])
     meta = {"filename": "test", "key": "names", "md5": md5(folder / "test")}
     monkeypatch.setattr(datasets.CIFAR10, "meta", meta)
-    found = read("cifar10", root=Path(root))
+    archive = Path(shutil.make_archive("served", "gztar", base_dir=folder)).absolute()
+    monkeypatch.setattr(datasets.CIFAR10, "url", archive.as_uri())
+    monkeypatch.setattr(datasets.CIFAR10, "tgz_md5", md5(archive))
+    found = read("cifar10", root=root and Path(root))
     assert np.array_equal(np.concatenate([found.train, found.val]), images)
     assert [found.classes[label] for label in found.val.labels] == ["airplane", "automobile"]
