@@ -12,7 +12,7 @@ from torch import Tensor
 
 from revgen.errors import RevgenError, check_version
 from revgen.images.model import ImageModel
-from revgen.storage.output import PathLike, as_path, write_whole
+from revgen.storage.output import PathLike, as_path, whole_folder, write_whole
 
 FORMAT_VERSION = 1
 NAME = "codes.safetensors"
@@ -68,11 +68,12 @@ def check_size(model: ImageModel, count: int, steps: int) -> None:
 
 
 def write(folder: Path, codes: Codes, model: ImageModel) -> Path:
-    """Write the codes and their model, and return the codes' file."""
-    model.save(folder / "model")
+    """Write the codes and their model into a new or empty folder, and return the codes' file."""
     facts = {"format_version": FORMAT_VERSION, **codes._asdict()}
     metadata = {key: json.dumps(value) for key, value in facts.items() if key != "z"}
-    write_whole(folder / NAME, safetensors.torch.save({"z": codes.z.contiguous()}, metadata))
+    with whole_folder(folder) as scratch:
+        model.save(scratch / "model")
+        write_whole(scratch / NAME, safetensors.torch.save({"z": codes.z.contiguous()}, metadata))
     return folder / NAME
 
 
@@ -87,9 +88,10 @@ def find(codes: PathLike) -> Path:
 def read(path: Path) -> Codes:
     """The codes that `write` was given."""
     try:
-        with safetensors.safe_open(path, "pt") as file:
-            facts = {key: json.loads(value) for key, value in dict(file.metadata()).items()}
-            check_version(path, facts.pop("format_version"), FORMAT_VERSION)
-            return Codes(file.get_tensor("z"), **facts)
+        content = path.read_bytes()  # safetensors opens only paths in UTF-8.
+        header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+        facts = {key: json.loads(value) for key, value in dict(header["__metadata__"]).items()}
+        check_version(path, facts.pop("format_version"), FORMAT_VERSION)
+        return Codes(safetensors.torch.load(content)["z"], **facts)
     except (KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
         raise RevgenError(f"{path} is damaged, or holds no codes. Copy it again.") from error

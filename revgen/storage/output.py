@@ -1,6 +1,7 @@
 """Where results go. Earlier results are never replaced, and files appear whole or not at all."""
 
 import contextlib
+import errno
 import json
 import os
 import secrets
@@ -12,9 +13,13 @@ import time
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+import filelock
+
 from revgen.errors import RevgenError
 
 PathLike = str | os.PathLike[str]
+
+LOCK, SCRATCH, MOVING = ".lock", ".folder.partial", ".moving.partial"
 
 
 def as_path(path: PathLike) -> Path:
@@ -22,17 +27,25 @@ def as_path(path: PathLike) -> Path:
     return Path(os.path.expanduser(path))
 
 
+def nearest_existing(path: Path) -> Path:
+    """The path if it exists, or else the nearest of its parents that does."""
+    return next(place for place in (path, *path.absolute().parents) if place.exists())
+
+
 def unused_folder(
     out: PathLike | None, default_parent: str = ".", ignored: Collection[str] = ()
 ) -> Path:
-    """`out` if it holds nothing but `ignored` names, or by default a new name. Nothing is made."""
+    """`out` if it holds no results, or by default a new name. Nothing is made or claimed.
+
+    The `ignored` names do not count as results, and nor does what an unfinished write has left.
+    """
     if out is None:
         return Path(default_parent, time.strftime("%Y-%m-%d_%H-%M-%S_") + secrets.token_hex(2))
     folder = as_path(out)
-    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    existing = nearest_existing(folder)
     if not existing.is_dir():
         raise RevgenError(f"Cannot write to {folder}: {existing} is a file. Name a new folder.")
-    if existing == folder and any(path.name not in ignored for path in folder.iterdir()):
+    if existing == folder and _results(folder) - set(ignored):
         raise RevgenError(
             f"{folder} is not empty, and revgen overwrites nothing. Name a new or empty folder."
         )
@@ -41,6 +54,59 @@ def unused_folder(
             f"Cannot write to {folder}: {existing} is read-only. Name another folder."
         )
     return folder
+
+
+@contextlib.contextmanager
+def locked(folder: Path, seconds: float = 0) -> Iterator[None]:
+    """Keep other writers out of a folder, by the system's own lock, which ends with its process.
+
+    On a file system that has no locks, writing goes on without one.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(filelock.FileLock(folder / LOCK).acquire(timeout=seconds))
+        except filelock.Timeout:
+            raise RevgenError(f"Another process is writing in {folder}. Name another.") from None
+        except (OSError, NotImplementedError) as error:
+            if isinstance(error, OSError) and error.errno not in (errno.ENOLCK, errno.ENOTSUP):
+                raise
+        yield
+
+
+def claim(folder: Path) -> None:
+    """Refuse a `locked` folder that holds results, and clear what an unfinished write has left."""
+    unused_folder(folder)
+    _clear(folder)
+
+
+@contextlib.contextmanager
+def whole_folder(folder: Path) -> Iterator[Path]:
+    """A scratch folder. If all goes well, its contents become those of a new or empty `folder`.
+
+    Of several writers only one gets the folder, and one that fails or is killed leaves it free.
+    The scratch folder lies inside, because `folder` may be a mount or the working directory.
+    """
+    is_new = not unused_folder(folder).exists()
+    try:
+        with locked(folder):
+            claim(folder)
+            try:
+                (scratch := folder / SCRATCH).mkdir()
+                yield scratch
+                names = _names(scratch)
+                write_whole(folder / MOVING, b"/".join(map(os.fsencode, names)))
+                for name in names:
+                    (scratch / name).rename(folder / name)
+                (folder / MOVING).unlink()
+            finally:
+                _clear(folder)
+                with contextlib.suppress(OSError):  # On Windows it goes when it is released.
+                    (folder / LOCK).unlink()
+    finally:
+        if is_new:
+            with contextlib.suppress(OSError):  # It stays unless it is empty.
+                folder.rmdir()
 
 
 @contextlib.contextmanager
@@ -75,6 +141,28 @@ def command_line(program: str, *arguments: str) -> str:
     if beside_python and beside_python != shutil.which(program):
         program = beside_python
     return (subprocess.list2cmdline if os.name == "nt" else shlex.join)([program, *arguments])
+
+
+def _names(folder: Path) -> set[str]:
+    return {path.name for path in folder.iterdir()}
+
+
+def _moved(folder: Path) -> set[str]:
+    """The names that an unfinished `whole_folder` has already moved into place."""
+    try:
+        return _names(folder) & set(os.fsdecode((folder / MOVING).read_bytes()).split("/"))
+    except FileNotFoundError:
+        return set()
+
+
+def _results(folder: Path) -> set[str]:
+    partial = {path.name for path in folder.glob(".*.partial")}
+    return _names(folder) - {LOCK, *partial, *_moved(folder)}
+
+
+def _clear(folder: Path) -> None:
+    for name in (*_moved(folder), SCRATCH, MOVING):
+        _remove(folder / name)
 
 
 def _remove(path: Path) -> None:
