@@ -12,9 +12,15 @@ import yaml
 
 from revgen.errors import RevgenError
 from revgen.storage.output import PathLike, as_path
+from revgen.storage.typed_yaml import parse
 
 CONFIG, RECORD = "config.yaml", "run.json"
 GROUPS = ("data", "model", "optimizer", "trainer", "logger")
+TEXT_SETTINGS = {
+    *("out", "resume", "init", "data.path", "data.root", "data.cache", "trainer.default_root_dir"),
+    *("logger.project", "logger.entity", "logger.name", "logger.group", "logger.tags"),
+}
+"""Paths and names, which are text even if they look like numbers."""
 
 
 @dataclasses.dataclass
@@ -41,6 +47,19 @@ def run_of(model: PathLike) -> Path | None:
     return next((place for place in places if (place / RECORD).is_file()), None)
 
 
+def public_name(path: PathLike) -> str:
+    """A path for a file that may be shared, without the folders above, which may name the user.
+
+    A path below the working directory that was given as such stays as it is. Of any other, only the
+    last name is left, and before it the name of the run that it is part of.
+    """
+    given = as_path(path)
+    if not given.anchor and ".." not in given.parts:
+        return str(path)
+    full = given.resolve()
+    return full.relative_to((run_of(full) or full).parent).as_posix()
+
+
 def read_record(run: Path | None) -> Record | None:
     """The record, if this is a run's folder."""
     if run is None or not (run / RECORD).is_file():
@@ -55,7 +74,7 @@ def read_config(run: Path | None) -> dict[str, Any] | None:
     if run is None or not (run / CONFIG).is_file():
         return None
     with _reading(run / CONFIG):
-        config = yaml.safe_load((run / CONFIG).read_bytes())
+        config = parse((run / CONFIG).read_bytes(), TEXT_SETTINGS)
         groups = {group: dict(config.get(group, {})) for group in GROUPS}
         return config | groups | {"data": dict(config["data"])}  # Every run names its data.
 
