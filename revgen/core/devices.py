@@ -4,6 +4,8 @@ import contextlib
 import ctypes
 import functools
 import logging
+import math
+import os
 import platform
 import re
 from collections.abc import Iterator
@@ -66,12 +68,20 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     return bool(torch.cpu._is_avx512_bf16_supported()) and torch.backends.mkldnn.is_available()
 
 
+def host_memory() -> float:
+    """This machine's memory in bytes, or infinity where the system does not tell."""
+    if not hasattr(os, "sysconf"):
+        return math.inf
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 @functools.cache
 def reuse_freed_memory() -> None:
     """Have glibc keep up to 512 MB of what is freed, for the rest of the process.
 
     It would hand each layer's tensors back to the system, and fetching those pages again takes up
-    to a quarter of the time of sampling on a CPU.
+    to a quarter of the time of sampling on a CPU. This cannot be undone, so it is for the commands,
+    which own their process, and no library function calls it.
     """
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from revgen.core import noise, normal
 from revgen.core.chain import Chain
-from revgen.core.devices import arithmetic, reuse_freed_memory
+from revgen.core.devices import arithmetic
 from revgen.core.diffusion import DEFAULT_STEPS, Schedule
 from revgen.core.tensors import as_floats
 from revgen.errors import RevgenError, check_choice, check_integer, place_of
@@ -412,8 +412,6 @@ class ImageModel(nn.Module):
         check_integer("batch_size", self.batch_size if batch_size is None else batch_size, 1)
         if n == 0:
             raise RevgenError("There are no images or codes to work on.")
-        if self.device.type == "cpu":
-            reuse_freed_memory()
         size = min(n, batch_size or self.batch_size)
         return (slice(start, start + size) for start in range(0, n, size))
 

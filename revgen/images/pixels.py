@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from revgen.core.devices import host_memory
 from revgen.errors import RevgenError
 
 
@@ -61,7 +62,14 @@ def gather(n: int, batches: Iterable[Tensor]) -> Tensor:
     """
     rows, done = torch.empty(0), 0
     for batch in batches:
-        rows = rows if done else torch.empty(n, *batch.shape[1:], dtype=batch.dtype, device="cpu")
+        if not done:
+            if (size := int(n) * batch[0].nbytes) > host_memory():
+                raise RevgenError(
+                    f"The results for {n:,} images need {size / 1e9:,.1f} GB, which is more memory "
+                    "than this machine has. Ask for fewer at a time. In Python, model.batches(n) "
+                    "draws any number of images, a batch at a time."
+                )
+            rows = torch.empty(n, *batch.shape[1:], dtype=batch.dtype, device="cpu")
         rows[done : done + len(batch)] = batch
         done += len(batch)
     return rows

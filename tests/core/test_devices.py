@@ -6,6 +6,7 @@ import torch
 from revgen import RevgenError
 from revgen.core import cuda
 from revgen.core.devices import arithmetic, choose_device
+from tests.models import random_model
 
 
 def test_apples_gpu_is_never_chosen(monkeypatch):
@@ -30,6 +31,11 @@ def test_float32_overrides_the_callers_autocast_and_tf32_and_restores_them(reque
         assert (torch.eye(2) @ torch.eye(2)).dtype == torch.float32
         assert torch.backends.cuda.matmul.fp32_precision == "ieee"
     assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def test_more_images_than_memory_holds_are_refused():
+    with pytest.raises(RevgenError, match=r"36,000\.0 GB.*model\.batches"):
+        random_model((1, 6, 6)).sample(10**12, batch_size=1)
 
 
 def test_without_triton_the_torch_inverse_serves(monkeypatch):
