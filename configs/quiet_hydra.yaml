@@ -1,8 +1,8 @@
-# revgen makes its own output folders. Hydra writes only a sweep's summary.
+# revgen makes its own output folders. A sweep's is `out`, or else a new one.
 hydra:
   run:
     dir: .
   sweep:
-    dir: runs/sweep_${now:%Y-%m-%d_%H-%M-%S_%f}
+    dir: ${sweep_folder:${out}}
     subdir: .
   output_subdir: null

@@ -17,12 +17,13 @@ Examples:
   revgen train data.path=~/photos minutes=10 out=runs/photos
   revgen sample model=runs/photos n=100
 
-`revgen COMMAND --help` lists a command's keys.
+`revgen COMMAND --help` lists a command's keys. With -m, key=a,b runs a job for each value.
 """
 
 import atexit
 import gc
 import importlib
+import io
 import sys
 
 import revgen
@@ -47,6 +48,8 @@ def main(argv: list[str] | None = None) -> None:
     # Full collections walk all that torch and Lightning define, during imports and at the exit.
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
     atexit.register(gc.freeze)
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # A path may hold any byte.
     try:
         if name in ("-h", "--help", "--version"):
             print(revgen.__version__ if name == "--version" else __doc__.strip())

@@ -1,7 +1,9 @@
 """A command's config from Hydra, with short messages for mistakes."""
 
+import functools
 import gc
 import logging
+import math
 import os
 import re
 import sys
@@ -16,11 +18,12 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
-from yaml import YAMLError
 
+from revgen.cli.config_files import read_as_meant
 from revgen.cli.overrides import TEXT_KEYS, for_hydra
+from revgen.cli.sweep import Sweep
 from revgen.data.named import NAMES
-from revgen.errors import RevgenError, check_keys
+from revgen.errors import RevgenError, check_keys, is_disk_full, is_out_of_memory
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
@@ -29,41 +32,71 @@ CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 def launch(name: str, run: Callable[[dict[str, Any]], Any], arguments: list[str]) -> None:
     """Call `run` on the config `name` with the command line's overrides, once for each job."""
     jobs: list[Exception | None] = []  # each one's mistake
+    sweep = Sweep(name)
 
     def job(config: DictConfig) -> Any:
         jobs.append(None)
         logging.root.setLevel(logging.WARNING)  # Under Hydra, other libraries narrate every step.
         for handler in logging.root.handlers:
             handler.setFormatter(None)  # Hydra would sign revgen's warnings with its own name.
-        if (state := HydraConfig.get()).mode == RunMode.MULTIRUN:
-            gc.collect()  # The last job's models.
-            plain = _checked(config, name)
-            out = plain["out"] and str(Path(plain["out"], str(state.job.num)))
-            return run(plain | {"out": out})
+        row = None
         try:
-            return run(_checked(config, name))
+            if HydraConfig.get().mode != RunMode.MULTIRUN:
+                return _explained(run, _checked(config, name))
+            if sweep.jobs:
+                gc.collect()  # The last job's models.
+            row = sweep.add(config)
+            row.score = _explained(run, _checked(config, name) | {"out": row.folder})
+            return row.score
         except (RevgenError, OSError) as error:
-            jobs[-1] = error  # Hydra would print a line of its own above it.
+            if row is None:
+                jobs[-1] = error  # Hydra would print a line of its own above it.
+            else:
+                row.failure = str(error)
+            return math.inf
 
+    OmegaConf.register_new_resolver("sweep_folder", sweep.place, replace=True)
     argv = [f"revgen {name}", *for_hydra(arguments, name)]
     try:
         with (
             mock.patch.object(sys, "argv", argv),
             mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
+            read_as_meant(),
         ):
             hydra.main(str(CONFIGS), name, version_base="1.3")(job)()
-    except (HydraException, OmegaConfBaseException, YAMLError, ValueError) as error:
+    except (HydraException, OmegaConfBaseException, ValueError) as error:
         if jobs and not isinstance(error, HydraException | OmegaConfBaseException):
             raise
         raise RevgenError(_explain(error, name)) from error
+    finally:
+        sweep.tidy()
     if jobs and jobs[0]:
         raise jobs[0]
+    sweep.report()
 
 
 def typed_keys() -> set[str]:
     """The keys and groups on this job's command line. `data=` chooses only `data.name`."""
     keys = (override.partition("=")[0].lstrip("+") for override in HydraConfig.get().overrides.task)
     return {"data.name" if key == "data" else key for key in keys}
+
+
+def _explained(run: Callable[[dict[str, Any]], Any], config: dict[str, Any]) -> Any:
+    """Run a job, with a message in place of a lack of memory or of space."""
+    try:
+        return run(config)
+    except (MemoryError, RuntimeError, OSError) as error:
+        if is_disk_full(error):
+            raise RevgenError(
+                "The disk is full. Free some space, and run the same command again."
+            ) from error
+        if not is_out_of_memory(error):
+            raise
+        keys: list[str] = [key for key in ("batch_size", "n", "steps") if key in config]
+        keys = keys or ["data.size"] * ("data" in config)
+        cure = f"Lower {' or '.join(keys)}" if keys else "Close other programs"
+        other = " On a GPU, device=cpu may have more." if "device" in config else ""
+        raise RevgenError(f"There is not enough memory. {cure}.{other}") from error
 
 
 def _checked(config: DictConfig, name: str) -> dict[str, Any]:
@@ -75,7 +108,14 @@ def _checked(config: DictConfig, name: str) -> dict[str, Any]:
             raise RevgenError(f"{group} is a group of keys. Set one of them, as {group}.KEY=VALUE.")
         if group != "trainer":
             check_keys([f"{group}.{key}" for key in plain[group]], known)
-    for key in TEXT_KEYS:
+    for key in ("minutes", "save_minutes"):
+        if found := re.fullmatch(r"(\d+):(\d\d)", str(plain.get(key))):
+            minutes = 60 * int(found[1]) + int(found[2])
+            raise RevgenError(
+                f"{key}={found[0]} could be hours and minutes, or minutes and seconds. Give "
+                f"{key}={minutes} or {key}={minutes / 60:.4g}."
+            )
+    for key in TEXT_KEYS - {"logger.tags"}:
         if not isinstance(value := OmegaConf.select(config, key), str | None):
             raise RevgenError(f"{key} was read as {value!r}, and not as text. Put it in quotes.")
     data = plain.get("data", {})
@@ -84,6 +124,7 @@ def _checked(config: DictConfig, name: str) -> dict[str, Any]:
     return plain
 
 
+@functools.cache
 def _known_keys(name: str) -> list[str]:
     """Every key that the shipped configs give the command, as `key` and `group.key`."""
     root = cast(dict[str, Any], OmegaConf.to_container(OmegaConf.load(CONFIGS / f"{name}.yaml")))
@@ -104,8 +145,6 @@ def _known_keys(name: str) -> list[str]:
 
 def _explain(error: Exception, name: str) -> str:
     message, folder_cure = str(error).strip(), " For a folder of images, use data.path=."
-    if isinstance(error, UnicodeDecodeError):
-        return "A config file is in another encoding than UTF-8. Save it as UTF-8."
     if isinstance(error, MissingConfigException) and error.options:
         group, _, option = str(error.missing_cfg_file).partition("/")
         cure = folder_cure if group == "data" else ""

@@ -29,7 +29,7 @@ from revgen.data.listing import REPORT, printable
 from revgen.data.pixels import evenly
 from revgen.errors import check_choice
 from revgen.evaluation.pictures import grid, grid_capacity, write_png
-from revgen.storage.output import unused_folder, write_json
+from revgen.storage.output import unused_folder, whole_folder, write_json
 
 LISTED = 20
 
@@ -47,8 +47,9 @@ def run(config: dict[str, Any]) -> None:
     shown = images.train[evenly(len(images.train), grid_capacity(images.train.shape[1:]))]
     if keys["flip"]:
         shown[1::2] = shown[1::2, ..., ::-1]
-    write_json(folder / REPORT, report)
-    write_png(folder / "grid.png", grid(shown))
+    with whole_folder(folder) as scratch:
+        write_json(scratch / REPORT, report)
+        write_png(scratch / "grid.png", grid(shown))
     print(f"{_summary(report)}\nGrid: {folder / 'grid.png'}\nFull lists: {folder / REPORT}")
 
 

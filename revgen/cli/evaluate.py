@@ -29,12 +29,12 @@ from typing import Any
 import revgen
 from revgen.cli import shared
 from revgen.errors import place_of
-from revgen.storage.output import unused_folder, whole_file, write_json
-from revgen.storage.runs import run_of
+from revgen.storage.output import unused_folder, whole_folder, write_json
+from revgen.storage.runs import public_name, run_of
 
 
-def run(config: dict[str, Any]) -> None:
-    """Write `scores.json` and the plots, and print a table."""
+def run(config: dict[str, Any]) -> float:
+    """Write `scores.json` and the plots, print a table, and return the bits per dimension."""
     folder = unused_folder(config["out"], "reports")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
@@ -50,12 +50,12 @@ def run(config: dict[str, Any]) -> None:
     measured, pairs = report.evaluate(model, data, scoring)
     scores = {
         "revgen": revgen.__version__,
-        "model": source,
+        "model": public_name(source),
         "weights": model.digest(),
         "device": str(model.device),
-        "settings": dataclasses.asdict(scoring),
+        "settings": dataclasses.asdict(scoring) | {"features": public_name(scoring.features)},
         "data": {
-            "source": data.source,
+            "source": public_name(data.source),
             "split": config["split"],
             "is_the_runs_own": data.own,
             "training_is_known": run_of(source) is not None,
@@ -69,9 +69,9 @@ def run(config: dict[str, Any]) -> None:
     }
     if pairs is not None:
         plots["nearest.png"] = score_plots.nearest(scores, pairs)
-    unused_folder(folder)  # Another command may have taken it meanwhile.
-    write_json(folder / "scores.json", scores)
-    for name, figure in plots.items():
-        with whole_file(folder / name) as scratch:
-            figure.savefig(scratch, format="png")
+    with whole_folder(folder) as scratch:
+        write_json(scratch / "scores.json", scores)
+        for name, figure in plots.items():
+            figure.savefig(scratch / name)
     print(f"\nWrote scores.json, {', '.join(plots)} to {folder}")
+    return float(measured["bits_per_dim"]["bound"])

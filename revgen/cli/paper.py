@@ -14,7 +14,7 @@ import functools
 from typing import Any
 
 from revgen.errors import check_integer
-from revgen.storage.output import unused_folder
+from revgen.storage.output import unused_folder, whole_folder
 
 
 def run(config: dict[str, Any]) -> None:
@@ -30,13 +30,14 @@ def run(config: dict[str, Any]) -> None:
     learn = functools.partial(
         learn_reversal, max_steps=config["updates"], enable_progress_bar=False
     )
-    folder.mkdir(parents=True, exist_ok=True)
     lines = ["| Quantity | Result |", "|---|---|"]
-    for part in tqdm(PARTS, unit="figure"):
-        figure, rows = part(learn)
-        figure.savefig(folder / f"{part.__name__}.png")
-        for name, value in rows.items():
-            lines.append(f"| {name} | {f'{value:.3g}' if isinstance(value, float) else value} |")
-    table = "\n".join(lines) + "\n"
-    (folder / "table.md").write_text(table, encoding="utf-8")
+    with whole_folder(folder) as scratch:
+        for part in tqdm(PARTS, unit="figure"):
+            figure, rows = part(learn)
+            figure.savefig(scratch / f"{part.__name__}.png")
+            for name, value in rows.items():
+                shown = f"{value:.3g}" if isinstance(value, float) else value
+                lines.append(f"| {name} | {shown} |")
+        table = "\n".join(lines) + "\n"
+        (scratch / "table.md").write_text(table, encoding="utf-8")
     print(f"{table}\nFigures and table: {folder}\nStart with {folder / 'few_steps.png'}")

@@ -1,32 +1,54 @@
 """A folder of samples, which ranges of images from one model and one seed may fill together.
 
 `samples.json` holds the settings that the ranges share, and lists the ranges that are complete.
+While a range is drawn, its process holds a lock that is named after it.
 """
 
 import contextlib
 import json
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from revgen.errors import RevgenError
+from revgen.storage import output
 from revgen.storage.output import as_path, unused_folder, write_json
 
-RECORD, LOCK = "samples.json", ".samples.lock"
+RECORD = "samples.json"
+BLOCK_BYTES = 4096
+"""What the smallest file takes on a disk."""
+WAIT_SECONDS = 600
 
 
 def choose(out: str | None) -> Path:
     """`out` if it is new, empty or a folder of samples. By default, a new name."""
-    if out is not None and any((as_path(out) / name).exists() for name in (LOCK, RECORD)):
+    try:
+        return unused_folder(out, "samples")
+    except RevgenError:
+        if out is None or not (as_path(out) / RECORD).exists():
+            raise
         return as_path(out)
-    return unused_folder(out, "samples")
 
 
-def locked(folder: Path) -> FileLock:
+def check_room(folder: Path, indices: range) -> None:
+    """Refuse a range that the disk could not hold, however well its images compress."""
+    disk = shutil.disk_usage(output.nearest_existing(folder))
+    if not disk.total or len(indices) * BLOCK_BYTES <= disk.free:  # Some mounts report no size.
+        return
+    missing = len(indices) - sum(1 for _ in folder.glob("images/*.png"))
+    if (needed := missing * BLOCK_BYTES) > disk.free:
+        raise RevgenError(
+            f"{missing:,} images need at least {needed / 1e9:,.1f} GB, and the disk of {folder} "
+            f"has {disk.free / 1e9:,.1f} GB free. Lower n, or put out= on a larger disk."
+        )
+
+
+def locked(folder: Path) -> contextlib.AbstractContextManager[None]:
     """Keeps other processes from changing the files that they share."""
-    return FileLock(folder / LOCK)
+    return output.locked(folder, WAIT_SECONDS)
 
 
 @contextlib.contextmanager
@@ -34,33 +56,58 @@ def adding(
     folder: Path, indices: range, settings: dict[str, Any], origin: dict[str, Any]
 ) -> Iterator[None]:
     """Refuse a range that does not belong in the folder, and record it once it has been written."""
-    folder.mkdir(parents=True, exist_ok=True)
     with locked(folder):
-        if not (folder / RECORD).exists():
+        busy = _being_drawn(folder)
+        if is_new := not (folder / RECORD).exists():
+            output.claim(folder)
+        is_used = busy or _read(folder).get("ranges") != [] or any(folder.glob("images/*.png"))
+        if is_new or not is_used:  # A command that failed before its first image binds no other.
             write_json(folder / RECORD, settings | {"ranges": []})
-        _check(folder, indices, settings)
-    yield
-    with locked(folder):
-        record = _read(folder)
-        ranges = [*record["ranges"], {"first": indices.start, "n": len(indices), **origin}]
-        first, n = min(part["first"] for part in ranges), sum(part["n"] for part in ranges)
-        write_json(folder / RECORD, settings | {"first": first, "n": n, "ranges": ranges})
+        _check(folder, indices, settings, busy)
+        (own := FileLock(folder / f".{indices.start}-{indices.stop}.drawing")).acquire()
+    try:
+        yield
+        with locked(folder):
+            ranges = [
+                *_read(folder)["ranges"],
+                {"first": indices.start, "n": len(indices), **origin},
+            ]
+            first, n = min(part["first"] for part in ranges), sum(part["n"] for part in ranges)
+            write_json(folder / RECORD, settings | {"first": first, "n": n, "ranges": ranges})
+    finally:
+        with locked(folder):
+            own.release()
+            Path(own.lock_file).unlink(missing_ok=True)
 
 
-def _check(folder: Path, indices: range, settings: dict[str, Any]) -> None:
+def _being_drawn(folder: Path) -> list[range]:
+    """The ranges of living processes. The locks of those that were killed are removed."""
+    busy = []
+    for path in folder.glob(".*-*.drawing"):
+        try:
+            FileLock(path).acquire(blocking=False).lock.release()
+            path.unlink(missing_ok=True)
+        except Timeout:
+            busy.append(range(*map(int, path.stem[1:].split("-"))))
+    return busy
+
+
+def _check(folder: Path, indices: range, settings: dict[str, Any], busy: list[range]) -> None:
     record, cure = _read(folder), "Name a new or empty folder"
     if other := [key for key, value in settings.items() if record.get(key) != value]:
         raise RevgenError(f"{folder} is not empty, and its images differ in {other[0]}. {cure}.")
-    for done in record["ranges"]:
-        if done["first"] < indices.stop and indices.start < done["first"] + done["n"]:
+    done = [range(part["first"], part["first"] + part["n"]) for part in record["ranges"]]
+    for taken in (*done, *busy):
+        if taken.start < indices.stop and indices.start < taken.stop:
+            cause = "it already has" if taken in done else "another command is drawing"
             raise RevgenError(
-                f"{folder} is not empty: it already has images {done['first']} to "
-                f"{done['first'] + done['n'] - 1}. {cure}, or go on with another first=."
+                f"{folder} is not empty: {cause} images {taken.start} to {taken.stop - 1}. "
+                f"{cure}, or go on with another first=."
             )
 
 
 def _read(folder: Path) -> dict[str, Any]:
     try:
         return dict(json.loads((folder / RECORD).read_bytes()))
-    except (ValueError, TypeError):
+    except (FileNotFoundError, ValueError, TypeError):
         return {}  # Not ours, so no settings match.

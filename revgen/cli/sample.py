@@ -30,13 +30,15 @@ from typing import Any
 import revgen
 from revgen.cli import ranges, shared
 from revgen.errors import RevgenError, check_choice, check_integer
+from revgen.storage.runs import public_name
 
 
 def run(config: dict[str, Any]) -> None:
     """Write `images/`, `grid.png` and `samples.json`, a batch at a time."""
     indices, folder = _indices(config), ranges.choose(config["out"])
+    ranges.check_room(folder, indices)
     check_choice("strip", config["strip"], (True, False))
-    model, source = shared.image_model(config), config["model"]["path"]
+    model, source = shared.image_model(config), public_name(config["model"]["path"])
 
     from tqdm import tqdm
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import revgen
 from revgen.errors import RevgenError
-from revgen.storage.output import as_path, write_json
+from revgen.storage.output import as_path, whole_folder, write_json
 from revgen.storage.runs import read_record, run_of
 
 if TYPE_CHECKING:
@@ -29,12 +29,17 @@ def image_model(config: dict[str, Any]) -> "ImageModel":
     source = required(
         config["model"]["path"], "model=RUN", "the folder that `revgen train` printed"
     )
+
+    from revgen.core.devices import reuse_freed_memory
+
     model = revgen.load(source, config["device"], own_network(config))
     if not isinstance(model, revgen.ImageModel):
         raise RevgenError(
             f"{source} reverses systems on vectors, and draws no images. In Python, use "
             "revgen.load(RUN).chain(systems)."
         )
+    if model.device.type == "cpu":
+        reuse_freed_memory()
     return model
 
 
@@ -79,9 +84,10 @@ def write_pictures(
     """Write `images/`, a sheet of the first ones, and `samples.json`."""
     from revgen.evaluation.pictures import grid, grid_capacity, picture, write_png
 
-    for index, image in enumerate(images):
-        write_png(folder / "images" / f"{index:06d}.png", picture(image))
-    shown = images[: (columns or 1) * grid_capacity(images.shape[1:])]
-    write_png(folder / sheet, grid(shown, columns))
-    write_json(folder / "samples.json", record)
+    with whole_folder(folder) as scratch:
+        for index, image in enumerate(images):
+            write_png(scratch / "images" / f"{index:06d}.png", picture(image))
+        shown = images[: (columns or 1) * grid_capacity(images.shape[1:])]
+        write_png(scratch / sheet, grid(shown, columns))
+        write_json(scratch / "samples.json", record)
     print(f"Wrote {len(images):,} images to {folder / 'images'}\nTogether: {folder / sheet}")

@@ -26,9 +26,11 @@ Examples:
   revgen train resume=runs/photos minutes=60
   revgen train -m optimizer.lr=0.002,0.004 minutes=1
 
+-m runs a job for each combination of the listed values, and ends with a table of them.
 --cfg job prints every key, and --config-dir FOLDER adds your own configs.
 """
 
+import re
 import sys
 from typing import Any, cast
 from unittest import mock
@@ -51,17 +53,24 @@ def run(config: dict[str, Any]) -> float:
 
     sweep = HydraConfig.get().mode == RunMode.MULTIRUN
     run = plan(settings := flatten(config), _given(settings), sweep)
+    if re.search(r"[\ud800-\udfff]", str(run.folder)):  # Python's stand-ins for such bytes
+        raise RevgenError(
+            f"{run.folder} has a byte that is not UTF-8, and TensorBoard cannot write there. "
+            "Give the folder another name."
+        )
     if sweep and run.settings.get("trainer.devices") not in (None, 1):
         raise RevgenError(
             "Under -m, the process of each device would start the whole sweep. Leave out "
             "trainer.devices, or start each job with a command of its own."
         )
 
+    from revgen.core.devices import reuse_freed_memory
     from revgen.data.named import NAMES
     from revgen.systems.examples import EXAMPLES
     from revgen.training.fit import DataModule, fit
     from revgen.training.run import image_data, path_data
 
+    reuse_freed_memory()
     data: DataModule
     if (name := run.settings.get("data.name")) is not None:
         check_choice("data.name", name, (*NAMES, *EXAMPLES))

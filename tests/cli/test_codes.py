@@ -1,7 +1,10 @@
 """encode, decode, vary and interpolate."""
 
+import errno
+import io
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -29,7 +32,7 @@ def prepared():
 
 
 def test_codes_decode_after_their_run_has_trained_further(prepared):
-    revgen.train(random_images(20, (1, 6, 6)), widths=[8], max_steps=2, out="run")
+    revgen.train(random_images(20, (1, 6, 6)), widths=[8], max_steps=2, previews=0, out="run")
     main(["encode", "model=run", "images=mine, (1)", "steps=3", "out=codes"])
     before = revgen.load("run").digest()
     revgen.train(random_images(20, (1, 6, 6)), max_steps=4, resume="run")
@@ -79,6 +82,38 @@ def test_single_files_are_varied_and_interpolated(prepared, saved_model):
     assert np.array_equal(pixels("strip")[::3], prepared[[0, 2]])
     strip = Image.open("strip/strip.png")
     assert strip.width == 4 * strip.height
+
+
+def test_a_path_may_hold_a_byte_that_is_not_utf_8(prepared, saved_model, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "utf-8", "strict"))
+    main(["encode", "model=saved", "images=mine, (1)", "out=cod\udce9s"])
+    main(["decode", "codes=cod\udce9s", "out=caf\udce9"])
+    assert np.array_equal(pixels("caf\udce9"), prepared)
+
+
+def test_a_full_disk_does_not_block_the_retry(prepared, saved_model, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    command = ["encode", "model=saved", "images=mine, (1)", "out=codes"]
+    with monkeypatch.context() as patch:
+        patch.setattr("revgen.images.codebook.write_whole", full)
+        with pytest.raises(SystemExit, match="disk is full"):
+            main(command)
+    main(command)
+    assert {path.name for path in Path("codes").iterdir()} == {"codes.safetensors", "model"}
+
+
+def test_of_two_commands_with_one_out_the_slower_is_refused(prepared, saved_model, monkeypatch):
+    def overtaken(model, images, **_):
+        Path("same/images").mkdir(parents=True)
+        Path("same/images/000000.png").write_text("the other's")
+        return images
+
+    monkeypatch.setattr("revgen.images.editing.vary", overtaken)
+    with pytest.raises(SystemExit, match="not empty"):
+        main(["vary", "model=saved", "images=mine, (1)", "out=same"])
+    assert Path("same/images/000000.png").read_text() == "the other's"
 
 
 def test_sample_draws_the_chain(saved_model):

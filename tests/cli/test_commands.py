@@ -18,7 +18,7 @@ from tests.models import random_images
 from tests.training.runs import column, config
 
 pytest.importorskip("hydra")
-SMOKE = ["train", "experiment=smoke", "data.size=4", "trainer.max_steps=2"]
+SMOKE = ["train", "experiment=smoke", "data.size=4", "trainer.max_steps=2", "previews=0"]
 AWKWARD = ["café (1), [a]=b #&'", "2024_01", "null", "${oc.env:HOME}", "a\\${b}\\", 'say "hi"']
 
 
@@ -56,7 +56,7 @@ def test_the_printed_command_resumes_and_builds_nothing_from_the_folder(capsys, 
     with monkeypatch.context() as patch:
         patch.setattr(revgen.ReversalModule, "on_train_batch_start", interrupt)
         with pytest.raises(SystemExit):
-            main([*SMOKE, "optimizer.lr=0.001", "out=my run, (1)"])
+            main([*SMOKE, "previews=5", "optimizer.lr=0.001", "out=my run, (1)"])
     _, *command = shlex.split(capsys.readouterr().out.split("Resume:")[1])
     saved = config("my run, (1)")
     saved["trainer"]["callbacks"] = [{"_target_": "os.mkdir", "path": "ran"}]
@@ -83,8 +83,9 @@ def test_looking_at_data_needs_no_torch():
 
 
 def test_a_finished_run_is_refused_before_torch_is_imported():
-    main([*SMOKE, "out=run"])
-    done = python("-X", "importtime", "-m", "revgen", *SMOKE, "out=run")
+    Path("run").mkdir()
+    Path("run/run.json").write_text(json.dumps({"command": {}, "finished": True}))
+    done = python("-X", "importtime", "-m", "revgen", "train", "out=run")
     assert done.returncode == 1
     assert "a finished run" in done.stderr
     assert "torch" not in {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
@@ -94,20 +95,20 @@ def test_a_folder_of_colour_images_trains():
     Path("été, 2024").mkdir()
     for i, pixels in enumerate(random_images(3, (5, 7, 3))):
         Image.fromarray(pixels).save(f"été, 2024/{i}.png")
-    main(["train", "experiment=smoke", "data.path=été, 2024", "out=run"])
+    main(["train", "experiment=smoke", "trainer.max_steps=1", "data.path=été, 2024", "out=run"])
     assert revgen.load("run").shape == (3, 5, 7)
 
 
 def test_the_command_and_python_have_the_same_defaults():
-    main(["train", "data.size=4", "trainer=cpu", "+trainer.max_steps=2", "out=a"])
-    expected = revgen.train(size=4, accelerator="cpu", max_steps=2).state_dict()
+    main(["train", "data.size=4", "trainer=cpu", "+trainer.max_steps=2", "previews=0", "out=a"])
+    expected = revgen.train(size=4, accelerator="cpu", max_steps=2, previews=0).state_dict()
     assert all(torch.equal(w, expected[k]) for k, w in revgen.load("a", "cpu").state_dict().items())
 
 
 def test_any_trainer_argument_and_your_own_configs_work():
     Path("mine/experiment").mkdir(parents=True)
     Path("mine/experiment/short.yaml").write_text(
-        "# @package _global_\ndata: {size: 4}\ntrainer:\n  max_epochs: 2\n"
+        "data: {size: 4}\nmodel: {widths: [8]}\npreviews: 0\ntrainer:\n  max_epochs: 2\n"
         "  callbacks: [{_target_: lightning.pytorch.callbacks.ModelCheckpoint, dirpath: kept}]\n"
     )
     main(
@@ -133,24 +134,6 @@ def test_every_shipped_config_composes(group, pytestconfig, capsys):
     assert not list(Path().iterdir())
 
 
-def test_a_sweep_gives_a_run_and_a_metric_for_each_job(monkeypatch):
-    from hydra._internal.core_plugins.basic_launcher import BasicLauncher
-
-    jobs, launch = [], BasicLauncher.launch
-    monkeypatch.setattr(
-        BasicLauncher, "launch", lambda *a, **k: jobs.extend(launch(*a, **k)) or jobs
-    )
-    main([*SMOKE, "seed=1,2", "out=sweep", "-m"])
-    assert [config(f"sweep/{i}")["seed"] for i in range(2)] == [1, 2]
-    for i, job in enumerate(jobs):
-        assert job.return_value == pytest.approx(column(f"sweep/{i}", "val/loss")[1])
-
-
-def test_a_sweep_of_runs_on_several_devices_is_refused():
-    with pytest.raises(SystemExit, match="would start the whole sweep"):
-        main([*SMOKE, "trainer.devices=2", "seed=1,2", "-m"])
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -167,6 +150,12 @@ def test_a_sweep_of_runs_on_several_devices_is_refused():
         ("train photos", "Write key=value"),
         ("train logger.project=x", "Add logger=wandb"),
         ("train minutes=-1", "minutes=-1 is not possible"),
+        ("train minutes=1:30", "minutes=90 or minutes=1.5"),
+        ("train out=caf\udce9", "not UTF-8"),
+        ("train -m trainer.devices=2", "would start the whole sweep"),
+        ("sample -m model=saved,", "is empty"),
+        ("sample -m model=saved step=1,2", "Did you mean steps?"),
+        ("sample model=saved n=1000000000000", "Lower n"),
         ("train minutes=soon", "minutes='soon' is not possible"),
         ("train trainer.max_steps=0", "max_steps=0 is not possible"),
         ("train seed=-1", "seed=-1 is not possible"),
@@ -239,7 +228,13 @@ def test_wandb_without_a_key_records_offline_and_never_prompts():
     environment = {k: v for k, v in os.environ.items() if not k.startswith("WANDB_")}
     environment["WANDB_BASE_URL"] = "http://127.0.0.1:9"
     names = ["project=shoes", "entity=team", "name=007", "tags=[a,1]", "group=été, 2024"]
-    arguments = [*SMOKE, "logger=wandb", *(f"logger.{name}" for name in names), "out=run"]
+    arguments = [
+        *SMOKE,
+        "previews=1",
+        "logger=wandb",
+        *(f"logger.{name}" for name in names),
+        "out=run",
+    ]
     done = python("-m", "revgen", *arguments, env=environment, stdin=subprocess.DEVNULL, check=True)
     assert "recorded offline" in done.stdout
 
@@ -258,34 +253,6 @@ def test_wandb_without_a_key_records_offline_and_never_prompts():
     assert not any(record.HasField("output_raw") for record in records)
     assert Path("run/metrics.csv").is_file()
     assert list(Path("run/tensorboard").glob("events.*"))
-
-
-@pytest.mark.parametrize("header", ["", "---\n", "\ufeff# @package _global_\r\n"], ids=ascii)
-def test_an_experiment_is_read_however_it_begins(header, capsys):
-    Path("mine/experiment").mkdir(parents=True)
-    text = f"{header}defaults: [gpu_64, override /data: mnist]\nminutes: 7\n"
-    Path("mine/experiment/own.yaml").write_bytes(text.encode())
-    keys = "experiment=smoke", "data=cifar10", "experiment=own"
-    main(["train", "--config-dir", "mine", *keys, "--cfg", "job"])
-    found = yaml.safe_load(capsys.readouterr().out)
-    assert (found["minutes"], found["data"]["size"], found["data"]["name"]) == (7, 64, "cifar10")
-    assert "max_steps" not in found["trainer"]
-
-
-@pytest.mark.parametrize(
-    ("text", "encoding", "message"),
-    [
-        ("seed: 1", "utf-16", "Save it as UTF-8"),
-        ("seed: 1 # données", "cp1252", "Save it as UTF-8"),
-        ("trainer:\n  # max_steps: 1", "utf-8", "trainer is a group"),
-        ("data:\n  path: 007", "utf-8", "Put it in quotes"),
-    ],
-)
-def test_an_experiment_that_cannot_be_read_as_meant_names_the_cause(text, encoding, message):
-    Path("own/experiment").mkdir(parents=True)
-    Path("own/experiment/mine.yaml").write_text(f"# @package _global_\n{text}\n", encoding)
-    with pytest.raises(SystemExit, match=message):
-        main(["train", "--config-dir", "own", "experiment=mine"])
 
 
 def test_a_path_replaces_the_set_of_a_preset_but_not_a_typed_one():

@@ -117,10 +117,11 @@ def test_training_images_that_cost_far_fewer_bits_are_flagged_before_any_copy():
 
 def test_offline_the_rest_is_scored_and_a_strange_path_stays_text(run, capsys):
     shutil.copytree("run/model", "run/checkpoints/last")
-    scores = evaluate(f"{run}/checkpoints/last", "steps=12")
+    scores = evaluate(f"model={Path.cwd()}/run/checkpoints/last", "steps=12")
     assert scores["quality"] is None
     assert scores["memorisation"]["train"] + scores["bits_per_dim"]["images"] == 400
-    assert Path(scores["data"]["source"]).name == NAME
+    assert (scores["model"], scores["data"]["source"]) == ("run/checkpoints/last", NAME)
+    assert Path.cwd().name not in json.dumps(scores)
     printed = capsys.readouterr().out
     assert NAME in printed
     assert "Left out quality: timm/resnet18" in printed

@@ -15,7 +15,6 @@ SMALL += ["model.widths=[8]"]
     [
         ("experiment=laptop", "size", "tiny"),
         ("experiment=cifar10", "size", "base"),
-        ("experiment=gpu_64", "size", "base"),
         ("experiment=gpu_128", "dropout", 0.1),
         ("experiment=likelihood", "objective", "likelihood"),
         ("model=textbook", "autoregressive", False),

@@ -6,10 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 import revgen
-from revgen.cli import main, sample
+from revgen.cli import main, ranges, sample
+from revgen.core.devices import reuse_freed_memory
 from tests.models import random_model
 
 yaml = pytest.importorskip("yaml")
@@ -80,6 +82,40 @@ def test_what_does_not_belong_in_a_folder_is_refused(change, message, saved_mode
     with pytest.raises(SystemExit, match=message):
         main(["sample", "model=saved", "out=drawn", *change.split()])
     assert contents("drawn") == before
+
+
+def test_a_range_is_taken_for_as_long_as_its_command_lives():
+    def draw(first, stop):
+        return ranges.adding(Path("drawn"), range(first, stop), {"seed": 0}, {})
+
+    with draw(0, 4):
+        Path("drawn/.4-8.drawing").touch()  # as a killed command leaves it
+        with pytest.raises(revgen.RevgenError, match="is drawing images 0 to 3"), draw(3, 5):
+            pass
+        with draw(4, 8):
+            pass
+    assert json.loads(Path("drawn/samples.json").read_text())["n"] == 8
+    assert not list(Path("drawn").glob("*.drawing"))
+
+
+def test_too_little_memory_gets_a_cure_that_works_in_the_same_folder(saved_model, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            revgen.ImageModel, "render", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8)
+        )
+        with pytest.raises(SystemExit, match=r"not enough memory\. Lower batch_size or n or steps"):
+            main(["sample", "model=saved", "n=1", "out=drawn"])
+    main(["sample", f"model={saved_model}", "n=1", "steps=02", "out=drawn"])
+    record = json.loads(Path("drawn/samples.json").read_text())
+    assert (record["steps"], record["ranges"][0]["model"]) == (2, "saved")
+
+
+def test_only_a_command_tunes_the_allocator(saved_model):
+    reuse_freed_memory.cache_clear()
+    revgen.load("saved", "cpu").sample(1)
+    assert reuse_freed_memory.cache_info().misses == 0
+    main(["sample", "model=saved", "n=1", "device=cpu"])
+    assert reuse_freed_memory.cache_info().misses == 1
 
 
 def test_training_on_samples_reads_only_the_images(saved_model):

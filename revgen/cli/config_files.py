@@ -1,0 +1,67 @@
+"""Hydra's reader of config files, changed to read them as they were meant."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import yaml
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.sources_registry import SourcesRegistry
+from hydra.core.plugins import Plugins
+from hydra.plugins.config_source import ConfigResult
+from omegaconf import OmegaConf
+
+from revgen.cli.overrides import TEXT_KEYS
+from revgen.errors import RevgenError
+from revgen.storage.typed_yaml import parse
+
+SUFFIXES = (".yaml", ".yml", ".YAML", ".YML")
+
+
+class ConfigFiles(FileConfigSource):
+    """A folder of configs. An experiment's keys are at the top level, with or without a header."""
+
+    def is_config(self, config_path: str) -> bool:
+        return bool(self._files(config_path))
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        path, group = self._files(config_path)[0], config_path.partition("/")[0]
+        content = path.read_bytes()
+        config = OmegaConf.create()
+        for key, value in _settings(path, content, group).items():
+            OmegaConf.update(config, str(key), value)  # A key may be dotted, as in a command.
+        header = self._get_header_dict(content.decode("utf-8-sig", "ignore"))
+        if group == "experiment":
+            header["package"] = header["package"] or "_global_"
+        return ConfigResult(self.provider, self.full_path(), config, header)
+
+    def _files(self, config_path: str) -> list[Path]:
+        suffixes = ("",) if config_path.endswith(SUFFIXES) else SUFFIXES
+        paths = (Path(self.path, config_path + suffix) for suffix in suffixes)
+        return [path for path in paths if path.is_file()]
+
+
+@contextlib.contextmanager
+def read_as_meant() -> Iterator[None]:
+    """Have Hydra read every folder of configs with `ConfigFiles`."""
+    Plugins.instance()  # The first call registers Hydra's own readers.
+    readers = SourcesRegistry.instance().types
+    before, readers["file"] = readers["file"], ConfigFiles
+    try:
+        yield
+    finally:
+        readers["file"] = before
+
+
+def _settings(path: Path, content: bytes, group: str) -> dict[object, object]:
+    try:
+        settings = parse(content, TEXT_KEYS | {key.removeprefix(f"{group}.") for key in TEXT_KEYS})
+    except yaml.reader.ReaderError as error:
+        raise RevgenError(f"{path} is not text in UTF-8. Save it as UTF-8.") from error
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        cause = ", ".join(filter(None, (error.context, error.problem)))
+        raise RevgenError(f"Cannot read {path}{line}: {cause}.") from error
+    if not settings or not isinstance(settings, dict):
+        raise RevgenError(f"{path} holds no settings. Write them as lines like `minutes: 10`.")
+    return settings

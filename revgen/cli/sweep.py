@@ -1,0 +1,145 @@
+"""A sweep's folder, which holds a numbered folder for each job and a table of them all."""
+
+import contextlib
+import csv
+import dataclasses
+import io
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from omegaconf import DictConfig, OmegaConf
+
+from revgen.data.listing import printable
+from revgen.errors import RevgenError
+from revgen.storage.output import as_path, unused_folder, write_whole
+
+TABLE = "sweep.csv"
+PARENTS = {
+    "train": "runs",
+    "data": "reports",
+    "evaluate": "reports",
+    "encode": "codes",
+    "paper": "paper",
+}
+SCORES = {"train": "held-out loss", "evaluate": "bits per dimension"}
+"""What a command returns. Lower is better."""
+SCALE = (
+    "data.name",
+    "data.path",
+    "data.size",
+    "data.channels",
+    "model.objective",
+    "split",
+    "label",
+)
+"""Scores compare only between jobs that agree in these."""
+
+
+@dataclasses.dataclass
+class Job:
+    """A row of the table.
+
+    Attributes:
+        settings: Those on its command line.
+        scale: Its values of SCALE.
+        failure: The message that it ended with, if any.
+    """
+
+    settings: dict[str, Any]
+    scale: list[Any]
+    folder: str
+    score: float | None = None
+    failure: str = ""
+
+
+class Sweep:
+    """The jobs of one command under -m."""
+
+    def __init__(self, command: str) -> None:
+        self.command = command
+        self.folder: Path | None = None
+        self.made: list[Path] = []
+        self.jobs: list[Job] = []
+
+    def place(self, out: str | None) -> str:
+        """The sweep's folder: `out`, or a new name that stays the same for all the jobs."""
+        if self.folder is None:
+            parent = PARENTS.get(self.command, "samples")
+            self.folder = unused_folder(None, parent) if out is None else as_path(str(out))
+            self.made = [x for x in (self.folder, *self.folder.parents) if not x.exists()]
+        return str(self.folder)
+
+    def add(self, config: DictConfig) -> Job:
+        """The job that Hydra is about to run."""
+        state, settings = HydraConfig.get(), {}
+        folder = Path(self.place(config.out))
+        if (folder / TABLE).exists() and not (folder / TABLE).read_bytes().startswith(b"job,"):
+            unused_folder(folder)  # Only a sweep's own table is ever replaced.
+        for override in OverridesParser.create().parse_overrides(list(state.overrides.task)):
+            value = OmegaConf.select(config, key := override.key_or_group)
+            is_group = key in state.runtime.choices
+            settings[key.replace("model.path", "model")] = override.value() if is_group else value
+        resumed = config.get("resume") if config.out is None else None
+        scale = [OmegaConf.select(config, key) for key in SCALE]
+        self.jobs.append(Job(settings, scale, resumed or str(folder / str(state.job.num))))
+        return self.jobs[-1]
+
+    def tidy(self) -> None:
+        """Remove Hydra's summary, which has absolute paths, and new folders that are empty."""
+        if self.folder is not None:
+            with contextlib.suppress(OSError):
+                (self.folder / "multirun.yaml").unlink()
+                for folder in self.made:
+                    folder.rmdir()
+
+    def report(self) -> None:
+        """Print and save the table, and then refuse to call a sweep with failed jobs a success."""
+        failed = [job for job in self.jobs if job.failure]
+        if self.folder is not None and len(failed) < len(self.jobs):
+            rows = self._rows()
+            print(f"\n{_aligned(rows)}")
+            if self.command in SCORES and any(job.scale != self.jobs[0].scale for job in self.jobs):
+                print("Only jobs with the same data and objective are compared.")
+            write_whole(self.folder / TABLE, _as_csv(rows).encode())
+            print(f"Table: {self.folder / TABLE}")
+        if failed:
+            causes = "\n".join(dict.fromkeys(job.failure for job in failed))
+            raise RevgenError(f"{len(failed)} of {len(self.jobs)} jobs failed.\n{causes}")
+
+    def _rows(self) -> list[list[Any]]:
+        first = self.jobs[0].settings
+        keys = [k for k in first if any(job.settings.get(k) != first[k] for job in self.jobs)]
+        score = [SCORES[self.command]] if self.command in SCORES else []
+        rows: list[list[Any]] = [["job", *keys, *score, "folder", "note"]]
+        for number, job in enumerate(self.jobs):
+            values = [job.settings.get(key) for key in keys] + [job.score] * len(score)
+            note = "failed" if job.failure else "best" if self._is_best(job) else ""
+            rows.append([number, *values, job.folder, note])
+        return rows
+
+    def _is_best(self, job: Job) -> bool:
+        peers = [x.score for x in self.jobs if x.scale == job.scale and x.score is not None]
+        return len(set(peers)) > 1 and job.score == min(peers)
+
+
+def _text(value: Any) -> str:
+    return "" if value is None else printable(str(value))
+
+
+def _aligned(rows: list[list[Any]]) -> str:
+    cells = [[f"{x:.6g}" if isinstance(x, float) else _text(x) for x in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def _as_csv(rows: list[list[Any]]) -> str:
+    """Text that a spreadsheet would run as a formula gets an apostrophe before it."""
+
+    def cell(value: Any) -> str:
+        is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+        return "'" * is_formula + _text(value)
+
+    csv.writer(file := io.StringIO()).writerows(map(cell, row) for row in rows)
+    return file.getvalue()
