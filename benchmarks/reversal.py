@@ -1,6 +1,6 @@
 """Exact and learned reversals of systems on vectors, each beside its target.
 
-python -m benchmarks.reversal [closed] [quadrature] [learned]
+python -m benchmarks.reversal [closed] [quadrature] [tails] [learned]
 """
 
 import functools
@@ -98,6 +98,18 @@ def quadrature() -> None:
         )
 
 
+def tails() -> None:
+    cauchy = torch.distributions.Cauchy(0.0, 1.0)
+
+    def draw() -> None:
+        chain = revgen.exact_reversal([revgen.LinearSystem(0.8, 1, cauchy)], cauchy)
+        chain(torch.rand(2, 20, 1))
+
+    report(
+        "A Cauchy state and noise: building, and 20 draws", f"{seconds(draw, 3):.2f} s", "target 5"
+    )
+
+
 def learned() -> None:
     example = examples.section8()
     samples = example.initial.sample((10**6,))
@@ -127,6 +139,6 @@ def learned() -> None:
 if __name__ == "__main__":
     torch.manual_seed(0)
     print(f"CPU, {torch.get_num_threads()} threads, torch {torch.__version__}")
-    for part in closed, quadrature, learned:
+    for part in closed, quadrature, tails, learned:
         if part.__name__ in sys.argv or len(sys.argv) == 1:
             part()

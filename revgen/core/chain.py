@@ -1,11 +1,12 @@
 """The reverse step x = a(x_next, v), and chains of such steps."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
 from torch import Tensor
+from torch.distributions import Distribution
 
 from revgen.core.walk import Conditioner
 from revgen.errors import RevgenError
@@ -51,16 +52,32 @@ class ReverseStep(Generic[C]):
         return self.system.undo(x_next, self.decode(x_next, self.conditioner.widen(z)))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Chain(Generic[C]):
     """Reverse steps, and the law of the state that they start from.
 
     `chain[k]` takes x_{k+1} to x_k, so the steps run from last to first. Noise comes as a
     sequence of blocks in the order of use: one for the first state, then one for each step.
+    `start` is a conditioner with no x_next or, for steps on vectors, a torch distribution.
     """
 
     steps: tuple[ReverseStep[C], ...]
     start: Conditioner
+
+    def __init__(self, steps: Iterable[ReverseStep[C]], start: Conditioner | Distribution) -> None:
+        found = tuple(steps) if isinstance(steps, Iterable) else (steps,)
+        if not all(hasattr(step, "back") for step in found):
+            raise RevgenError("steps must be a list of ReverseStep, such as [chain[0], chain[1]].")
+        last = getattr(found[-1], "conditioner", None) if found else None
+        if isinstance(start, Distribution) and (start_from := getattr(last, "start_from", None)):
+            start = start_from(start)
+        if not hasattr(start, "decode"):
+            raise RevgenError(
+                f"start cannot be a {type(start).__name__}. Give a Conditioner, such as another "
+                "chain's start. Steps on vectors also take a torch distribution."
+            )
+        object.__setattr__(self, "steps", found)
+        object.__setattr__(self, "start", start)
 
     def __len__(self) -> int:
         return len(self.steps)

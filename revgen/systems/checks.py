@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from revgen.core import normal
-from revgen.core.chain import ReverseStep
+from revgen.core.chain import Chain, ReverseStep
 from revgen.core.tensors import as_floats
 from revgen.errors import RevgenError, check_integer
 from revgen.systems import newton
@@ -164,10 +164,15 @@ def characteristic(v: Tensor, w: Tensor) -> Tensor:
 
 
 def _h(step: Any, check: bool = True) -> Callable[[Tensor, Tensor], Tensor]:
-    h = getattr(step, "encode", None) or getattr(step, "h", step)
+    if isinstance(step, Chain):
+        raise RevgenError("This check takes one step of a chain, such as chain[0].")
+    given = getattr(step, "encode", None) or getattr(step, "h", step)
+
+    def h(x_next: Tensor, u: Tensor) -> Any:  # A user's function may work in place.
+        return given(x_next.clone(), u.clone()) if callable(given) else None
 
     def checked(x_next: Tensor, u: Tensor) -> Tensor:
-        v = h(x_next, u) if callable(h) else None
+        v = h(x_next, u)
         if not isinstance(v, Tensor) or v.shape != u.shape or v.isnan().any():
             raise RevgenError(
                 f"h(x_next, u) must give numbers in the shape of u, {tuple(u.shape)}."

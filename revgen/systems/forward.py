@@ -1,5 +1,6 @@
 """The paper's forward systems on vectors, (2) and (3)."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +12,7 @@ from torch.distributions import Distribution, Normal
 from revgen.core.tensors import as_floats
 from revgen.errors import RevgenError, check_integer
 from revgen.systems import newton
-from revgen.systems.laws import VectorLaw
+from revgen.systems.laws import VectorLaw, bulk
 from revgen.systems.rows import as_rows
 
 
@@ -29,6 +30,10 @@ class VectorSystem(ABC):
     def g(self, x_next: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
         """g on rows, NaN where there is none, and log |det df/dx| there."""
 
+    def around(self, x: Tensor, u: Tensor) -> "VectorSystem":
+        """The system whose g keeps to the branch of f on which these rows lie, if f has folds."""
+        return self
+
     def __call__(self, x: Tensor, u: Tensor) -> Tensor:
         """x_next = f(x, u)."""
         (x, u), batch = as_rows(x=(x, self.n), u=(u, self.noise.size))
@@ -44,7 +49,7 @@ class VectorSystem(ABC):
         if (lost := x.isnan().any(1)).any():
             raise RevgenError(
                 f"No x solves f(x, u) = x_next at x_next={x_next[lost][0].tolist()}, "
-                f"u={u[lost][0].tolist()}. f must be invertible in x, onto the whole space."
+                f"u={u[lost][0].tolist()}. With this u, f reaches this x_next from no state."
             )
         return x.reshape(*batch, x.shape[1])
 
@@ -108,7 +113,7 @@ class NonlinearSystem(VectorSystem):
 
     Args:
         f: Takes tensors (..., n) and (..., m) to (..., n), by differentiable torch operations.
-            It must be invertible in x, and x and x_next must fix u.
+            Wherever the states go, it must be invertible in x, and x and x_next must fix u.
         noise: The law of u.
     """
 
@@ -116,10 +121,18 @@ class NonlinearSystem(VectorSystem):
         if not callable(f):
             raise RevgenError(f"f must be a function f(x, u), not a {type(f).__name__}.")
         self.function, self.n, self.noise = f, None, VectorLaw("noise", noise)
+        self.home: Tensor | None = None
+        self.orientation = 0.0
+
+    def around(self, x: Tensor, u: Tensor) -> "NonlinearSystem":
+        system, slope = copy.copy(self), newton.jacobian(self.f, x, u)[1]
+        system.home = bulk(x)[0]
+        system.orientation = float(newton.log_determinant(slope)[0].median())
+        return system
 
     def f(self, x: Tensor, u: Tensor) -> Tensor:
         try:
-            x_next = self.function(x, u)
+            x_next = self.function(x.clone(), u.clone())  # It may work in place.
         except (RuntimeError, IndexError, TypeError, ValueError) as error:
             raise RevgenError(
                 f"f failed on x {tuple(x.shape)} and u {tuple(u.shape)} in {x.dtype}. It must "
@@ -130,21 +143,32 @@ class NonlinearSystem(VectorSystem):
                 f"f must return a tensor of the shape of x, {tuple(x.shape)}, but returned "
                 f"{tuple(x_next.shape) if isinstance(x_next, Tensor) else type(x_next).__name__}."
             )
-        return x_next.to(x)
+        return x_next.to(x, copy=True)
 
     def g(self, x_next: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
         u = u.to(x_next)
-        x = newton.solve(self.f, x_next, x_next, u)
-        for start in torch.asinh, torch.ones_like:  # for an f that is steep or undefined at x_next
+        x, slope = self._solve(x_next, x_next, u)
+        others = (torch.asinh, torch.ones_like) if self.home is None else (self.home.expand_as,)
+        for start in others:  # For an f that is steep, undefined or folded at x_next.
             if (lost := x.sum(1).isnan() & x_next.sum(1).isfinite()).any():
-                x[lost] = newton.solve(self.f, x_next[lost], start(x_next[lost]), u[lost])
-        slope = newton.jacobian(self.f, x, u)[1]
+                x[lost], slope[lost] = self._solve(x_next[lost], start(x_next[lost]).to(x), u[lost])
         if torch.is_grad_enabled() and (x_next - self.f(x, u)).requires_grad:
             for _ in range(2):  # Each step of length zero carries one order of derivatives.
                 gap = x_next - self.f(x, u)
                 x = x + newton.divide(gap - gap.detach(), slope)
             slope = newton.jacobian(self.f, x, u, graph=True)[1]
         return x, newton.log_determinant(slope)[1]
+
+    def _solve(self, x_next: Tensor, start: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
+        """x and df/dx. Where det df/dx has another sign than at `home`, x is beyond a fold."""
+        x = newton.solve(self.f, x_next, start, u)
+        slope = newton.jacobian(self.f, x, u)[1]
+        flipped = newton.log_determinant(slope)[0] * self.orientation < 0
+        if self.home is not None and flipped.any():
+            at_home = newton.jacobian(self.f, self.home.to(x).expand_as(x[flipped]), u[flipped])[1]
+            folded = newton.log_determinant(at_home)[0] * self.orientation >= 0
+            x[flipped] = x[flipped].masked_fill(folded[:, None], torch.nan)
+        return x, slope
 
 
 def _rank(matrix: Tensor, given: Any) -> int:

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from revgen.core.chain import Chain, ReverseStep
+from revgen.core.chain import Chain
 from revgen.core.mixture import Mixture
 from revgen.core.walk import Groups, Index, Law, walk
 from revgen.errors import RevgenError, check_layers
@@ -23,7 +23,9 @@ from revgen.networks.blocks import zeroed
 from revgen.systems.forward import VectorSystem
 from revgen.systems.laws import bulk
 from revgen.systems.paths import Paths, as_systems, seeded
+from revgen.systems.redraw import LearnedStep, Redrawn
 from revgen.systems.rows import VectorConditioner
+from revgen.systems.witness import Witness
 
 WIDTHS = (32, 32, 32)
 COMPONENTS = 8
@@ -47,18 +49,24 @@ class VectorModel(nn.Module):
         sizes: The size of each step's noise.
         widths: Of the hidden layers.
         components: Gaussians in each mixture.
+        witness: The fields of a `Witness` of its systems. Models of format 1 have none.
     """
 
     centre: Tensor
     tril: Tensor
 
     def __init__(
-        self, n: int, sizes: Sequence[int], widths: Sequence[int], components: int
+        self,
+        n: int,
+        sizes: Sequence[int],
+        widths: Sequence[int],
+        components: int,
+        witness: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
         check_layers(widths, components)
         self.n, self.sizes, self.widths, self.components = n, list(sizes), list(widths), components
-        rows = len(sizes) + 1
+        self.witness, rows = None if witness is None else Witness(**witness), len(sizes) + 1
         self.register_buffer("centre", torch.zeros(rows, 1, 2 * n, dtype=torch.float64))
         self.register_buffer("tril", torch.zeros(rows, 2 * n, 2 * n, dtype=torch.float64))
         self.layers = nn.ModuleList(nn.Linear(*io) for io in itertools.pairwise([2 * n, *widths]))
@@ -72,13 +80,20 @@ class VectorModel(nn.Module):
     def for_paths(
         cls,
         paths: Paths,
+        witness: Witness,
         widths: Sequence[int] = WIDTHS,
         components: int = COMPONENTS,
         seed: int = 0,
     ) -> "VectorModel":
         """An untrained model, with the Gaussian fit of these paths."""
         with seeded(seed):
-            model = cls(paths.x[0].shape[1], [u.shape[1] for u in paths.u], widths, components)
+            model = cls(
+                paths.x[0].shape[1],
+                [u.shape[1] for u in paths.u],
+                widths,
+                components,
+                witness._asdict(),
+            )
         for k, rows in enumerate(as_table(paths).unbind(1)):
             centre, spread = bulk(rows)
             rows = rows[(((rows - centre).abs() <= OUTLIER * spread) | (spread == 0)).all(1)]
@@ -130,16 +145,22 @@ class VectorModel(nn.Module):
                 "Give the systems that it was trained on."
             )
         model = copy.deepcopy(self).to("cpu", torch.float64).requires_grad_(False)
-        steps = (
-            ReverseStep(f, MlpConditioner(model, k, self.n, f.noise.size))
-            for k, f in enumerate(systems)
-        )
-        return Chain(tuple(steps), MlpConditioner(model, len(systems), 0, self.n))
+        laws = [MlpConditioner(model, k, self.n, m) for k, m in enumerate(sizes)]
+        start = MlpConditioner(model, len(systems), 0, self.n)
+        if self.witness is None:
+            return Chain(map(LearnedStep, systems, laws), start)
+        self.witness.check(systems)
+        steps = []
+        for k, (system, law) in enumerate(zip(systems, laws, strict=True)):
+            x, u, x_next = self.witness.step(k)
+            steps.append(LearnedStep(system.around(x, u), law, self.witness.ends(k), (x, x_next)))
+        return Chain(steps, Redrawn(start, self.witness.ends(-1)))
 
     def describe(self) -> dict[str, Any]:
         """All that rebuilds the model, its weights aside, as plain values."""
         keys = "n", "sizes", "widths", "components"
-        return {"kind": "vectors", **{key: getattr(self, key) for key in keys}}
+        witness = {} if self.witness is None else {"witness": self.witness._asdict()}
+        return {"kind": "vectors", **{key: getattr(self, key) for key in keys}, **witness}
 
 
 class MlpConditioner(VectorConditioner):

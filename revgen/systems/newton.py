@@ -9,6 +9,8 @@ from torch import Tensor
 
 Function: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 MAX_ITERATIONS = 100
+MAX_FLAT = 3
+"""A row is given up after this many points without a slope, as where f levels off."""
 
 
 def jacobian(f: Function, x: Tensor, given: Tensor, graph: bool = False) -> tuple[Tensor, Tensor]:
@@ -47,33 +49,44 @@ def divide(y: Tensor, matrices: Tensor) -> Tensor:
 def solve(f: Function, target: Tensor, start: Tensor, given: Tensor) -> Tensor:
     """The x with f(x, given) = target, or NaN where none is found.
 
-    A Newton step is cut to a quarter until it shortens the residual.
+    A Newton step is cut to a quarter until it shortens the residual: by any amount if it falls
+    short of the root, and by a fair share if it overshoots.
     """
     eps, answer = torch.finfo(target.dtype).eps, torch.full_like(start, torch.nan)
     rows, x, step = torch.arange(len(start), device=start.device), start, torch.zeros_like(start)
     distance, share = torch.full_like(x[:, :1], torch.inf), torch.ones_like(x[:, :1])
+    flats, before = torch.zeros_like(share), torch.zeros_like(x)
     for _ in range(MAX_ITERATIONS):
         trial = torch.addcmul(x, share, step)
         y, slope = jacobian(f, trial, given)
-        residual = target - y
-        better = _length(residual) <= distance * (1 - share / 4)
+        left = _length(residual := target - y)
+        overshot = _total(residual * before) < 0
+        better = left <= distance * (1 - overshot * share / 4)
         x, step = trial.where(better, x), divide(residual, slope).where(better, step)
-        distance = _length(residual).where(better, distance)
+        distance, before = left.where(better, distance), residual.where(better, before)
         share = (2 * share).clamp(max=1).where(better, share / 4)
         # A short step leaves about its square. One that no longer helps is rounding error.
-        short = torch.where(better, 0.03 * eps**0.5 * _length(x), eps**0.5 * (1 + _length(x)))
+        size, length = _length(x), _length(step)
+        short = eps**0.5 * torch.where(better, 0.03 * size, size + left.isfinite())
         started = distance.isfinite()
-        done = (_length(step) <= short) & started
+        done = (length <= short) & started
         # From a point without a slope, move aside, to a number that is unlikely to be special.
-        flat = ~_length(step).isfinite()
+        flat = ~length.isfinite()
         step = step.where(~flat, (1 + x.abs()) / math.e)
         distance = distance.where(~flat, 1 / eps**2)
-        keep = (~done & started & (share > eps)).squeeze(1).nonzero().squeeze(1)
+        flats = flats + flat
+        at_fold = (share < 1e-4) & (share * length < 1e-3 * size)
+        keep = (
+            (~done & started & (share > eps) & ~at_fold & (flats < MAX_FLAT))
+            .squeeze(1)
+            .nonzero()
+            .squeeze(1)
+        )
         if len(keep) < len(rows):
             answer[rows] = (x + step).where(done, torch.nan)
-            rows, x, step, distance, share, target, given = (
+            rows, x, step, distance, before, share, flats, target, given = (
                 part.index_select(0, keep)
-                for part in (rows, x, step, distance, share, target, given)
+                for part in (rows, x, step, distance, before, share, flats, target, given)
             )
         if len(rows) == 0:
             break
@@ -81,4 +94,9 @@ def solve(f: Function, target: Tensor, start: Tensor, given: Tensor) -> Tensor:
 
 
 def _length(x: Tensor) -> Tensor:
-    return x.abs() @ x.new_ones(x.shape[1], 1)  # Summing a short last axis is slower.
+    return _total(x.abs())
+
+
+def _total(x: Tensor) -> Tensor:
+    """The sum of each row, (N, 1). `sum` is slow over a short last axis."""
+    return x if x.shape[1] == 1 else x @ x.new_ones(x.shape[1], 1)

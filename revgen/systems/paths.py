@@ -16,8 +16,8 @@ from revgen.systems.forward import NonlinearSystem, VectorSystem
 from revgen.systems.laws import VectorLaw, bulk
 
 PROBE_PATHS = 4096
-PROBE_STRETCH = 1.6
-"""f is probed this much further out than the paths go: to six deviations of a Gaussian."""
+MAX_FLAT_SHARE = 0.005
+"""The share of states that rounding may wipe out, as it does where f has levelled off."""
 
 
 class Paths(NamedTuple):
@@ -64,18 +64,20 @@ def run_forward(systems: Sequence[VectorSystem], x: Tensor) -> Paths:
     return paths
 
 
-def probe(systems: Sequence[VectorSystem], initial: Any) -> Paths:
-    """Simulated paths, along which each f has been found to meet the paper's assumptions."""
-    paths = simulate(systems, initial, PROBE_PATHS)
-    for k, (system, x, u) in enumerate(zip(systems, paths.x, paths.u, strict=False)):
+def probe(systems: Sequence[VectorSystem], initial: Any) -> tuple[list[VectorSystem], Paths]:
+    """The systems `around` simulated paths, along which they meet the paper's assumptions."""
+    paths, found = simulate(systems, initial, PROBE_PATHS), []
+    for k, given in enumerate(systems):
+        x, u = paths.x[k].double(), paths.u[k].double()
+        found.append(system := given.around(x, u))
         if isinstance(system, NonlinearSystem):
             _check_assumptions(f"f of step {k}", system, x, u)
-        elif _misses(system, x.double(), u.double(), 1e-5).any():
+        elif _misses(system, x, u, 1e-5).double().mean() > MAX_FLAT_SHARE:
             raise RevgenError(
                 f"F of step {k} is nearly singular: so little of x is left in x_next that rounding "
                 "wipes it out. Take a shorter step."
             )
-    return paths
+    return found, paths
 
 
 def as_systems(systems: Any) -> tuple[VectorSystem, ...]:
@@ -113,15 +115,16 @@ def _misses(system: VectorSystem, x: Tensor, u: Tensor, share: float) -> Tensor:
 
 
 def _check_assumptions(name: str, system: NonlinearSystem, x: Tensor, u: Tensor) -> None:
-    wider = x.lerp(bulk(x)[0], 1 - PROBE_STRETCH)
-    wider = wider.where(system.f(wider, u).isfinite().all(1, keepdim=True), x)
-    signs = newton.log_determinant(newton.jacobian(system.f, wider, u)[1])[0]
-    wrong = _misses(system, x, u, 1e-2) | (signs * signs.median() < 0)
-    if wrong.any() or not signs.any():
+    x_next, slope = newton.jacobian(system.f, x, u)
+    rounding = newton.divide(1e-15 * x_next.abs().clamp(min=1e-300), slope).abs()
+    flat = ~(rounding <= 1e-3 * bulk(x)[1]).all(1)
+    excused = flat & (flat.double().mean() <= MAX_FLAT_SHARE)
+    flipped = newton.log_determinant(slope)[0] * system.orientation < 0
+    if (wrong := (_misses(system, x, u, 1e-2) & ~excused) | flipped).any():
         raise RevgenError(
             f"{name} is not invertible in x, or not differentiable by torch: df/dx vanishes or "
-            f"changes sign, or several x give one x_next, near "
-            f"x={wider[wrong.int().argmax()].tolist()}."
+            f"changes sign, or several x give one x_next, near x={x[wrong][0].tolist()}, which "
+            "the paths reach. Take a shorter step, or start from narrower states."
         )
     by_noise = newton.jacobian(lambda u, x: system.f(x, u), u, x)[1]
     if (rank := int(torch.linalg.matrix_rank(by_noise).max())) < u.shape[1]:

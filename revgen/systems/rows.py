@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
 from revgen.core import normal
 from revgen.core.tensors import as_floats
 from revgen.core.walk import Conditioner
 from revgen.errors import RevgenError
+from revgen.systems.laws import VectorLaw
 
 
 def as_rows(**named: tuple[Any, int | None]) -> tuple[list[Tensor], torch.Size]:
@@ -70,6 +72,15 @@ class VectorConditioner(Conditioner):
                 "Draw it with torch.rand, or give z = Phi^-1(v) to decode."
             )
         return normal.quantile(v)
+
+    def start_from(self, law: Distribution) -> Conditioner:
+        """A law of x_next as the start of a chain that this step begins."""
+        from revgen.systems.exact.marginals import as_conditioner  # It builds on this class.
+
+        start = VectorLaw("start", law)
+        if start.size != self.n:
+            raise RevgenError(f"start has {start.size} entries, but the last state has {self.n}.")
+        return as_conditioner(start)
 
     def by_rows(self, function: Callable[..., Tensor], x_next: Any, **of_size_m: Any) -> Tensor:
         """Apply a function of rows to a user's batches, and give the result their shape."""

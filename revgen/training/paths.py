@@ -17,6 +17,8 @@ from revgen.systems.forward import VectorSystem
 from revgen.systems.laws import VectorLaw
 from revgen.systems.mlp import VectorModel, as_table
 from revgen.systems.paths import as_samples, as_systems, probe, run_forward, seeded
+from revgen.systems.support import state_bounds
+from revgen.systems.witness import Witness
 from revgen.training.batches import Batches, own_rows
 
 BATCH_ROWS = 8192
@@ -50,7 +52,8 @@ class PathDataModule(LightningDataModule):
             max(32, BATCH_ROWS // (len(self.systems) + 1)) if batch_size is None else batch_size
         )
         check_integer("data.batch_size", self.batch_size, 1)
-        self.paths = probe(self.systems, initial)
+        self.paths = probe(self.systems, initial)[1]
+        self.bounds = state_bounds(self.systems, initial, self.paths)
         self.sources: tuple[VectorLaw | Tensor, ...]
         if isinstance(initial, Distribution):
             self.sources = (VectorLaw("initial", initial),) * 2
@@ -67,7 +70,12 @@ class PathDataModule(LightningDataModule):
 
     def new_model(self, **architecture: Any) -> VectorModel:
         """An untrained model that suits the paths."""
-        return VectorModel.for_paths(self.paths, seed=self.seed, **architecture)
+        return VectorModel.for_paths(
+            self.paths,
+            Witness.of(self.systems, self.paths, self.bounds),
+            seed=self.seed,
+            **architecture,
+        )
 
     def choices(self) -> dict[str, Any]:
         """The settings that follow the systems unless they are given."""

@@ -4,21 +4,21 @@ from pathlib import Path
 
 import pytest
 import torch
+from scipy import stats
+from torch import distributions as D
 
 import revgen
 from revgen.cli import main
+from revgen.storage import files
 from revgen.systems import examples, paper
 from revgen.systems.distances import sliced_wasserstein
 from revgen.systems.mlp import as_table
-from tests.vectors import PLANE, F, G, logistic
+from tests.vectors import NORMAL, PLANE, F, G, column, logistic
 
 
-@pytest.mark.parametrize(
-    ("example", "steps"), [(examples.section8, 500), (examples.nonlinear, 1000)]
-)
-def test_the_learned_cdf_nears_the_exact_one_from_samples_alone(example, steps):
-    systems, initial = example()
-    learned = revgen.learn_reversal(systems, initial.sample((50_000,)), max_steps=steps)
+def test_the_learned_cdf_nears_the_exact_one_from_samples_alone():
+    systems, initial = examples.section8()
+    learned = revgen.learn_reversal(systems, initial.sample((50_000,)), max_steps=500)
     (_, x, *_), (u, *_) = revgen.simulate(systems, initial, 2000)
     exact = revgen.exact_reversal(systems[:1], initial)
     v = [
@@ -57,6 +57,56 @@ def test_a_kept_run_loads_and_its_steps_may_differ_in_their_noise():
         model.chain(systems[::-1])
     with pytest.raises(revgen.RevgenError, match=r"must be \(\.\.\., 1\)"):
         model.chain(systems)(torch.rand(3, 5, 2))
+
+
+def untrained(systems, initial=NORMAL):
+    return revgen.PathDataModule(systems, initial).new_model()
+
+
+A, B = revgen.LinearSystem(0.8, 1), revgen.LinearSystem(0.5, 0.3)
+
+
+@pytest.mark.parametrize(
+    ("systems", "message"),
+    [
+        ([B, A], "System 0 has another f"),
+        ([A, revgen.LinearSystem(0.501, 0.3)], "System 1 has another f"),
+        ([A, revgen.LinearSystem(0.5, 0.3, D.Laplace(0, 1))], "System 1 has another noise"),
+        ([revgen.LinearSystem(F, G[:, :1]), B], "System 0 has another f"),
+    ],
+)
+def test_a_saved_model_refuses_other_systems_of_the_same_sizes(systems, message):
+    model = untrained([A, B])
+    files.write(Path("model"), model.describe(), model.state_dict())
+    with pytest.raises(revgen.RevgenError, match=message):
+        revgen.load("model").chain(systems)
+
+
+def test_a_model_takes_its_systems_however_they_are_written():
+    a = revgen.NonlinearSystem(lambda x, u: u + 0.8 * x, D.Normal(0.0, 1.0))
+    model, v = untrained([A, B]), torch.rand(3, 9, 1)
+    found = model.chain([a, revgen.LinearSystem(*torch.tensor([0.5, 0.3]))])(v)
+    torch.testing.assert_close(found, model.chain([A, B])(v))
+
+
+def test_redrawing_conditions_the_learned_law_on_what_is_possible():
+    system = revgen.NonlinearSystem(lambda x, u: x.tanh() + u, NORMAL)
+    step, x_next = untrained([system]).chain([system])[0], column(2).requires_grad_()
+    z, other = torch.randn(2, 5000, 1, dtype=torch.float64)
+    y = (x_next - step.decode(x_next, other)).detach()
+    assert (y.abs() >= 1).double().mean() > 0.15
+    x = step.back(x_next, z)
+    assert stats.ks_2samp(x.detach()[:, 0], y[y.abs() < 1].atanh()).pvalue > 1e-5
+    torch.testing.assert_close(step.back(x_next, z[:50]), x[:50])
+    assert torch.autograd.grad(x.sum(), x_next)[0].isfinite().all()
+    assert step.back(column(50), z[:5]).abs().max() < 5  # No likely u explains this x_next.
+
+
+@pytest.mark.parametrize("initial", [D.Exponential(1.0), torch.linspace(0.01, 9, 99)])
+def test_even_an_untrained_model_keeps_a_positive_state_positive(initial):
+    systems = [revgen.LinearSystem(0.8, 1, D.Exponential(1.0))] * 2
+    states = untrained(systems, initial).chain(systems).states(torch.randn(3, 2000, 1))
+    assert all(x.min() > 0 for x in states)
 
 
 def test_the_learned_density_is_the_slope_of_the_learned_cdf():

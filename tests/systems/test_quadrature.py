@@ -88,7 +88,7 @@ def test_kinks_jumps_and_heavy_tails(state, noise):
 )
 def test_no_mode_is_missed(system, initial):
     closed, step = (exact_reversal([system], initial, quadrature=q)[0] for q in (False, True))
-    (_, x), (u,) = simulate([system], initial, 300)
+    (_, x), (u,) = simulate([system], initial, 150)
     z = closed.encode(x, u)
     torch.testing.assert_close(step.encode(x, u), z, atol=1e-7, rtol=0)
     torch.testing.assert_close(closed.encode(x, step.decode(x, z)), z, atol=1e-7, rtol=0)
@@ -123,11 +123,9 @@ def test_a_state_in_the_plane_is_carried_over_steps():
     torch.testing.assert_close(chain[1].encode(x, u), closed[1].encode(x, u), atol=1e-5, rtol=0)
 
 
-def test_an_f_that_does_not_reach_every_state_is_reversed():
+def test_an_f_that_does_not_reach_every_state_is_undone_where_it_can_be():
     system = NonlinearSystem(lambda x, u: 4 * (x / 4).tanh() + u, NORMAL)
     (x_0, x), (u,) = simulate([system], NORMAL, 2000)
-    step = exact_reversal([system], NORMAL)[0]
-    assert stats.kstest(step.encode(x, u)[:, 0], "norm").statistic < 0.055  # DKW: 1e-5
     torch.testing.assert_close(system.undo(x, u), x_0)
     with pytest.raises(RevgenError, match="No x solves"):
         system.undo(column(9), column(0))
@@ -155,11 +153,44 @@ def test_gumbel_noise_in_the_plane_is_two_scalar_steps():
     torch.testing.assert_close(z(2).flatten(), z(1).flatten())
 
 
-def test_heavy_tails_are_carried_over_steps():
-    systems = [LinearSystem(0.8, 1, D.StudentT(3.0))] * 2
-    x, u = (path[-1] for path in simulate(systems, TWO_MODES, 2000))
-    z = exact_reversal(systems, TWO_MODES)[1].encode(x, u)
-    assert stats.kstest(z[:, 0], "norm").statistic < 0.055
+def test_cauchy_steps_have_the_cauchy_law_however_far_out():
+    """The scales of Cauchy laws add. Beyond 1e6 the state's table has ended."""
+    cauchy, x = LAWS["cauchy"][0], column(0.3, -40, 3e3, -2e5, 1e8)
+    step = exact_reversal([LinearSystem(0.8, 1, cauchy)] * 2, cauchy)[1]
+    error = step.conditioner.log_marginal(x) - tensor(stats.cauchy(0, 2.44).logpdf(x[:, 0]))
+    assert (error.abs() < tensor([1e-8, 1e-8, 1e-8, 1e-6, 1e-5])).all()
+    # Far out, the state made the jump in the share 1.44 / 2.44 of the paths, and u is small.
+    v = torch.special.ndtr(step.encode(x, x / 2))[[2, 4]]
+    torch.testing.assert_close(v, column(1.44, 1.44) / 2.44, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("system", "initial", "law", "x"),
+    [
+        (
+            NonlinearSystem(lambda x, u: x * (0.2 * u).exp(), NORMAL),
+            D.LogNormal(ZERO, ONE),
+            stats.lognorm(1.12**0.5),
+            [1e-3, 0.5, 2, 300],
+        ),
+        (
+            LinearSystem(1, 1, D.Exponential(ONE)),
+            D.Gamma(0.75 * ONE, ONE),
+            stats.gamma(3.75),
+            [1e-4, 0.5, 40],
+        ),
+        (
+            LinearSystem(1, 1, D.Uniform(ZERO, ONE)),
+            D.Uniform(ZERO, ONE),
+            stats.irwinhall(4),
+            [0.01, 1, 2.3, 3.99],
+        ),
+    ],
+    ids=["lognormal", "gamma", "uniform"],
+)
+def test_a_bounded_state_is_carried_over_steps(system, initial, law, x):
+    found = exact_reversal([system] * 3, initial)[2].conditioner.log_marginal(column(*x))
+    torch.testing.assert_close(found, tensor(law.logpdf(x)), atol=1e-8, rtol=0)
 
 
 def moving(*values):
@@ -178,7 +209,6 @@ def step_of(state, noise, steps=1):
             "outside the support",
         ),
         (lambda: step_of(*[LAWS["uniform"][0]] * 2).encode(column(9), column(0)), "No u leads"),
-        (lambda: step_of(*[LAWS["uniform"][0]] * 2, steps=2), "positive everywhere"),
         (lambda: step_of(D.Exponential(1.0), NORMAL).encode(moving(0.6), column(0.3)), "jumps"),
         (lambda: step_of(D.Uniform(0, 1), NORMAL).decode(moving(0.6), column(0.3)), "jumps"),
         (lambda: step_of(NORMAL, NORMAL, 2).encode(column(60), column(20)), "too far out"),

@@ -40,11 +40,8 @@ def test_a_path_of_50_steps_replays_from_its_last_state_and_its_z(systems, initi
 @pytest.mark.parametrize(
     "system", [LinearSystem(0.7, 0.8, TWO_MODES), BENT], ids=["closed", "quadrature"]
 )
-def test_uniform_noise_gives_the_initial_law_and_codes_replay(system):
+def test_codes_replay(system):
     chain = exact_reversal([system] * 2, TWO_MODES)
-    x = chain(torch.rand(3, 3000, 1))
-    assert x.dtype == torch.float32
-    assert stats.kstest(x[:, 0], cdf_of_two_modes).statistic < 0.045  # DKW: 1e-5
     x, u = revgen.simulate([system] * 2, TWO_MODES, 10)
     torch.testing.assert_close(chain.decode(chain.encode(x[0], u)), x[0], atol=1e-8, rtol=0)
 
@@ -87,6 +84,33 @@ def test_batches_broadcast_and_may_be_empty_or_plain_lists(system):
     assert step(x[:0], v).shape == (0, 4, 1)
     assert step.log_prob(x, v).shape == (3, 4)
     assert step(x.float(), torch.zeros(1)).isfinite().all()  # torch.rand draws this 0.
+
+
+def test_uniform_noise_gives_the_initial_law_in_its_own_type():
+    x = exact_reversal([LinearSystem(0.7, 0.8, TWO_MODES)] * 2, TWO_MODES)(torch.rand(3, 3000, 1))
+    assert x.dtype == torch.float32
+    assert stats.kstest(x[:, 0], cdf_of_two_modes).statistic < 0.045  # DKW: 1e-5
+
+
+def test_functions_that_work_in_place_give_what_others_give():
+    found, expected = (
+        revgen.simulate([NonlinearSystem(f, NORMAL)] * 3, TWO_MODES, 500)
+        for f in (lambda x, u: x.add_(u.mul_(2)), lambda x, u: x + 2 * u)
+    )
+    torch.testing.assert_close(found, expected)
+    step = reversal_of(lambda x, u: x.add_(u.mul_(2)))[0]
+    x, u = found.x[1][:5], found.u[0][:5]
+    closed = exact_reversal([LinearSystem(1, 2)], TWO_MODES)[0]
+    torch.testing.assert_close(step.encode(x, u), closed.encode(x, u))
+    revgen.check_whiteness([lambda x, u: u.sub_(x.mul_(0.5))] * 3, found)
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("start", [D.Normal(0.0, 1.0), D.Laplace(0.0, 1.0)], ids=str)
+def test_a_chain_starts_from_a_torch_distribution(start):
+    step, v = scalar_step(), torch.rand(2, 50, 1, dtype=torch.float64)
+    found = revgen.Chain([step], start)(v)
+    torch.testing.assert_close(found, step(start.icdf(v[0]), v[1]))
 
 
 def test_simulated_paths_are_independent_of_a_users_draws_from_the_same_seed():
@@ -189,7 +213,7 @@ def test_reverse_noise_may_have_any_marginal():
 def test_the_best_gaussian_kernel_has_the_true_moments():
     exact, x = exact_reversal([LinearSystem(F, G)], PLANE), tensor([0.1, 0.6])
     z = torch.randn(200_000, 2, dtype=torch.float64)
-    true, matched = exact[0].decode(x, z), revgen.moment_matched(exact)[0].decode(x, z)
+    true, matched = exact[0].decode(x, z), revgen.moment_matched(exact[0]).decode(x, z)
     torch.testing.assert_close(matched.mean(0), true.mean(0), atol=0.01, rtol=0)
     torch.testing.assert_close(matched.T.cov(), true.T.cov(), atol=0.01, rtol=0)
 
@@ -266,6 +290,15 @@ def reversal_of(f, noise=NORMAL, initial=TWO_MODES, steps=1):
         (
             lambda: reversal_of(torch.add, *[D.Laplace(torch.zeros(3), 1)] * 2, 2),
             "n and m of up to 2",
+        ),
+        (lambda: revgen.Chain([scalar_step()], PLANE), "start has 2 entries"),
+        (lambda: revgen.Chain([scalar_step()], torch.zeros(5, 1)), "start cannot be a Tensor"),
+        (lambda: revgen.Chain([LinearSystem(1, 1)], NORMAL), "list of ReverseStep"),
+        (lambda: revgen.moment_matched(LinearSystem(1, 1)), "from exact_reversal"),
+        (lambda: revgen.Relabelled(reversal_of(torch.add), NORMAL), "one step"),
+        (
+            lambda: revgen.check_one_curve(reversal_of(torch.add), scalar_step(), G[:, :1]),
+            "one step",
         ),
         (lambda: revgen.Relabelled(scalar_step(), PLANE), "law of scalars"),
         (

@@ -3,7 +3,7 @@
 Each function (a row) has its own boxes, each with a Gauss-Lobatto rule along every axis. The rule
 has nodes on a box's faces, so no jump or kink can hide there. A box that reaches infinity maps
 its nodes by t / (1 - t), and halving it doubles the reach of its finite half. Boxes are halved
-until the estimated errors of a row add up to less than the tolerance.
+until the estimated errors of a row add up to less than the tolerance, or are those of rounding u.
 """
 
 import functools
@@ -21,10 +21,16 @@ from revgen.errors import RevgenError
 
 NODES = 17
 MAX_BOXES = 4096
+FEW_BOXES = 256
+"""The limit for a row that shows no mass, or whose estimate is fair and need not be strict."""
 MAX_HALVINGS = 120
 CHUNK_NODES = 2**16
 ROUNDING = 1e-14
 """The relative error of log f, which limits the accuracy of very small masses."""
+BLUR = 4e-15
+"""A box cannot be integrated better than BLUR |u| / width, because its nodes are rounded."""
+FAIR = 1e-4
+"""The relative error that such rounding may leave in a result."""
 FIRST_EDGES = (-math.inf, -4.0, 0.0, 4.0, math.inf)
 """The first boxes along each axis, in spreads from the centre."""
 
@@ -35,7 +41,7 @@ class Axes(NamedTuple):
     Attributes:
         low, high: The limits of integration, which may be infinite.
         centre, spread: Where the mass usually is.
-        reach: How far from the centre there may be a narrow mode.
+        reach: How far from the centre, or from a row's hint, there may be a narrow mode.
         curvature: The most that -log f usually bends, which is 1 / width^2 of its narrowest mode.
     """
 
@@ -68,18 +74,24 @@ def log_sum_by(group: Tensor, logs: Tensor, count: int) -> Tensor:
 class Integral:
     """The integrals of exp(log_f(row, u)) over u, for each row of `keys`.
 
-    log_f takes rows (N,) and points (N, d). It gives NaN where it is unknown, which is harmless
-    only far from any mass. Nothing here is differentiable: evaluate log_f on `rule` for that.
-    Neighbouring rows with equal keys have one integrand, so its boxes are found once.
+    log_f takes rows (N,) and points (N, d). It gives NaN beyond its domain, whose edge is then
+    closed in on. Nothing here is differentiable: evaluate log_f on `rule` for that.
+    Neighbouring rows with equal keys have one integrand, so its boxes are found once. `hints`
+    (rows, d) are where each row may have mass that is far from the centre.
     """
 
     def __init__(
-        self, log_f: Callable[[Tensor, Tensor], Tensor], keys: Tensor, axes: Axes, tolerance: float
+        self,
+        log_f: Callable[[Tensor, Tensor], Tensor],
+        keys: Tensor,
+        hints: Tensor,
+        axes: Axes,
+        tolerance: float,
     ) -> None:
         new = (keys != keys.roll(1, 0)).any(1) | (torch.arange(len(keys)) == 0)
         firsts = new.nonzero()[:, 0]
         self.log_f, self.rows = lambda row, u: log_f(firsts[row], u), len(firsts)
-        self.axes, self.tolerance = axes, tolerance
+        self.hints, self.axes, self.tolerance = hints[firsts], axes, tolerance
         edges = axes.centre + axes.spread * axes.centre.new_tensor(FIRST_EDGES)[:, None]
         each = [axis.unique() for axis in edges.clamp(axes.low, axes.high).T]
         low, high = (
@@ -88,46 +100,60 @@ class Integral:
         )
         row = torch.arange(self.rows).repeat_interleave(len(low))
         self.boxes = self._measure(row, low.repeat(self.rows, 1), high.repeat(self.rows, 1))
+        far = self.hints.where((self.hints - axes.centre).abs() > axes.reach, math.nan)
+        for axis in range(len(each)):
+            self._split_at(axis, far[:, axis])
         if not new.all():
-            self.sides()
+            self.sides(strict=False)
             copies = new.cumsum(0).bincount()[1:][self.boxes.row]
             box = torch.repeat_interleave(copies)
             nth = torch.arange(len(box)) - (copies.cumsum(0) - copies)[box]
             row, *rest = (x[box] for x in self.boxes)
             self.boxes = Boxes(firsts[row] + nth, *rest)
-        self.log_f, self.rows = log_f, len(keys)
+        self.log_f, self.rows, self.hints = log_f, len(keys), hints
 
-    def sides(self, cut: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def sides(self, cut: Tensor | None = None, strict: bool = True) -> tuple[Tensor, Tensor]:
         """Log masses (2, rows) below and above a cut of the first axis, and their relative errors.
 
         Each side meets the tolerance by itself, however small it is. Without a cut, or where it
-        is NaN, all the mass is below. `log_density` and `rule` refer to the latest cut.
+        is NaN, all the mass is below. `log_density` and `rule` refer to the latest cut. If
+        `strict`, a row that has no mass or misses the tolerance is refused.
         """
         self.cut = torch.full((self.rows,), math.nan, dtype=torch.float64) if cut is None else cut
-        at = self.cut[self.boxes.row]
-        crossed = (self.boxes.low[:, 0] < at) & (at < self.boxes.high[:, 0])
-        self._split(crossed, torch.zeros_like(self.boxes.axis), at)
+        self._split_at(0, self.cut)
         for _ in range(MAX_HALVINGS):
             boxes, side, count = self.boxes, self._sides(), 2 * self.rows
             mass, error = (log_sum_by(side, x, count) for x in (boxes.log_mass, boxes.log_error))
             allowed = (self.tolerance + (ROUNDING * mass.abs()).clamp(max=1e-3)).log()
             share = allowed - side.bincount(minlength=count).log()
             empty = mass.view(2, self.rows).isinf().all(0)
-            rough = (
-                (error - mass > allowed)[side] & (boxes.log_error - mass[side] > share[side])
-            ) | empty[boxes.row]
-            if not rough.any():
-                return mass.view(2, self.rows), (error - mass).exp().nan_to_num().view(2, self.rows)
-            if boxes.row.bincount().max() > (MAX_BOXES // 16 if empty.any() else MAX_BOXES):
+            rough = (error - mass > allowed)[side] & (boxes.log_error - mass[side] > share[side])
+            rough &= ~self._blurred()
+            # A row with many boxes spends the rest on its worst ones.
+            worst = log_sum_by(side[rough], boxes.log_error[rough], count)
+            worst -= (2 * side[rough].bincount(minlength=count)).log()
+            many = boxes.row.bincount() > FEW_BOXES
+            rough = (rough & ~(many[boxes.row] & (boxes.log_error < worst[side]))) | empty[
+                boxes.row
+            ]
+            fair = ((error - mass)[: self.rows] < math.log(FAIR)) & (not strict)
+            full = boxes.row.bincount() > torch.where(empty | fair, FEW_BOXES, MAX_BOXES)
+            stuck = (rough & full[boxes.row]).any()
+            rough &= ~full[boxes.row]
+            if not rough.any() or (stuck and strict):
                 break
             middle = self._place(boxes.low, boxes.high, boxes.low.new_tensor([0.5]))[0][..., 0]
             self._split(rough, boxes.axis, middle.gather(1, boxes.axis[:, None])[:, 0])
+        relative = (error - mass).exp().nan_to_num()
+        met = not (stuck or rough.any() or (relative > allowed.exp() + FAIR).any())
+        if met or not strict:
+            return mass.view(2, self.rows), relative.view(2, self.rows)
         if empty.any():
             raise RevgenError("No u leads to this x_next from a state that has any density.")
-        worst = boxes.log_error.sub(mass[side]).nan_to_num(-math.inf).argmax()
+        box = boxes.log_error.sub(mass[side]).nan_to_num(-math.inf).argmax()
         raise RevgenError(
             f"Quadrature does not reach the tolerance {self.tolerance:g}: near u="
-            f"{boxes.low[worst].tolist()} the density is singular, too rough or too heavy-tailed, "
+            f"{boxes.low[box].tolist()} the density is singular, too rough or too heavy-tailed, "
             "or f cannot be inverted. Raise the tolerance, or use learn_reversal."
         )
 
@@ -168,6 +194,20 @@ class Integral:
 
     def _sides(self) -> Tensor:
         return self.boxes.row + self.rows * (self.boxes.low[:, 0] >= self.cut[self.boxes.row])
+
+    def _blurred(self) -> Tensor:
+        """The boxes whose error is down to rounding. f rounds too, except close to a limit."""
+        boxes, axes = self.boxes, self.axes
+        u = boxes.low.where(boxes.low.isfinite(), boxes.high)
+        size = u.abs() + (u - axes.low).minimum(axes.high - u).minimum(10 * axes.spread)
+        blur = BLUR * (size / self._width(boxes.low, boxes.high)).amax(1)
+        return (blur > 1) | (boxes.log_error < boxes.log_mass + blur.log())
+
+    def _split_at(self, axis: int, places: Tensor) -> None:
+        """Cut each row's boxes at its place on an axis, unless that is NaN."""
+        at = places[self.boxes.row]
+        crossed = (self.boxes.low[:, axis] < at) & (at < self.boxes.high[:, axis])
+        self._split(crossed, torch.full_like(self.boxes.axis, axis), at)
 
     def _split(self, chosen: Tensor, axis: Tensor, at: Tensor) -> None:
         if not chosen.any():
@@ -227,18 +267,18 @@ class Integral:
         profiles = torch.stack([x.amax(2) for x in _along_each_axis(log_f)], 1)
         top, width = profiles[:, 0].amax(1, keepdim=True), self._width(low, high)
 
-        hidden = self._hidden_mass(u, profiles) + width.log().sum(1, keepdim=True)
+        log_volume = width.log().sum(1, keepdim=True)
+        hidden = self._hidden_mass(row, u, profiles) + log_volume
         errors = (unit + _rule_error(marginals).log()).maximum(hidden).where(top > -math.inf, top)
-        log_error, axis = errors.maximum(
-            (top + (width / width.amax(1, keepdim=True)).log1p()).where(unknown, -math.inf)
-        ).max(1)
+        at_edge = top + log_volume + F.normalize(width / self.axes.spread, 1).log()
+        log_error, axis = errors.maximum(at_edge.where(unknown, -math.inf)).max(1)
         log_mass = (unit[:, 0] + marginals[:, 0].sum(1).log()).where(
             top[:, 0] > -math.inf, -math.inf
         )
         face = terms[:, 0].unsqueeze(-1).flatten(1).logsumexp(1) - log_weights[:, 0, 0]
         return log_mass, log_error, axis, face
 
-    def _hidden_mass(self, u: Tensor, profiles: Tensor) -> Tensor:
+    def _hidden_mass(self, row: Tensor, u: Tensor, profiles: Tensor) -> Tensor:
         """How high log f may rise unseen between the nodes, with each axis's share in that.
 
         `profiles` holds its maximum over the other axes. Within reach there may be a mode as narrow
@@ -246,7 +286,8 @@ class Integral:
         """
         low, high, centre, spread, reach, curvature = (x[:, None] for x in self.axes)
         gain = F.pad(u.diff(), (1, 1)).unfold(2, 2, 1).amax(3) ** 2 / 8
-        known = (profiles + ((u - centre).abs() < reach) * curvature * gain).amax(2)
+        distance = (u - centre).abs().minimum((u - self.hints[row, :, None]).abs())
+        known = (profiles + (distance < reach) * curvature * gain).amax(2)
         hinted = _vertex(u, profiles.masked_fill((u <= low) | (u >= high), math.nan))
         hinted = hinted.minimum((profiles + 16 * (curvature + spread**-2) * gain).amax(2))
         top = profiles.amax(2)

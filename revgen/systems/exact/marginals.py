@@ -12,7 +12,7 @@ from revgen.core.tensors import as_floats
 from revgen.errors import RevgenError
 from revgen.systems.exact.closed import ClosedForm
 from revgen.systems.exact.posterior import Posterior
-from revgen.systems.exact.quadrature import Accuracy, Quadrature
+from revgen.systems.exact.quadrature import MAX_ENTRIES, Accuracy, Quadrature
 from revgen.systems.laws import VectorLaw
 from revgen.systems.paths import PROBE_PATHS, seeded
 
@@ -21,6 +21,11 @@ def as_conditioner(law: VectorLaw) -> Posterior:
     """The law as a conditioner with no x_next, once its density is found to integrate to 1."""
     if law.gaussians:
         return ClosedForm(law.gaussians, 0)
+    if law.size > MAX_ENTRIES:
+        raise RevgenError(
+            f"{law.name} has {law.size} entries. Beyond {MAX_ENTRIES}, it must be a Gaussian or a "
+            "mixture of them."
+        )
     with seeded(0):
         x = law.sample(PROBE_PATHS).double()
     rough, fine = (Quadrature.of(law, x, law.bounds, Accuracy(error)) for error in (1e-4, 1e-9))
@@ -39,6 +44,10 @@ class Relabelled:
     """A reverse step whose noise v has independent entries, each with the scalar law `marginal`."""
 
     def __init__(self, step: ReverseStep[Any], marginal: Distribution) -> None:
+        if not isinstance(step, ReverseStep):
+            raise RevgenError(
+                f"step must be one step, such as chain[0], not a {type(step).__name__}."
+            )
         law = VectorLaw("marginal", marginal)
         if law.size != 1:
             raise RevgenError(f"marginal must be a law of scalars, not of {law.size} entries.")

@@ -16,6 +16,7 @@ from torch import Tensor
 from revgen.core import normal
 from revgen.core.walk import Groups, Law, with_gradient
 from revgen.errors import RevgenError
+from revgen.systems import newton
 from revgen.systems.exact.cubature import ROUNDING, Axes, Integral, log_sum_by
 from revgen.systems.exact.posterior import Moments, Posterior
 from revgen.systems.forward import VectorSystem
@@ -25,7 +26,7 @@ MAX_ENTRIES = 3
 CHUNK = {1: 4096, 2: 256, 3: 8}
 MAX_ITERATIONS = 200
 LEAST_REACH = 32
-"""Narrow modes are sought at least this many spreads from the centre."""
+"""Narrow modes are sought at least this many spreads from the centre, and from a hint."""
 
 
 class Density(Protocol):
@@ -56,6 +57,23 @@ def log_joint(system: VectorSystem, state: Density, x_next: Tensor, u: Tensor) -
     return log_p.masked_fill(lost, math.nan)
 
 
+def explaining(system: VectorSystem, x: Tensor, u: Tensor) -> Callable[[Tensor], Tensor]:
+    """The u that takes the middle of the states x to each x_next, or else the middle of u.
+
+    With heavy tails, a far x_next has mass there as well as at the usual u.
+    """
+    (x, _), (u, _), spread = bulk(x), bulk(u), bulk(system.f(x, u).detach())[1]
+    slope = newton.jacobian(lambda u, x: system.f(x, u), u[None], x[None])[1][0].nan_to_num()
+    nearest = ((slope / spread[:, None]).nan_to_num().pinverse() / spread).T  # For m < n.
+
+    def hint(x_next: Tensor) -> Tensor:
+        start, given = u.expand(len(x_next), -1), x.expand_as(x_next)
+        found = newton.solve(lambda u, x: system.f(x, u) @ nearest, x_next @ nearest, start, given)
+        return found.where(found.isfinite(), u)
+
+    return hint
+
+
 class Quadrature(Posterior):
     """The law of u given x_next, from their joint density.
 
@@ -64,6 +82,7 @@ class Quadrature(Posterior):
         x_next, u: A sample from it, which shows where its mass is and how narrow its modes are.
         bounds: The ends of the support of each entry of u, (2, m).
         accuracy: See `Accuracy`.
+        hint: For rows x_next, a second u near which there may be mass.
     """
 
     def __init__(
@@ -73,18 +92,14 @@ class Quadrature(Posterior):
         u: Tensor,
         bounds: Tensor,
         accuracy: Accuracy,
+        hint: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         self.n, self.m, self.chunk = x_next.shape[1], u.shape[1], CHUNK[u.shape[1]]
-        self.log_joint, self.accuracy = log_joint, accuracy
         centre, spread = bulk(u)
-        bends = []
-        for step in (1e-4 * spread).diag():
-            with torch.no_grad():
-                values = torch.stack([log_joint(x_next, u + j * step) for j in range(-2, 3)])
-            # The lesser of the bends on each side, which a kink cannot both disturb.
-            bend = -values.diff(n=2, dim=0)[::2].amax(0) / step.sum() ** 2
-            bends.append(bend.nan_to_num(0, 0, 0))
-        curvature, distance = torch.stack(bends, 1), (u - centre).abs()
+        self.log_joint, self.accuracy = log_joint, accuracy
+        self.hint = hint or (lambda x_next: centre.expand(len(x_next), -1))
+        curvature = torch.stack([self._bend(x_next, u, step) for step in spread.diag()], 1)
+        distance = (u - centre).abs().minimum((u - self.hint(x_next)).abs())
         narrow = curvature * distance**2 > 100  # A heavy tail is far out, but wide.
         reach = (1.5 * distance * narrow).amax(0).maximum(LEAST_REACH * spread)
         self.axes = Axes(bounds[0], bounds[1], centre, spread, reach, curvature.amax(0))
@@ -108,6 +123,12 @@ class Quadrature(Posterior):
 
         return self.by_rows(on_rows, x_next, u=u)
 
+    @torch.no_grad()
+    def estimate_marginal(self, x_next: Tensor) -> Tensor:
+        """log p' and its error, (2, N), for rows x_next, however poor. Nothing is refused."""
+        entries = (_Entry(self, x, x[:, :0]) for x in x_next.split(self.chunk))
+        return torch.cat([torch.stack(e.integral.sides(strict=False))[:, 0] for e in entries], 1)
+
     def error(self, x_next: Tensor | None, u: Tensor) -> Tensor:
         """An estimate of the error in each entry of `encode(x_next, u)`, meant to be too large."""
         return self.by_rows(lambda *rows: self.measure(*rows, _Entry.error)[0], x_next, u=u)
@@ -122,6 +143,18 @@ class Quadrature(Posterior):
                 f"exp({self.accuracy.log_floor:.0f})."
             )
         return self.accuracy.inherited + beyond
+
+    @torch.no_grad()
+    def _bend(self, x_next: Tensor, u: Tensor, spread: Tensor) -> Tensor:
+        """The curvature of -log p along an axis, at those of the points that lie on a mode."""
+        step = 1e-4 * spread
+        values = torch.stack([self.log_joint(x_next, u + j * step) for j in range(-2, 3)])
+        # The lesser of the bends on each side, which a kink cannot both disturb.
+        bend = (-values.diff(n=2, dim=0)[::2].amax(0)).nan_to_num(0, 0, 0).clamp(min=1e-12)
+        # log p also bends sharply toward an edge of its support, but hides nothing there.
+        widths = 3 * step * bend.rsqrt()[:, None]
+        beside = torch.stack([self.log_joint(x_next, u + j * widths) for j in (-1, 1)])
+        return bend * ((beside < values[2]) & beside.isfinite()).all(0) / step.sum() ** 2
 
     def _log_marginal(self, x_next: Tensor) -> Tensor:
         return _Entry(self, x_next, x_next[:, :0]).log_total()
@@ -170,7 +203,8 @@ class _Entry:
         self.of, self.log_f = of, log_f
         self.axes = Axes(*(values[known.shape[1] :] for values in of.axes))
         keys = torch.arange(len(x_next))[:, None] if tilt else torch.cat([x_next, known], 1)
-        self.integral = Integral(log_f, keys, self.axes, of.accuracy.tolerance)
+        hints = of.hint(x_next.detach())[:, known.shape[1] :]
+        self.integral = Integral(log_f, keys, hints, self.axes, of.accuracy.tolerance)
         first = torch.zeros(min(1, len(x_next)), dtype=torch.long)
         tried = log_f(first, self.axes.centre.expand(len(first), -1))
         self.tracked = torch.is_grad_enabled() and (tried.requires_grad or x_next.requires_grad)
@@ -226,15 +260,16 @@ class _Entry:
         """Newton steps on z(u) from the heaviest box. A step that leaves the bracket bisects."""
         low, high, centre, spread = (values[0] for values in self.axes[:4])
         u, answer = self._heaviest(), torch.empty_like(z)  # u is NaN once its row is answered.
+        tolerance = self.of.accuracy.tolerance * z.abs().clamp(min=1)
         for iteration in range(MAX_ITERATIONS):
-            log_mass = self.integral.sides(u)[0]
+            log_mass, error = self.integral.sides(u)
             now = normal.quantile_of_sides(*log_mass.log_softmax(0))
             log_slope = self.integral.log_density() - log_mass.logsumexp(0) - normal.log_pdf(now)
             reach = 2 * ((u - centre).abs() + spread)
             step = ((z - now) / log_slope.exp()).clamp(-reach, reach)
             step = step.where(log_mass.isfinite().all(0), reach.copysign(log_mass[1] - log_mass[0]))
             low, high = u.where(step > 0, low), u.where(step < 0, high)
-            close = (z - now).abs() <= self.of.accuracy.tolerance * z.abs().clamp(min=1)
+            close = (z - now).abs() <= error.amax(0).maximum(tolerance)
             done = close | (high - low <= 1e-15 * reach) | (step == 0)
             self.of.check_floor(log_mass[:, done & ~u.isnan()])
             last = step.where(close & (step.abs() < 1e-6 * spread), 0)

@@ -1,7 +1,6 @@
 """The exact reversal of a sequence of systems, and what can be made of one."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,11 +14,19 @@ from revgen.errors import RevgenError, check_number
 from revgen.systems.exact import closed, table
 from revgen.systems.exact.marginals import as_conditioner
 from revgen.systems.exact.posterior import Posterior
-from revgen.systems.exact.quadrature import MAX_ENTRIES, Accuracy, Density, Quadrature, log_joint
+from revgen.systems.exact.quadrature import (
+    MAX_ENTRIES,
+    Accuracy,
+    Density,
+    Quadrature,
+    explaining,
+    log_joint,
+)
 from revgen.systems.forward import LinearSystem, VectorSystem
 from revgen.systems.laws import Gaussians, VectorLaw
 from revgen.systems.paths import as_systems, probe
 from revgen.systems.rows import VectorConditioner
+from revgen.systems.support import state_bounds
 
 MAX_COMPONENTS = 2**16
 KNOWN_MODES = 512
@@ -55,7 +62,7 @@ def exact_reversal(
             )
         if k + 1 < len(systems):
             _check_tabulable(k, law.size, systems[k].noise.size)
-    paths = probe(systems, initial)
+    systems, paths = probe(systems, initial)
 
     steps: list[ReverseStep[Posterior]] = []
     mixture: Any = law.gaussians
@@ -71,43 +78,47 @@ def exact_reversal(
             as_conditioner(given)  # Refuses a density that does not integrate to 1.
     state: Density = mixture or law
     accuracy, x = Accuracy(tolerance), paths.x[closed_steps]
+    bounds = state_bounds(systems, initial, paths)
     for k, system in enumerate(systems[closed_steps:], closed_steps):
         x, u = _with_modes(x, state, paths.u[k])
         u, x = _with_modes(u, system.noise.gaussians, x)
-        x = system.f(x, u).detach()
+        hint, x = explaining(system, x, u), system.f(x, u).detach()
         joint = functools.partial(log_joint, system, state)
-        step = Quadrature(joint, x, u, system.noise.bounds, accuracy)
+        step = Quadrature(joint, x, u, system.noise.bounds, accuracy, hint)
         steps.append(ReverseStep(system, step))
         if k + 1 < len(systems):
-            state = tabulated = table.Table(step, x)
+            state = tabulated = table.Table(step, x, bounds[k + 1])
             accuracy = tabulated.accuracy
-    return Chain(tuple(steps), _Start(len(systems) - 1, step, x))
+    return Chain(tuple(steps), _Start(len(systems) - 1, step, x, bounds[-1]))
 
 
-def moment_matched(chain: Chain[Posterior]) -> Chain[VectorConditioner]:
+def moment_matched(exact: Any) -> Any:
     """The best Gaussian kernels: each step has the true mean and covariance given x_next.
 
-    The chain still starts from the true law of the last state.
+    A chain of `exact_reversal` gives a chain, which still starts from the true law of the last
+    state. One of its steps gives a step, and a slice of them gives a tuple.
     """
-    if not all(isinstance(step.conditioner, Posterior) for step in chain):
-        raise RevgenError("Only a chain from exact_reversal knows its true moments.")
-    steps = (ReverseStep(step.system, closed.MomentMatched(step.conditioner)) for step in chain)
-    return Chain(tuple(steps), chain.start)
+    if isinstance(exact, Chain):
+        return Chain(moment_matched(exact.steps), exact.start)
+    if isinstance(exact, list | tuple):
+        return tuple(map(moment_matched, exact))
+    if not (isinstance(exact, ReverseStep) and isinstance(exact.conditioner, Posterior)):
+        raise RevgenError("Only a chain from exact_reversal, or its steps, knows its true moments.")
+    return ReverseStep(exact.system, closed.MomentMatched(exact.conditioner))
 
 
 class _Start(VectorConditioner):
     """The law of the state after a step by quadrature. It is tabulated on first use."""
 
-    def __init__(self, k: int, step: Quadrature, sample: Tensor) -> None:
-        self.k, self.step, self.sample = k, step, sample
+    def __init__(self, k: int, step: Quadrature, sample: Tensor, bounds: Tensor) -> None:
+        self.k, self.step, self.sample, self.bounds = k, step, sample, bounds
         self.n, self.m, self.chunk = 0, step.n, step.chunk
 
     @functools.cached_property
     def law(self) -> Quadrature:
         _check_tabulable(self.k, self.step.n, self.step.m)
-        state = table.Table(self.step, self.sample)
-        everywhere = self.sample.new_tensor([[-math.inf], [math.inf]]).expand(2, self.m)
-        return Quadrature.of(state, self.sample, everywhere, state.accuracy)
+        state = table.Table(self.step, self.sample, self.bounds)
+        return Quadrature.of(state, self.sample, self.bounds, state.accuracy)
 
     def groups(self, x_next: Tensor) -> Groups[Law, None]:
         return self.law.groups(x_next)

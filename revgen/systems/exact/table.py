@@ -1,141 +1,220 @@
 """The density of a state that quadrature has propagated, tabulated for the next step to read.
 
-log p is interpolated by local polynomials on a grid that is even in asinh((x - centre) / spread).
-The grid covers a sample, and grows until the density at its edges is negligible. It is then refined
-until its differences of high order, which measure the error of interpolation, meet the tolerance.
+Each axis of the state's `Coordinates` is cut into panels, and log p is a polynomial on each product
+of panels, through Chebyshev nodes. Panels are added at the edges until the density is negligible
+there, or until the limits of the coordinates, and log p goes on in a straight line beyond. A panel
+is halved while its last coefficients, which measure the error of interpolation, are too large.
 """
 
-import copy
 import dataclasses
 import math
 
 import numpy as np
 import torch
-import torch.nn.functional as F
+from numpy.polynomial import chebyshev, legendre
 from torch import Tensor
 
 from revgen.errors import RevgenError
-from revgen.systems.exact.quadrature import Accuracy, Quadrature
-from revgen.systems.laws import bulk
+from revgen.systems.exact.coordinates import Coordinates
+from revgen.systems.exact.cubature import FAIR
+from revgen.systems.exact.quadrature import Quadrature
 
-STENCIL = 12
-ERROR_FACTOR = math.prod(j + 0.5 for j in range(STENCIL // 2)) ** 2 / math.factorial(STENCIL)
+NODES = {1: 17, 2: 13}
+"""Along each axis of a panel, for each size of state."""
 DEPTH = {1: 120, 2: 45}
-"""How far log p falls from its peak to the edge of the grid, for each size of state."""
-MAX_NODES = {1: 2**17, 2: 2**13}
+"""How far log p falls from its peak to the edge of the table, for each size of state."""
+MAX_NODES = {1: 2**17, 2: 2**14}
 """For each size of noise, which sets the cost of a node."""
-EVEN_SPREADS = 12
-"""Within this many spreads of the centre the grid is nearly even. Beyond, it is geometric."""
-FIRST_SPACING, WIDEST = 0.05, 9.5
-FALL_BEYOND = 100.0
-"""Beyond the grid, log p falls this much for each unit of asinh."""
+MAX_SEARCHES = 4
+"""How often every panel is halved in search of missing mass."""
+FIRST_CUTS = (-4.0, 0.0, 4.0)
+STEEP_FALL = 8.0
+"""Beyond an edge where it is negligible, log p falls at least this much for each spread."""
+NARROW = 0.01
+"""A panel narrower than this, as at a kink, may err more in proportion, unless its mass is more."""
+FAR, FAR_WIDTH, FAR_MASS = 12.0, 6.0, 1e-5
+"""Beyond t = FAR in a heavy tail, a panel no wider than FAR_WIDTH may misplace FAR_MASS.
+
+A smooth tail is resolved by then. One that ripples for ever, as under x + sin(x) / 2, never is.
+"""
 
 
 class Table:
-    """log p'(x_next) of a step, given a sample of x_next.
+    """log p'(x_next) of a step, given a sample of x_next and its bounds (2, n).
 
     Attributes:
         accuracy: The step's own, with this table's losses added.
     """
 
-    def __init__(self, step: Quadrature, sample: Tensor) -> None:
-        self.centre, spread = bulk(sample)
-        self.spread, n, before = EVEN_SPREADS * spread, step.n, step.accuracy
-        self.spacing = torch.full((n,), FIRST_SPACING, dtype=torch.float64)
-        place = self._place(sample).clamp(-WIDEST, WIDEST) / self.spacing
-        low, high = place.amin(0).floor().clamp(max=-8), place.amax(0).ceil().clamp(min=8)
-        self.first = low * self.spacing
-        self.values = sample.new_full((high - low + 1).long().tolist(), math.nan)
-        # Nodes far out may rest on the last table's edge. The floor accounts for them.
-        step = copy.copy(step)
-        step.accuracy = Accuracy(before.tolerance)
-        log_floor = max(self._grow(step), before.log_floor)
-        error = self._refine(step, log_floor)
-        self._check_mass(log_floor, before.inherited + error + before.tolerance)
+    def __init__(self, step: Quadrature, sample: Tensor, bounds: Tensor) -> None:
+        self.step, self.axes, self.size = step, Coordinates(sample, bounds), NODES[step.n]
+        self.nodes = torch.tensor(chebyshev.chebpts2(self.size))
+        self.to_chebyshev = torch.tensor(chebyshev.chebvander(self.nodes, self.size - 1)).inverse()
+        cuts = sample.new_tensor(FIRST_CUTS)[:, None].clamp(*self.axes.limits)
+        self.cuts = [axis.unique() for axis in cuts.T]
+        shape = [self.size * (len(axis) - 1) for axis in self.cuts]
+        self.values, self.noise = sample.new_full((2, *shape), math.nan)
+        self._fill()
+
+        self.faded = faded = self._grow(self.axes.place(sample))
+        error, before = self._refine(), step.accuracy
         self.accuracy = dataclasses.replace(
-            before, inherited=before.inherited + error, log_floor=log_floor
+            before,
+            inherited=before.inherited + error,
+            log_floor=self._floor() if faded.any() else before.log_floor,
         )
-        nodes = np.arange(STENCIL) - (STENCIL - 1) / 2
-        self._to_weights = torch.tensor(np.linalg.inv(np.vander(nodes, increasing=True)))
+        falls = self._edges()[1]
+        self.falls = falls.clamp(min=STEEP_FALL).where(faded, falls)
+        self.coefficients = self._powers()
 
     def log_prob(self, x: Tensor) -> Tensor:
         """log p(x) for rows x."""
-        place = (self._place(x) - self.first) / self.spacing
-        last = place.new_tensor(self.values.shape) - 1
-        inside = place.clamp(min=0).minimum(last)
-        corner = (
-            (inside.detach().floor() - (STENCIL // 2 - 1)).clamp(min=0).minimum(last - STENCIL + 1)
-        )
-        windows = self.values
-        for axis in range(x.shape[1]):
-            windows = windows.unfold(axis, STENCIL, 1)
-        values = windows[corner.long().unbind(1)]
-        for offset in (inside - corner - (STENCIL - 1) / 2).unbind(1):
-            weights = torch.linalg.vander(offset, N=STENCIL) @ self._to_weights
-            values = torch.einsum("ni...,ni->n...", values, weights)
-        return values - FALL_BEYOND * (place - inside).abs() @ self.spacing
+        panel, offsets, fall = 0, [], x.new_zeros(len(x))
+        for t, cuts, falls in zip(self.axes.place(x).T, self.cuts, self.falls.T, strict=True):
+            inside = t.clamp(cuts[0], cuts[-1])
+            i = torch.searchsorted(cuts[1:-1], inside.detach().contiguous())
+            panel = panel * (len(cuts) - 1) + i
+            offsets.append(2 * (inside - cuts[i]) / cuts.diff()[i] - 1)
+            fall = fall + (inside - t).relu() * falls[0] + (t - inside).relu() * falls[1]
+        values = self.coefficients[..., panel]
+        for offset in offsets:
+            values, *lower = reversed(values.unbind())
+            for coefficient in lower:
+                values = torch.addcmul(coefficient, values, offset)
+        outside = ((x <= self.axes.bounds[0]) | (x >= self.axes.bounds[1])).any(1)
+        return (values - fall).masked_fill(outside, -math.inf)
 
-    def _place(self, x: Tensor) -> Tensor:
-        return ((x - self.centre) / self.spread).asinh()
+    def _places(self, nodes: Tensor) -> list[Tensor]:
+        """The t along each axis of nodes that lie in [-1, 1] in every panel."""
+        return [c[:-1, None].lerp(c[1:, None], (nodes + 1) / 2).flatten() for c in self.cuts]
 
-    def _check_mass(self, log_floor: float, error: float) -> None:
-        place = self.first + self.spacing * torch.ones_like(self.values).nonzero()
-        cells = (self.spread * self.spacing * place.cosh()).prod(1)
-        mass = float(self.values.flatten().exp() @ cells)
-        if not abs(mass - 1) <= 1e-6 + 10 * (error + math.exp(log_floor) * cells.sum()):
-            raise RevgenError(
-                f"The table of the next state's density has the mass {mass:.7g}, so it misses a "
-                "narrow or distant mode. Take fewer steps, or use learn_reversal."
-            )
+    def _grid(self, nodes: Tensor) -> tuple[Tensor, Tensor]:
+        """x and log |det dx/dt| on the grid of such nodes."""
+        t = torch.stack(torch.meshgrid(self._places(nodes), indexing="ij"), -1)
+        x, log_slope = self.axes.point(t)
+        return x, log_slope.sum(-1)
 
-    @torch.no_grad()
-    def _fill(self, step: Quadrature) -> None:
+    def _by_panel(self, grid: Tensor, axis: int) -> Tensor:
+        """As (panels, nodes, lines along this axis)."""
+        return grid.movedim(axis, 0).reshape(len(self.cuts[axis]) - 1, self.size, -1)
+
+    def _mapped(self, grid: Tensor, matrix: Tensor) -> Tensor:
+        """A linear map of each panel's values, along every axis."""
+        for _ in range(grid.ndim):
+            grid = (grid.unflatten(-1, (-1, self.size)) @ matrix.T).flatten(-2).movedim(-1, 0)
+        return grid
+
+    def _powers(self) -> Tensor:
+        """The coefficient of each power, (size, ..., panels)."""
+        to_powers = np.zeros((self.size, self.size))
+        for k in range(self.size):
+            to_powers[: k + 1, k] = chebyshev.cheb2poly([0] * k + [1])
+        # The product of the two maps would lose digits.
+        grid = self._mapped(self._mapped(self.values, self.to_chebyshev), torch.tensor(to_powers))
+        for axis in range(n := grid.ndim):
+            grid = grid.unfold(axis, self.size, self.size)
+        return grid.flatten(0, n - 1).movedim(0, -1).contiguous()
+
+    def _floor(self) -> float:
+        """The log p that is negligible. Its peak is taken in t, where it is finite."""
+        peak = self.values.flatten()[(self.values + self._grid(self.nodes)[1]).argmax()]
+        return max(float(peak) - DEPTH[self.step.n], self.step.accuracy.log_floor)
+
+    def _fill(self) -> None:
+        if self.values.numel() > MAX_NODES[self.step.m]:
+            raise self._too_intricate()
         missing = self.values.isnan()
-        x = self.centre + self.spread * (self.first + self.spacing * missing.nonzero()).sinh()
-        try:
-            self.values[missing] = step.log_marginal(x)
-        except RevgenError as error:
-            raise RevgenError(
-                f"The next state's density, which must be positive everywhere, cannot be "
-                f"tabulated. {error}"
-            ) from error
+        found = self.step.estimate_marginal(self._grid(self.nodes)[0][missing])
+        self.values[missing], self.noise[missing] = found
+        self.values.masked_fill_(self.values.isinf(), self._floor() - DEPTH[self.step.n])
 
-    def _grow(self, step: Quadrature) -> float:
-        """Widen the grid, and return the highest log p on its edges."""
+    def _recut(self, axis: int, more: Tensor) -> None:
+        """Add cuts to an axis, and keep the values of the panels that stay whole."""
+        old = self.cuts[axis]
+        new = self.cuts[axis] = torch.cat([old, more]).unique()
+        was = torch.searchsorted(old, new[:-1]).clamp(max=len(old) - 2)
+        whole = (old[was] == new[:-1]) & (old[was + 1] == new[1:])
+        source = (self.size * was[:, None] + torch.arange(self.size)).flatten()
+        self.values, self.noise = (x.index_select(axis, source) for x in (self.values, self.noise))
+        self.values.movedim(axis, 0)[~whole.repeat_interleave(self.size)] = math.nan
+
+    def _edges(self) -> tuple[Tensor, Tensor]:
+        """The highest log p on each edge (2, n), and how fast it falls there."""
+        heights, falls, outer, inner = [], [], [0, -1], [2, -3]
+        for axis, t in enumerate(self._places(self.nodes)):
+            top = self._by_panel(self.values, axis).amax(2).flatten()
+            heights.append(top[outer])
+            falls.append((top[inner] - top[outer]) / (t[inner] - t[outer]).abs())
+        return torch.stack(heights, 1), torch.stack(falls, 1)
+
+    def _grow(self, sample: Tensor) -> Tensor:
+        """Widen the table, and return the edges (2, n) where the density has become negligible."""
+        outward = sample.new_tensor([[-1], [1]])
+        needed, limits = outward * torch.stack(sample.aminmax(dim=0)), outward * self.axes.limits
         while True:
-            self._fill(step)
-            axes = range(self.values.ndim)
-            edges = torch.tensor([[self.values.select(i, e).max() for e in (0, -1)] for i in axes])
-            last = self.first + self.spacing * (self.first.new_tensor(self.values.shape) - 1)
-            room = torch.stack([self.first, last], 1).abs() < WIDEST
-            more = ((edges > self.values.max() - DEPTH[step.n]) & room).long()
-            more *= min(self.values.shape) // 8
+            reach = outward * torch.stack([cuts[[0, -1]] for cuts in self.cuts], 1)
+            height, fall = self._edges()
+            rest = height - self._floor()
+            more = ((rest > 0) | (reach < needed)) & (reach < limits)
             if not more.any():
-                return max(float(edges.max()), float(self.values.max()) - DEPTH[step.n])
-            self.values = F.pad(self.values, more.flip(0).flatten().tolist(), value=math.nan)
-            self.first = self.first - more[:, 0] * self.spacing
+                return rest <= 0
+            width = ((rest + 10) / fall.clamp(min=1e-9)).maximum(needed - reach).clamp(min=0.5)
+            edges = outward * (reach + width.minimum(2 * reach)).minimum(limits)
+            for axis in range(self.step.n):
+                self._recut(axis, edges[more[:, axis], axis])
+            self._fill()
 
-    def _refine(self, step: Quadrature, log_floor: float) -> float:
-        """Halve the spacing, and return the relative error that is left."""
-        tolerance = step.accuracy.tolerance
+    def _refine(self) -> float:
+        """Halve panels, and return the relative error that is left."""
+        tolerance, searches = self.step.accuracy.tolerance, 0
         while True:
-            errors = []
-            for axis in range(self.values.ndim):
-                error = ERROR_FACTOR * self.values.diff(STENCIL, axis).abs()
-                middle = self.values.narrow(axis, STENCIL // 2, error.shape[axis])
-                errors.append(float((error / (1 + (log_floor - middle).exp() / tolerance)).max()))
-            if max(errors) <= tolerance:
-                return sum(errors)
-            # Even a smooth density gains only STENCIL bits from each halving.
-            halvings = sum(math.ceil(math.log2(max(1, e / tolerance)) / STENCIL) for e in errors)
-            if self.values.numel() * 2**halvings > MAX_NODES[step.m]:
-                raise RevgenError(
-                    f"The next state's density is too intricate to tabulate within the tolerance "
-                    f"{tolerance:g}. Raise it, say to 1e-4, or use learn_reversal."
-                )
-            axis = errors.index(max(errors))
-            spaced = torch.stack([self.values, torch.full_like(self.values, math.nan)], axis + 1)
-            spaced = spaced.flatten(axis, axis + 1)
-            self.values = spaced.narrow(axis, 0, spaced.shape[axis] - 1).contiguous()
-            self.spacing[axis] /= 2
-            self._fill(step)
+            errors, rough = zip(*map(self._errors, range(self.step.n)), strict=True)
+            if not any(panels.any() for panels in rough):
+                if not (error := sum(errors)) <= FAIR + 10 * tolerance:
+                    raise self._too_intricate()
+                if self._has_all_mass(self.step.accuracy.inherited + error + tolerance):
+                    return error
+                if (searches := searches + 1) > MAX_SEARCHES:
+                    raise RevgenError(
+                        "The table of the next state's density lacks some of its mass, in a narrow "
+                        "or distant mode or beyond a fold of f. Raise the tolerance, or use "
+                        "learn_reversal."
+                    )
+                rough = tuple(~panels for panels in rough)  # A narrow mode lies between the nodes.
+            for axis, panels in enumerate(rough):
+                self._recut(axis, self.cuts[axis].unfold(0, 2, 1)[panels].mean(1))
+            self._fill()
+
+    def _errors(self, axis: int) -> tuple[float, Tensor]:
+        """The greatest error along an axis, and the panels that halving would mend."""
+        tolerance, width = self.step.accuracy.tolerance, self.cuts[axis].diff()[:, None]
+        values, noise, in_t = (
+            self._by_panel(grid, axis)
+            for grid in (self.values, self.noise, self.values + self._grid(self.nodes)[1])
+        )
+        error = (self.to_chebyshev[-2:] @ values).abs().sum(1)
+        weight = (width / NARROW * in_t.amax(1).relu().exp()).clamp(max=1)
+        weight = weight / (1 + (self._floor() - values.amax(1) - error).exp() / tolerance)
+        low, high = self.cuts[axis].unfold(0, 2, 1)[..., None].unbind(1)
+        far = ((high <= -FAR) & ~self.faded[0, axis]) | ((low >= FAR) & ~self.faded[1, axis])
+        misplaced = error.clamp(max=1) * width * in_t.amax(1).exp()
+        weight = weight * ~(far & (width <= FAR_WIDTH) & (misplaced < FAR_MASS))
+        rough = (weight * error > tolerance) & (error > 4 * noise.amax(1)) & (width > 1e-12)
+        return float((weight * error).max()), rough.any(1)
+
+    def _has_all_mass(self, error: float) -> bool:
+        nodes, weights = map(torch.tensor, legendre.leggauss(3 * self.size))
+        finer = torch.tensor(chebyshev.chebvander(nodes, self.size - 1)) @ self.to_chebyshev
+        density = (self._mapped(self.values, finer) + self._grid(nodes)[1]).exp()
+        edge = max(density.select(i, end).max() for i in range(density.ndim) for end in (0, -1))
+        for cuts in reversed(self.cuts):
+            density = density @ (cuts.diff()[:, None] * weights / 2).flatten()
+        beyond = 0 if self.faded.all() else 100 * (edge + FAR_MASS)
+        return bool(abs(density - 1) <= 1e-6 + 10 * error + beyond)
+
+    def _too_intricate(self) -> RevgenError:
+        return RevgenError(
+            "The next state's density is too intricate to tabulate within the tolerance "
+            f"{self.step.accuracy.tolerance:g}: it ripples, or has a kink or an edge that runs "
+            "across the axes. Raise it, say to 1e-4, or use learn_reversal."
+        )
