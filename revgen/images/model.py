@@ -24,7 +24,7 @@ from revgen.networks.basis import Basis
 from revgen.networks.blocks import ClassEmbedding
 from revgen.networks.interface import NOTHING_KNOWN, Condition, Hint, NetworkFactory, NetworkSpec
 from revgen.storage import files
-from revgen.storage.output import PathLike, unused_folder
+from revgen.storage.output import PathLike, as_path, whole_folder
 from revgen.values import MAX_CHANNELS, Values
 
 MAX_SIDE = 4096
@@ -332,7 +332,8 @@ class ImageModel(nn.Module):
 
     def save(self, folder: PathLike) -> None:
         """Write `model.json` and `model.safetensors` into a new or empty folder."""
-        files.write(unused_folder(folder), self.describe(), self.state_dict(), self.alias)
+        with whole_folder(as_path(folder)) as scratch:
+            files.write(scratch, self.describe(), self.state_dict(), self.alias)
 
     def describe(self) -> dict[str, Any]:
         """All that rebuilds the model, its weights aside, as plain values."""
