@@ -146,7 +146,9 @@ class _Images:
                 else:
                     yield frames.prepare(frame, form), label
             except UnfitError as error:
-                raise RevgenError(f"Image {index} of {self.name} cannot be used: {error}.") from None
+                raise RevgenError(
+                    f"Image {index} of {self.name} cannot be used: {error}."
+                ) from None
 
     def as_they_are(self, form: Form) -> np.ndarray | None:
         """A view of the items as (N, C, H, W), if they are integers that need no preparing."""
@@ -180,7 +182,11 @@ class _Images:
 
 def _is_8_bit_as_floats(frame: Frame) -> bool:
     """Whether it holds only levels k / 255 from 0 to 1, as torchvision's `ToTensor` gives them."""
-    if not isinstance(frame, Planes) or frame.array.dtype.kind != "f" or frame.channels not in (1, 3):
+    if (
+        not isinstance(frame, Planes)
+        or frame.array.dtype.kind != "f"
+        or frame.channels not in (1, 3)
+    ):
         return False
     levels = frame.array * np.float64(255)
     slack = 255 * max(np.finfo(frame.array.dtype).eps, np.finfo(np.float32).eps)

@@ -68,7 +68,9 @@ def on_disk(path: Path, loose_only: bool) -> Contents:
     def loose(places: Iterable[int]) -> Iterator[File]:
         for place in places:
             name, length = listing.names[place], int(listing.lengths[place])
-            yield File(name, path / name if is_folder else path, length, None, int(listing.stamps[place]))
+            yield File(
+                name, path / name if is_folder else path, length, None, int(listing.stamps[place])
+            )
 
     def inside(name: str, skipped: list[str]) -> Iterator[File]:
         read = tables.parquet_rows if name.lower().endswith(".parquet") else archives.members
@@ -90,7 +92,9 @@ def on_disk(path: Path, loose_only: bool) -> Contents:
         skipped += listing.skipped
         for file in loose(range(len(listing.names))):
             if not (loose_only or is_packed) and CONTAINER.search(file.name):
-                skipped.append(complaint(file.name, "beside loose images; to read it, give its path"))
+                skipped.append(
+                    complaint(file.name, "beside loose images; to read it, give its path")
+                )
             elif is_packed and CONTAINER.search(file.name):
                 yield from inside(file.name, skipped)
             elif is_packed and files.headers(file):

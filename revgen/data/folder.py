@@ -118,15 +118,24 @@ def _build(
     earlier: Entry | None,
 ) -> dict[str, ArrayLike]:
     check_room(output, (survey.images, *form.shape), form.dtype)
-    known = {} if earlier is None else {x: i for i, x in enumerate(earlier.facts["stamps"].tolist())}
+    known = (
+        {} if earlier is None else {x: i for i, x in enumerate(earlier.facts["stamps"].tolist())}
+    )
     ends = None if earlier is None else earlier.facts["counts"].cumsum()
 
     def fetch(file: File) -> Decoded | str:
         """A file that has not changed is copied from the earlier entry."""
-        if earlier is None or ends is None or not file.stamp or (i := known.get(file.stamp)) is None:
+        if (
+            earlier is None
+            or ends is None
+            or not file.stamp
+            or (i := known.get(file.stamp)) is None
+        ):
             return files.decode(file, form, format_1)
         images = earlier.pixels.array[ends[i] - earlier.facts["counts"][i] : ends[i]]
-        return Decoded(list(with_channels(images, form.channels)), earlier.facts["converted"][i] > 0)
+        return Decoded(
+            list(with_channels(images, form.channels)), earlier.facts["converted"][i] > 0
+        )
 
     tally = _Tally()
     with tqdm(None, "Reading", survey.images, unit="image", delay=2, mininterval=1) as progress:

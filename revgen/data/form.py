@@ -4,7 +4,7 @@ import dataclasses
 import math
 import os
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from revgen.errors import RevgenError, check_choice, check_integer
 from revgen.storage.output import PathLike
 from revgen.values import MAX_CHANNELS
 
-MAX_SIDE = 1024
+MAX_SIDE, MAX_SIDE_TO_CROP = 1024, 4096
 KEPT_AREA = 128**2
 """Images that share a size of up to so many pixels keep it."""
 DEFAULT_AREA = 32**2
@@ -62,7 +62,7 @@ class Request:
     """How to read a set of images. Whatever is None follows the images.
 
     Attributes:
-        size, channels, fit, split, labels, root, cache: The `data` keys of those names.
+        size, channels, fit, split, labels, crop, root, cache: The `data` keys of those names.
         dtype: The name of the pixels' type.
         alpha: Whether four channels are RGBA.
         white: The value in deeper files that becomes 255, if it is not their type's greatest.
@@ -79,6 +79,7 @@ class Request:
     fit: str | None = None
     split: str | None = None
     labels: bool = True
+    crop: Size = None
     root: PathLike | None = None
     cache: PathLike | None = None
     dtype: str | None = None
@@ -90,10 +91,9 @@ class Request:
     format_1: bool = False
 
     def __post_init__(self) -> None:
-        size = self.size
-        if size is not None:
+        for key, size, most in ("size", self.size, self.most), ("crop", self.crop, MAX_SIDE):
             for side in size if isinstance(size, list | tuple) and len(size) == 2 else [size]:
-                check_integer("data.size", side, 1, MAX_SIDE)
+                check_integer(f"data.{key}", 1 if size is None else side, 1, most)
         if self.channels is not None:
             check_integer("data.channels", self.channels, 1, MAX_CHANNELS)
         check_choice("data.fit", self.fit or "crop", ("crop", "pad"))
@@ -105,33 +105,46 @@ class Request:
                 raise RevgenError(f"{key}={value!r} is not possible. Give the path of a folder.")
 
     @property
+    def most(self) -> int:
+        """The longest side that images may be prepared at."""
+        return MAX_SIDE if self.crop is None else MAX_SIDE_TO_CROP
+
+    @property
     def sides(self) -> tuple[int, int] | None:
         """(height, width), if a size was asked for."""
-        if self.size is None:
-            return None
-        height, width = self.size if isinstance(self.size, list | tuple) else 2 * (self.size,)
-        return int(height), int(width)
+        return _sides(self.size)
 
-    def like(self, model: Any) -> "Request":
-        """The request for images that an `ImageModel` can take."""
-        channels, height, width = model.shape
-        if self.sides not in (None, (height, width)) or self.channels not in (None, channels):
+    @property
+    def window(self) -> tuple[int, int] | None:
+        """(height, width) of the crops, if there are crops."""
+        return _sides(self.crop)
+
+    def like(self, model: Any, given: bool = False, crops: bool = False) -> "Request":
+        """The request for images that an `ImageModel` can take, or for those it is `given`.
+
+        With `crops`, the model takes crops of them, and their size is left as it was asked for.
+        """
+        space = model.given_space if given else model.space
+        (channels, *size), values = space.image_shape, space.image_values
+        key, asked = ("crop", self.window) if crops else ("size", self.sides)
+        if asked not in (None, tuple(size)) or self.channels not in (None, channels):
             raise RevgenError(
-                f"The model has data.size={as_key((height, width))} and data.channels={channels}, "
-                "and images are prepared in that shape. Leave out those keys."
+                f"The model has data.{key}={as_key(size)} and data.channels={channels}, and images "
+                "are prepared in that shape. Leave out those keys."
             )
-        return dataclasses.replace(
-            self,
-            size=(height, width),
-            channels=channels,
-            fit=self.fit or model.preparation["fit"],
-            dtype=model.values.dtype,
-            alpha=model.values.alpha,
-            white=model.preparation.get("white", 0),
-        )
+        own: dict[str, Any] = {key: size, "dtype": values.dtype, "alpha": values.alpha}
+        own |= {"fit": self.fit or model.preparation["fit"], "channels": channels}
+        return dataclasses.replace(self, **own, white=model.preparation.get("white", 0))
 
 
-def as_key(size: tuple[int, ...]) -> int | list[int]:
+def _sides(size: Size) -> tuple[int, int] | None:
+    if size is None:
+        return None
+    height, width = size if isinstance(size, list | tuple) else (size, size)
+    return int(height), int(width)
+
+
+def as_key(size: Sequence[int]) -> int | list[int]:
     """(height, width) as `data.size` takes it."""
     return size[0] if size[0] == size[1] else list(size)
 
@@ -142,6 +155,11 @@ def choose_form(request: Request, survey: Counter[Header]) -> tuple[Form, list[s
     dtype = request.dtype or _dtype(survey)
     channels, alpha = _channels(request, survey, dtype)
     size = request.sides or _size(request, survey)
+    if (window := request.window) and (window[0] > size[0] or window[1] > size[1]):
+        raise RevgenError(
+            f"data.crop is {window[0]}x{window[1]} pixels, and the images are {size[0]}x{size[1]}. "
+            "Lower data.crop, or raise data.size."
+        )
     form = Form(size, channels, dtype, alpha, request.fit or "crop", request.white)
     slants = np.exp(abs(_each(survey, lambda h: math.log(h.height * size[1] / h.width / size[0]))))
     if form.fit == "crop" and (cropped := 1 - (1 / slants).mean()) > MUCH_CROPPED:
@@ -176,7 +194,9 @@ def _channels(request: Request, survey: Counter[Header], dtype: str) -> tuple[in
 
     8-bit pictures are prepared in colour, because only all their pixels tell whether they are grey.
     """
-    bands = _commonest(survey, lambda header: 0 if header.channels in (1, 3) else header.channels)[0]
+    bands = _commonest(survey, lambda header: 0 if header.channels in (1, 3) else header.channels)[
+        0
+    ]
     asked, alpha = request.channels, request.alpha
     if alpha is None:
         is_used = _each(survey, lambda header: header.uses_alpha).mean() > 0.5
@@ -192,14 +212,15 @@ def _channels(request: Request, survey: Counter[Header], dtype: str) -> tuple[in
 def _size(request: Request, survey: Counter[Header]) -> tuple[int, int]:
     """The images' own size if it is small and shared, or else their usual proportions."""
     own, share = _commonest(survey, lambda header: header[:2])
-    is_small = math.prod(own) <= max(KEPT_AREA, request.area) and max(own) <= MAX_SIDE
-    if share >= NEARLY_ALL and is_small:
+    area = request.area if request.crop is None else MAX_SIDE**2
+    is_small = request.crop is not None or math.prod(own) <= max(KEPT_AREA, area)
+    if share >= NEARLY_ALL and is_small and max(own) <= request.most:
         sides, multiple = own, request.multiple
     else:
-        area = min(request.area, np.median(_each(survey, lambda h: h.height * h.width)))
+        area = min(area, np.median(_each(survey, lambda h: h.height * h.width)))
         # Between the quartiles, so that portraits and landscapes in like numbers give a square.
         slopes = np.quantile(_each(survey, lambda h: math.log(h.height / h.width)), (0.25, 0.75))
         sides = math.sqrt(area) * np.exp(slopes.mean() * np.array([0.5, -0.5]))
         multiple = math.lcm(request.multiple, 4 if min(sides) >= 16 else 1)
-    height, width = (min(MAX_SIDE, multiple * max(1, round(side / multiple))) for side in sides)
+    height, width = (min(request.most, multiple * max(1, round(side / multiple))) for side in sides)
     return height, width

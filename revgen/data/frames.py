@@ -117,7 +117,9 @@ def _padded(x: np.ndarray, form: Form) -> np.ndarray:
     if x.shape[:2] == form.size:
         return x
     border = np.sort(np.concatenate([x[0], x[-1], x[:, 0], x[:, -1]]), 0)
-    whole = np.full((*form.size, x.shape[2]), 0 if form.alpha else border[len(border) // 2], x.dtype)
+    whole = np.full(
+        (*form.size, x.shape[2]), 0 if form.alpha else border[len(border) // 2], x.dtype
+    )
     top, left = ((side - own) // 2 for side, own in zip(form.size, x.shape, strict=False))
     whole[top : top + x.shape[0], left : left + x.shape[1]] = x
     return whole

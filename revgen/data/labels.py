@@ -81,14 +81,20 @@ def _entries(kind: str, content: bytes) -> list[tuple[str, Any]] | None:
     labels = [row.get(column) for row in rows]
     if kind == "metadata.csv":
         labels = [float(x) if x and DECIMAL.fullmatch(x) else x for x in labels]
-    return [(row["file_name"], x) for row, x in zip(rows, labels, strict=True) if row.get("file_name")]
+    return [
+        (row["file_name"], x) for row, x in zip(rows, labels, strict=True) if row.get("file_name")
+    ]
 
 
 def _csv_rows(text: str) -> Iterator[dict[str, str]]:
     """Spreadsheets separate cells by commas, semicolons or tabs, depending on their language."""
     lines = text.lstrip().partition("\n")
-    text, heading = (lines[2], lines[2].partition("\n")[0]) if text[:4] == "sep=" else (text, lines[0])
-    reader = csv.reader(io.StringIO(text.lstrip(), newline=""), delimiter=max(",;\t", key=heading.count))
+    text, heading = (
+        (lines[2], lines[2].partition("\n")[0]) if text[:4] == "sep=" else (text, lines[0])
+    )
+    reader = csv.reader(
+        io.StringIO(text.lstrip(), newline=""), delimiter=max(",;\t", key=heading.count)
+    )
     columns = [column.strip().lower() for column in next(reader, [])]
     for cells in reader:
         if any(cells[len(columns) :]):

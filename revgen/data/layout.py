@@ -39,7 +39,9 @@ def splits_and_classes(
         held, rest = False, []
         for depth, part in enumerate(parts):
             name, siblings = part.lower(), children[parts[:depth]]
-            is_split = name in SPLIT_NAMES and (siblings <= SPLIT_NAMES or siblings & HELD_OUT_NAMES)
+            is_split = name in SPLIT_NAMES and (
+                siblings <= SPLIT_NAMES or siblings & HELD_OUT_NAMES
+            )
             if not is_split or split == "content":
                 rest.append(part)
             elif name in HELD_OUT_NAMES or (name == "testing" and siblings & TRAINING_NAMES):

@@ -61,4 +61,4 @@ def hold_out_unseen(images: ImageSet, seen: np.ndarray) -> ImageSet:
     """The set without those held-out images that were trained on."""
     kept = ~images.held_out
     kept[images.held_out] = unseen(images, images.held_out, seen)
-    return dataclasses.replace(images, rows=images.rows.where(kept), held_out=images.held_out[kept])
+    return images.where(kept)

@@ -1,8 +1,8 @@
 """Any source of images, as a set to train on or to look at."""
 
+import dataclasses
 import logging
 import os
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +14,14 @@ from revgen.data.folder import read_files, summarise
 from revgen.data.form import Request, Size
 from revgen.data.images import ImageSet
 from revgen.data.named import NAMES, TORCHVISION, read_named
+from revgen.data.pairs import with_inputs
 from revgen.data.pixels import with_channels
 from revgen.data.tables import HUB
 from revgen.errors import RevgenError, check_choice
 from revgen.storage.output import PathLike, as_path
 
 
-@dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False)
 class FoundImages:
     """The images at a path, in the order of their files.
 
@@ -48,6 +49,7 @@ def read_images(
     channels: int | None = None,
     *,
     like: Any = None,
+    given: bool = False,
     fit: str | None = None,
     split: str | None = None,
     labels: bool = True,
@@ -62,13 +64,16 @@ def read_images(
             share it, and otherwise their usual proportions in about 32 by 32 pixels.
         channels: By default the images' own. 1 or 3 lays transparent pictures on white.
         like: A model, whose size, channels and type the images are given.
+        given: Whether they are the inputs of that model of pairs.
         fit: "crop", the default, or "pad".
         split: "folders" or "content": whether folders such as test/ are held out, or are classes.
         labels: Without it, labels that cannot be used are no error, and all are None.
         cache: Where the prepared images are kept. By default ~/.cache/revgen.
     """
     request = Request(size, channels, fit, split, labels, cache=cache)
-    request = request if like is None else request.like(like)
+    if given and getattr(like, "given_space", None) is None:
+        raise RevgenError("given=True reads the inputs of a model of pairs. Name one with like=.")
+    request = request if like is None else request.like(like, given)
     found = _collect(located(folder), request)
     if found.skipped:
         logging.getLogger(__name__).warning(summarise(found.skipped))
@@ -107,25 +112,35 @@ def check_root(data: Any, request: Request) -> None:
         )
 
 
-def read(data: Any, request: Request | None = None, to_train: bool = True) -> ImageSet:
+def read(
+    data: Any,
+    request: Request | None = None,
+    to_train: bool = True,
+    given: Any = None,
+    given_request: Request | None = None,
+) -> ImageSet:
     """The images to train on, and those held out. Remarks on them are logged as warnings.
 
     Args:
         data: One of NAMES; any other string or a Path, as in `read_images`; or an array, a list or
             a torch Dataset of images or of (image, label).
         request: By default, everything follows the images.
-        to_train: Whether to refuse a set of which all is held out.
+        to_train: Whether to refuse a set that has nothing to train on.
+        given: The inputs that are paired with the images, from a source of any such kind.
+        given_request: Their channels and type. Their size and fit are those of the images.
     """
     check_root(data, request := request or Request())
-    if isinstance(data, str) and data in NAMES:
-        found = read_named(data, request)
-    elif isinstance(data, str | os.PathLike):
-        found = _collect(located(data), request)
-        if to_train and found.files == [Path(data).name] and as_path(data).is_file():
-            raise RevgenError(f"{data} is one image. Give the folder that holds the images.")
-    else:
-        found = read_arrays(data, request)
+    found = _collect(data, request)
+    is_one_file = isinstance(data, str | os.PathLike) and found.files == [Path(data).name]
+    if to_train and is_one_file and request.crop is None and as_path(data).is_file():
+        raise RevgenError(f"{data} is one image. Give the folder of images, or set data.crop=.")
     images = arrange(found, request, by_content=bool(found.files))
+    if given is not None:
+        shared = {"size": found.form.size, "crop": request.crop, "fit": found.form.fit}
+        shared |= {"split": "content", "labels": False, "cache": request.cache}
+        asked = dataclasses.replace(given_request or Request(), **shared)
+        inputs = _collect(given, asked)
+        images = with_inputs(images, found, arrange(inputs, asked, by_content=False), inputs)
     if to_train and images.held_out.all():
         raise RevgenError(
             f"There are no images to train on in {data}: all are in folders called val, valid, "
@@ -144,7 +159,16 @@ def located(data: PathLike) -> Path | str:
     return path
 
 
-def _collect(source: Path | str, request: Request) -> Collection:
-    if isinstance(source, Path) and source.suffix.lower() == ".npy" and source.is_file():
+def _collect(data: Any, request: Request) -> Collection:
+    if isinstance(data, str) and data in NAMES:
+        return read_named(data, request)
+    if not isinstance(data, str | os.PathLike):
+        return read_arrays(data, request)
+    if isinstance(source := located(data), Path) and is_npy(source):
         return read_npy(source, request)
     return read_files(source, request)
+
+
+def is_npy(path: Path) -> bool:
+    """Whether this is the file of one array."""
+    return path.suffix.lower() == ".npy" and path.is_file()

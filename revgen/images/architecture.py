@@ -35,7 +35,9 @@ def check_architecture(
     check_number("model.dropout", dropout, 0, 0.9)
     check_number("model.repair", repair or 0, 0, 1)
     if not isinstance(autoencoder, str | None):
-        raise RevgenError(f"model.autoencoder={autoencoder!r} is not possible. Give a name or a path.")
+        raise RevgenError(
+            f"model.autoencoder={autoencoder!r} is not possible. Give a name or a path."
+        )
     if network is not None and (size, widths) != (None, None):
         raise RevgenError(
             "model.size and model.widths are those of revgen's own network. With model.network, "

@@ -49,7 +49,9 @@ class Autoencoder:
         """
         is_local = (folder := as_path(source)).is_dir()
         if not is_local and (folder.anchor or source.startswith(".") or "/" not in source):
-            raise RevgenError(f"There is no autoencoder's folder {source}. Give one, or OWNER/NAME.")
+            raise RevgenError(
+                f"There is no autoencoder's folder {source}. Give one, or OWNER/NAME."
+            )
         folder = folder.resolve() if is_local else _from_hub(source)
         try:
             config, sha256 = json.loads((folder / CONFIG).read_bytes()), _hash(folder)

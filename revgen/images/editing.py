@@ -40,7 +40,9 @@ def vary(
     """
     check_number("strength", strength, 0, 1)
     options = {"steps": steps, "guidance": guidance, "class_guidance": class_guidance}
-    sampling, conditions = settings(model, options | {"label": label, "given": given}, count_of(images))
+    sampling, conditions = settings(
+        model, options | {"label": label, "given": given}, count_of(images)
+    )
     # The steps that are kept would only replay the forward path, so that path stops short of them.
     count = max(1, math.ceil(strength * (steps + 1)))
     share = strength * (steps + 1) - (count - 1)

@@ -45,7 +45,9 @@ def random_known(
     level = 1 + (level > 0.25).to(x) + (level > 0.8).to(x)
     known, in_tile = x, frames(n, size, 1, options)
     holes = torch.where(kind < 0.22, boxes(n, size, options), strokes(n, size, options))
-    holes = torch.where(kind < 0.4, holes, torch.where(coin < 0.5, in_tile, ~boxes(n, size, options)))
+    holes = torch.where(
+        kind < 0.4, holes, torch.where(coin < 0.5, in_tile, ~boxes(n, size, options))
+    )
     missing = NOTHING_KNOWN * holes.to(x)
     for k in range(1, NOTHING_KNOWN):
         small = block_means(x, k)

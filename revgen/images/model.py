@@ -28,8 +28,6 @@ from revgen.storage.output import PathLike, as_path, whole_folder
 from revgen.values import MAX_CHANNELS, Values
 
 MAX_SIDE = 4096
-MEASURED_ENTRIES = 2**22
-"""How much of the data its statistics are taken from."""
 BATCH_PIXELS = {"cpu": 2**18, "cuda": 2**21}
 
 
@@ -117,6 +115,7 @@ class ImageModel(nn.Module):
         repair: float = 0.0,
         given: Any = None,
         alpha: bool = False,
+        given_alpha: bool = False,
     ) -> "ImageModel":
         """An untrained model that is fitted to the shape and statistics of the images.
 
@@ -135,12 +134,12 @@ class ImageModel(nn.Module):
             repair: The share of training images of which a part is known, which prepares the model
                 to inpaint and to upscale.
             given: For a model of pairs, the input of each image, (N, channels, H, W).
-            alpha: Whether four channels are RGBA.
+            alpha, given_alpha: Whether the images, and their inputs, are RGBA.
         """
         options = components, autoregressive, objective, dropout
         architecture.check_architecture(size, widths, *options, network, repair)
-        space, sample = statistics_of(images, MEASURED_ENTRIES, seed, alpha)
-        pairs = None if given is None else statistics_of(given, MEASURED_ENTRIES, seed, like=images)
+        space, sample = statistics_of(images, seed, alpha)
+        pairs = None if given is None else statistics_of(given, seed, given_alpha, images)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             model = cls(

@@ -13,6 +13,9 @@ from revgen.errors import RevgenError
 from revgen.images.autoencoder import Autoencoder
 from revgen.values import Values, trimmed
 
+MEASURED_ENTRIES = 2**22
+"""How much of the data its statistics are taken from."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Space:
@@ -78,17 +81,19 @@ class Space:
         """The nearest images to states, on their device. Only the limits of the type clip them."""
         offset, scale = _offset_and_scale(self.values, x.device).to(self._exact(x))
         found = offset.addcmul(x.to(offset), scale)
-        return typed(found, self.values) if self.autoencoder is None else self.autoencoder.decode(found)
+        return (
+            typed(found, self.values)
+            if self.autoencoder is None
+            else self.autoencoder.decode(found)
+        )
 
     def _exact(self, x: Tensor) -> torch.dtype:
         """An offset may be far larger than its scale, and would use up the digits of float32."""
         return x.dtype if self.values.is_bounded else torch.float64
 
 
-def statistics_of(
-    images: Any, entries: int, seed: int, alpha: bool = False, like: Any = None
-) -> tuple[Space, Tensor]:
-    """The space that suits images (N, C, H, W), and the states of about so many of their entries.
+def statistics_of(images: Any, seed: int, alpha: bool, like: Any = None) -> tuple[Space, Tensor]:
+    """The space that suits images (N, C, H, W), and the states of a sample of them.
 
     Measurements lose their extremes, which would spoil any statistic. Images that are paired with
     those of `like` give the same rows as those do.
@@ -99,7 +104,7 @@ def statistics_of(
             f"Images must have the shape (N, C, H, W), and their inputs the same N, H and W, not "
             f"{tuple(images.shape)}. Use revgen.read_images."
         )
-    count = min(len(images), max(16, entries // math.prod(shape[1:])))
+    count = min(len(images), max(16, MEASURED_ENTRIES // math.prod(shape[1:])))
     sample = images[np.sort(np.random.default_rng(seed).choice(len(images), count, replace=False))]
     sample = sample.numpy(force=True) if isinstance(sample, Tensor) else np.asarray(sample)
     if sample.dtype.kind not in "iuf" or not np.isfinite(sample).all():
@@ -113,7 +118,11 @@ def typed(x: Tensor, values: Values) -> Tensor:
     """Floats in the data's units, as the nearest numbers of the data's type."""
     dtype = getattr(torch, values.dtype)
     limits: Any = (torch.iinfo if values.is_integer else torch.finfo)(dtype)
-    return (x.round() if values.is_integer else x).clamp(float(limits.min), float(limits.max)).to(dtype)
+    return (
+        (x.round() if values.is_integer else x)
+        .clamp(float(limits.min), float(limits.max))
+        .to(dtype)
+    )
 
 
 @functools.lru_cache(maxsize=16)

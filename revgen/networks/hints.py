@@ -73,7 +73,9 @@ class Pairing(nn.Module):
         self.register_buffer("share", torch.ones(levels, 4, 1, shape[0], 1, 1))
 
     def forward(self, given: Tensor) -> list[Hint]:
-        parts = zip(self.basis.pyramid(given), self.basis.std, self.weights, self.share, strict=True)
+        parts = zip(
+            self.basis.pyramid(given), self.basis.std, self.weights, self.share, strict=True
+        )
         hints = []
         for level, std, weights, share in parts:
             guess = weights[:, None].double() @ level.double().flatten(-2)  # as in `Basis.turned`

@@ -57,6 +57,8 @@ DEMANDS = {"small": (60, 2e6), "base": (1e3, 1e8), "medium": (3e4, 4e8), "large"
 """The least that each size needs: minutes on a CPU at 32 pixels, and pixel values to train on."""
 GPU_SPEED = 100
 """How many minutes on a CPU one on a GPU counts as. This and DEMANDS are estimates."""
+SIDES, LARGEST_SIDE = {32: 0, 64: 240, 128: 6000}, 512
+"""The least that each default side needs, in minutes on a CPU. These too are estimates."""
 IMAGES_A_MINUTE = 20_000
 """What a CPU trains the tiny size on, which turns a limit of steps into minutes."""
 
@@ -88,6 +90,13 @@ def guide_layers(widths: Sequence[int]) -> Layers:
     """Those of the guide, a ladder that is far smaller than the one of these widths."""
     widths = [min(width, max(16, 8 * round(3 * width / 64))) for width in widths]
     return Layers(widths, attention=0, decoder_attention=0, embedding=32, depthwise=True)
+
+
+def area_for(device_type: str, minutes: float, factor: int = 1) -> int:
+    """How many pixels of each image a run can learn, if they are `factor` times its states' side."""
+    work = minutes * (GPU_SPEED if device_type == "cuda" else 1)
+    side = max(side for side, least in SIDES.items() if work >= least)
+    return min(factor * side, max(side, LARGEST_SIDE)) ** 2
 
 
 def size_for(data: Sequence[int], device_type: str, minutes: float, images: float) -> str:

@@ -1,143 +1,212 @@
 """The Lightning data module for images."""
 
+import dataclasses
 import functools
 import math
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
 from PIL import Image
-from torch import Tensor
 
+from revgen.core.devices import choose_device
 from revgen.data import seen, sources
 from revgen.data.folder import summarise
-from revgen.data.images import ImageSet, Size
+from revgen.data.form import Request, Size, as_key
+from revgen.data.images import ImageSet, Rows
 from revgen.errors import RevgenError, check_choice, check_integer
-from revgen.evaluation.pictures import grid, grid_capacity
+from revgen.evaluation.previews import preview
+from revgen.images.autoencoder import Autoencoder
 from revgen.images.model import ImageModel
+from revgen.images.space import statistics_of
+from revgen.networks.sizes import area_for
 from revgen.storage.output import PathLike
 from revgen.training.batches import Batches, own_rows
+from revgen.training.latents import latents_of
+from revgen.values import Values
 
 BATCH = {"cpu": (64, 2**16), "cuda": (256, 2**20)}
 """The most images and pixels that one device takes of a default batch."""
 SMALLEST_BATCH = 4
 SHORTEST_EPOCH = 16
-VALIDATION_BATCHES = (2, 16)
-PREVIEW_PIXELS = 2**17
+VALIDATION_PIXELS, VALIDATION_IMAGES, VALIDATION_BATCHES = 2**15, (4, 32), (4, 32)
+"""The pixels of a held-out batch, the range of its images, and the range of their number."""
 
 
 class ImageDataModule(LightningDataModule):
-    """Batches of uint8 images (N, C, H, W), or of (images, labels) if there are classes.
+    """Batches of images (N, C, H, W), of (images, labels), or of (images, labels, inputs).
 
     Args:
-        data: "demo", "fashion_mnist", "mnist" or "cifar10"; any other string or a Path, as a
-            folder or a .npy file; or an array, a list or a torch Dataset of images.
+        data: "demo", "fashion_mnist", "mnist" or "cifar10"; any other string or a Path, as in
+            `read_images`; or an array, a list or a torch Dataset of images.
+        given: The inputs that are paired with the images, from a source of any such kind.
         root: A copy on disk of a named set, to use in place of a download.
-        cache: Where decoded images are kept. By default, in the user's cache folder.
-        size: The side, or (height, width). By default it follows the images.
-        channels: 1 or 3. By default 3 if any image has colour.
+        cache, size, channels, fit, split: As in `read_images`.
+        crop: A side, or (height, width), to train on random crops of that size.
         labels: Whether to use the classes, if the data have any.
         flip: Whether to mirror half of the training images, left to right.
         batch_size: Of all devices together. By default it follows the devices and the size.
-        seed: For the order of the images, and their mirroring.
+        autoencoder: The name or the folder of a diffusers `AutoencoderKL`. Batches are then latents.
+        seed: For the order of the images, their crops and their mirroring.
     """
 
     def __init__(
         self,
         data: Any = "demo",
         *,
+        given: Any = None,
         root: PathLike | None = None,
         cache: PathLike | None = None,
         size: Size = None,
         channels: int | None = None,
+        fit: str | None = None,
+        split: str | None = None,
+        crop: Size = None,
         labels: bool = True,
         flip: bool = False,
         batch_size: int | None = None,
+        autoencoder: PathLike | None = None,
         seed: int = 0,
     ) -> None:
         super().__init__()
-        self.source: dict[str, Any] = {
-            "root": root,
-            "cache": cache,
-            "size": size,
-            "channels": channels,
-        }
-        sources.check(data, **self.source)
-        check_choice("data.labels", labels, (True, False))
+        self.request = Request(size, channels, fit, split, labels, crop, root, cache)
+        sources.check_root(data, self.request)
         check_choice("data.flip", flip, (True, False))
         if batch_size is not None:
             check_integer("data.batch_size", batch_size, 1)
-        self.data, self.labels, self.flip = data, labels, flip
-        self.batch_size, self.seed, self.white = batch_size, seed, 0
+        self.data, self.given, self.given_request = data, given, Request()
+        self.flip, self.batch_size, self.seed = flip, batch_size, seed
+        self.autoencoder: Autoencoder | None = None
+        if autoencoder is not None:
+            self._use(Autoencoder.find(str(autoencoder)))
 
     @functools.cached_property
     def images(self) -> ImageSet:
         """The training and the held-out images, read on first use."""
-        return sources.read(self.data, **self.source, white=self.white)
+        images = sources.read(self.data, self.request, True, self.given, self.given_request)
+        self.held_out_digests = np.unique(images.val.digests)
+        return images
+
+    @functools.cached_property
+    def examples(self) -> tuple[Rows, Rows]:
+        """What the network sees of the training and the held-out images: crops, latents or all."""
+        rows, held_out = self._encoded(mirrored=False), self.images.held_out
+        train, val = (rows.where(x).fixed_crops(self.request.window) for x in (~held_out, held_out))
+        return train, val
 
     @property
     def classes(self) -> tuple[str, ...]:
         """The names that labels stand for."""
-        return self.images.classes if self.labels else ()
+        return self.images.classes if self.request.labels else ()
 
     @property
     def fingerprint(self) -> str:
         """Changes with the prepared images, and not with their place."""
         return self.images.fingerprint
 
+    def suit(self, device_type: str, minutes: float) -> None:
+        """Let large images be reduced only as far as this device and this time limit need."""
+        factor = 1 if self.autoencoder is None else self.autoencoder.factor
+        self.request = dataclasses.replace(
+            self.request, area=area_for(device_type, minutes, factor)
+        )
+
     def new_model(self, **architecture: Any) -> ImageModel:
         """An untrained model that suits the images."""
-        images: Any = self.images.train  # It is indexed as an array is.
-        model = ImageModel.for_images(images, seed=self.seed, classes=self.classes, **architecture)
-        model.white = self.images.white
-        return model
+        train: Any = self.examples[0]  # It is indexed as an array is.
+        options: dict[str, Any] = {"classes": self.classes, "alpha": self.images.form.alpha}
+        if form := self.images.given_form:
+            options |= {"given": train.given, "given_alpha": form.alpha}
+        model = ImageModel.for_images(train, seed=self.seed, **options, **architecture)
+        model.space = dataclasses.replace(model.space, autoencoder=self.autoencoder)
+        return self._described(model)
 
     def adapt(self, model: ImageModel) -> ImageModel:
-        """A copy of a model to fine-tune. The images take its shape, and it takes their classes."""
-        for key, own in _format(model.shape).items():
-            if self.source[key] not in (None, own, list(model.shape[1:]), model.shape[1:]):
-                raise RevgenError(f"The model of init has data.{key}={own}. Leave that key out.")
-            self.source[key] = own
-        self.white = model.white
-        vars(self).pop("images", None)
-        model = model.with_classes(self.classes)
-        model.white = model.white or self.images.white
-        return model
+        """A copy of a model to fine-tune. The images take its shape; it takes their classes and units."""
+        self.follow(model)
+        if self.autoencoder is None:
+            self.request = dataclasses.replace(self.request, dtype=None, white=0)
+            self.given_request = dataclasses.replace(self.given_request, dtype=None)
+        model, train = model.with_classes(self.classes), self.examples[0]
+        if self.autoencoder is None:
+            model.space = statistics_of(train, self.seed, self.images.form.alpha)[0]
+        if train.given is not None and self.images.given_form is not None:
+            model.given_space = statistics_of(train.given, self.seed, self.images.given_form.alpha)[
+                0
+            ]
+        return self._described(model)
 
-    def after(self, earlier: np.ndarray) -> np.ndarray:
-        """Hold out no image with one of these digests. Returns them with the training images'."""
-        self.images = seen.hold_out_unseen(self.images, earlier)
-        return np.union1d(earlier, self.images.train.digests)
+    def follow(self, model: ImageModel, run: Path | None = None) -> None:
+        """Read the images as this model takes them, and split them as its `run` did."""
+        if (model.given_space is None) != (self.given is None):
+            kind = "Leave out" if model.given_space is None else "It needs"
+            was = "was not" if model.given_space is None else "was"
+            raise RevgenError(f"The model {was} trained on pairs. {kind} data.given.")
+        own = model.space.autoencoder
+        if self.autoencoder is not None and (own is None or own.sha256 != self.autoencoder.sha256):
+            raise RevgenError(
+                "The model was not trained with that autoencoder. Leave that key out."
+            )
+        self.request = self.request.like(model, crops=self.request.crop is not None)
+        if own is not None:
+            self._use(own)
+        if model.given_space is not None:
+            self.given_request = Request().like(model, given=True)
+        if run is not None:
+            self.request = seen.as_in_run(self.request, run)
+        for name in "images", "examples":
+            vars(self).pop(name, None)
+
+    def after(self, earlier: np.ndarray) -> dict[str, np.ndarray]:
+        """Hold out no image with one of these digests. Returns the run's files of digests."""
+        images = seen.hold_out_unseen(self.images, earlier)
+        if len(images.rows) < len(self.images.rows):
+            self.images = images
+            vars(self).pop("examples", None)
+        files = {seen.TRAINED_ON: np.union1d(earlier, images.train.digests)}
+        return files if self.request.format_1 else files | {seen.HELD_OUT: self.held_out_digests}
 
     def choices(self) -> dict[str, Any]:
         """The settings that follow the images and the devices unless they are given."""
-        chosen = _format(self.images.train.shape[1:]) | {"batch_size": self._batch_size()}
+        _, channels, *size = self.images.train.shape
+        chosen = {"size": as_key(size), "channels": channels, "batch_size": self._batch_size()}
         return {f"data.{key}": value for key, value in chosen.items()}
 
     def summary(self) -> str:
         """What is trained on, and what is not."""
-        skipped, (count, channels, height, width) = self.images.skipped, self.images.train.shape
+        images, window = self.images, self.request.window
+        (count, channels, height, width), form = images.train.shape, images.form
+        kind = Values(form.dtype, alpha=form.alpha).summary(channels)
+        part = (
+            f"{window[0]}x{window[1]} crops of "
+            if window
+            else "the latents of " * bool(self.autoencoder)
+        )
         classes = f" in {len(self.classes):,} classes" if self.classes else ""
-        return (f"{summarise(skipped)}\n" if skipped else "") + (
-            f"Training on {count:,} {'grey' if channels == 1 else 'colour'} images of "
-            f"{height}x{width} pixels{classes} ({len(self.images.val):,} more held out)"
+        return (f"{summarise(images.skipped)}\n" if images.skipped else "") + (
+            f"Training on {part}{count:,} {kind} images of {height}x{width} pixels{classes}"
+            f"{', with their inputs' * (self.given is not None)} ({len(images.val):,} more held out)"
         )
 
     def preview(self, model: ImageModel) -> Image.Image:
-        """A grid of samples from a fixed seed."""
-        side = max(2, math.isqrt(PREVIEW_PIXELS // math.prod(model.shape[1:])))
-        return grid(model.sample(min(grid_capacity(model.shape), side**2)))
+        """Samples from a fixed seed, beside their classes or their conditions."""
+        train, val = self.examples
+        return preview(model, val or train)
 
     def prepare_data(self) -> None:
         """Download and decode, on one process of each machine."""
-        _ = self.images
+        _ = self.examples
 
     def train_dataloader(self) -> Batches:
         """Shuffled batches. A small set is repeated, so that an epoch is never very short."""
-        count, size = len(self.images.train), self._batch_size()
+        count, size, window = len(self.images.train), self._batch_size(), self.request.window
         repeats, rows = math.ceil(SHORTEST_EPOCH * size / count), own_rows(self.trainer, size)
         length = repeats * count // size
+        train, reflections = self.images.train if window else self.examples[0], None
+        if self.autoencoder is not None and self.flip:
+            reflections = self._encoded(mirrored=True).where(~self.images.held_out)
 
         @functools.lru_cache(1)
         def shuffled(epoch: int) -> tuple[np.ndarray, np.ndarray]:
@@ -146,36 +215,82 @@ class ImageDataModule(LightningDataModule):
             return np.resize(order, (length, size)), random.random((length, size)) < self.flip / 2
 
         def batch(number: int) -> Any:
-            chosen, mirrored = (part[number % length, rows] for part in shuffled(number // length))
-            pixels = np.array(self.images.train[chosen])
-            pixels[mirrored] = pixels[mirrored, ..., ::-1]
-            return self._batch(pixels, self.images.train.labels[chosen])
+            chosen, mirrored = (part[number % length] for part in shuffled(number // length))
+            some = train.where(chosen)
+            if window:
+                some = some.cropped(window, np.random.default_rng([self.seed, number, 1]))
+            pixels, *others = parts = self._arrays(some.where(rows))
+            for images in pixels, *others[1:]:
+                images[mirrored[rows]] = images[mirrored[rows], ..., ::-1]
+            if reflections is not None:
+                pixels[mirrored[rows]] = reflections[chosen[rows][mirrored[rows]]]
+            return _as_batch(parts)
 
         return Batches(batch, length, self.trainer, ahead=self._on_gpu())
 
     def val_dataloader(self) -> Batches | list[Any]:
-        """A fixed choice of the held-out images: few enough to cost little, or a few repeated."""
-        images, size = self.images.val, self._batch_size()
-        if len(images) == 0:
-            return []
-        length = int(np.clip(math.ceil(len(images) / size), *VALIDATION_BATCHES))
-        order = np.resize(np.random.default_rng(0).permutation(len(images)), (length, size))
-        chosen = order[:, own_rows(self.trainer, size)]
-        return Batches(lambda i: self._batch(images[chosen[i]], images.labels[chosen[i]]), length)
+        """Held-out batches that follow from the images alone, so that losses always compare.
 
-    def _batch(self, pixels: np.ndarray, labels: np.ndarray) -> Tensor | tuple[Tensor, Tensor]:
-        images = torch.from_numpy(np.ascontiguousarray(pixels))
-        return (images, torch.from_numpy(labels)) if self.classes else images
+        They are few enough to cost little, or a few images repeated. Every rank takes them all.
+        """
+        if len(images := self.examples[1]) == 0:
+            return []
+        size = int(np.clip(VALIDATION_PIXELS // _pixels_of(images), *VALIDATION_IMAGES))
+        length = int(np.clip(math.ceil(len(images) / size), *VALIDATION_BATCHES))
+        chosen = np.resize(np.random.default_rng(0).permutation(len(images)), (length, size))
+        return Batches(lambda i: _as_batch(self._arrays(images.where(chosen[i]))), length)
+
+    def _arrays(self, rows: Rows) -> list[np.ndarray]:
+        if rows.given is not None:
+            return [np.array(rows[:]), rows.labels, np.array(rows.given[:])]
+        return [np.array(rows[:]), rows.labels] if self.classes else [np.array(rows[:])]
+
+    def _use(self, autoencoder: Autoencoder) -> None:
+        request, factor = self.request, autoencoder.factor
+        if self.given is not None or request.crop is not None:
+            raise RevgenError(
+                "model.autoencoder takes whole images. Leave out data.crop and data.given."
+            )
+        if any(side % factor for side in request.sides or ()):
+            raise RevgenError(f"With this autoencoder, data.size must be a multiple of {factor}.")
+        if request.channels not in (None, autoencoder.channels):
+            raise RevgenError(
+                f"The autoencoder has data.channels={autoencoder.channels}. Leave it out."
+            )
+        own: Any = {"channels": autoencoder.channels, "dtype": "uint8", "multiple": factor}
+        area = area_for("cpu", 0, factor)
+        self.autoencoder, self.request = autoencoder, dataclasses.replace(request, **own, area=area)
+
+    def _encoded(self, mirrored: bool) -> Rows:
+        if self.autoencoder is None:
+            return self.images.rows
+        device = self.trainer.strategy.root_device if self.trainer else choose_device()
+        return latents_of(self.images, self.autoencoder, mirrored, device, self.request.cache)
+
+    def _described(self, model: ImageModel) -> ImageModel:
+        """The model, with what it must remember of the data."""
+        labels, form = self.images.train.labels, self.images.form
+        counts = np.bincount(labels[labels >= 0], minlength=len(self.classes))
+        model.frequencies = tuple((counts / len(labels)).tolist()) if self.classes else ()
+        model.preparation = {"fit": form.fit}
+        if self.request.crop is not None:
+            model.preparation["cropped_from"] = list(form.size)
+        return model
 
     def _on_gpu(self) -> bool:
         return self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
 
     def _batch_size(self) -> int:
         most, pixels = BATCH["cuda" if self._on_gpu() else "cpu"]
-        each = min(most, max(SMALLEST_BATCH, pixels // math.prod(self.images.train.shape[2:])))
+        each = min(most, max(SMALLEST_BATCH, pixels // _pixels_of(self.examples[0])))
         return self.batch_size or each * (self.trainer.world_size if self.trainer else 1)
 
 
-def _format(shape: tuple[int, ...]) -> dict[str, Any]:
-    channels, height, width = shape
-    return {"size": height if height == width else [height, width], "channels": channels}
+def _pixels_of(rows: Rows) -> int:
+    """Those of one image, with each four channels beyond the first four counted again."""
+    return math.prod(rows.shape[2:]) * max(4, rows.shape[1]) // 4
+
+
+def _as_batch(arrays: list[np.ndarray]) -> Any:
+    tensors = tuple(torch.from_numpy(np.ascontiguousarray(x)) for x in arrays)
+    return tensors if len(tensors) > 1 else tensors[0]

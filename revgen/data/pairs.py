@@ -1,0 +1,77 @@
+"""Pairs of images: each target with the input that has its name, or that is in its row."""
+
+import dataclasses
+import hashlib
+import posixpath
+import re
+import unicodedata
+from collections.abc import Sequence
+
+import numpy as np
+
+from revgen.data.arrangement import Collection
+from revgen.data.images import ImageSet
+from revgen.data.listing import complaint
+from revgen.errors import RevgenError
+
+
+def with_inputs(
+    images: ImageSet, targets: Collection, inputs: ImageSet, found: Collection
+) -> ImageSet:
+    """The images that have an input, each with it. Files that lack a partner count as skipped.
+
+    `targets` and `found` are what the two sets were made from. `inputs` is in its source's order.
+    """
+    places = partners(targets.files, found.files, len(targets.traits), len(found.traits))
+    lone = [complaint(targets.files[i], "it has no input") for i in np.flatnonzero(places < 0)]
+    unused = np.setdiff1d(np.arange(len(found.traits)), places)
+    lone += [complaint(found.files[i], "an input that has no target") for i in unused]
+    images = images.where(places[images.rows.indices] >= 0)
+    given = inputs.rows.where(places[images.rows.indices])
+    content = images.fingerprint.encode() + found.traits["digest"][given.indices].tobytes()
+    return dataclasses.replace(
+        images,
+        rows=dataclasses.replace(images.rows, given=given),
+        skipped=(*lone, *images.skipped, *inputs.skipped),
+        fingerprint=hashlib.sha256(content).hexdigest(),
+        given_form=inputs.form,
+    )
+
+
+def partners(
+    names: Sequence[str], others: Sequence[str], count: int, other_count: int
+) -> np.ndarray:
+    """For each of `count` images, the place of its partner among the others, or -1.
+
+    Names match whatever their suffixes. Arrays have no names, and match by row, as do two stacks.
+    """
+    keys, other_keys = _keys(names), _keys(others)
+    places = {key: place for place, key in enumerate(other_keys)}
+    for listed in keys, other_keys:
+        if len(set(listed)) < len(listed):
+            twice = next(
+                a for a, b in zip(*(sorted(listed)[i:] for i in (0, 1)), strict=False) if a == b
+            )
+            raise RevgenError(
+                f"Two files are called {twice!r}, so its partner is unclear. Remove one."
+            )
+    if (found := np.array([places.get(key, -1) for key in keys], int)).max(initial=-1) >= 0:
+        return found
+    if all(len({name.rpartition("#")[0] or name for name in each}) > 1 for each in (names, others)):
+        raise RevgenError(
+            f"No two files have the same name, as {names[0]!r} and {others[0]!r} do not. Give each "
+            "pair one name in both folders."
+        )
+    if count != other_count:
+        raise RevgenError(
+            f"There are {count:,} images and {other_count:,} partners, which are matched by row. "
+            "Give as many of each."
+        )
+    return np.arange(count)
+
+
+def _keys(names: Sequence[str]) -> list[str]:
+    """The paths without their suffixes, and without the folders that all of them lie in."""
+    start = posixpath.commonprefix(list(names)).rfind("/") + 1
+    stems = (re.sub(r"\.\w+(#\d+)?$", r"\1", name[start:]) for name in names)
+    return [unicodedata.normalize("NFC", stem) for stem in stems]

@@ -1,0 +1,59 @@
+"""The picture that shows how a run is getting on: samples, each beside what it was drawn for."""
+
+import math
+
+import numpy as np
+import torch
+from PIL import Image
+
+from revgen.data.images import Rows
+from revgen.data.pixels import evenly
+from revgen.evaluation.pictures import beside, grid, grid_capacity, named, stacked, visible
+from revgen.images.masks import block_means, enlarged
+from revgen.images.model import ImageModel
+from revgen.images.space import typed
+
+PREVIEW_PIXELS = 2**17
+MOST_CLASSES = 10
+
+
+def preview(model: ImageModel, examples: Rows) -> Image.Image:
+    """Samples of a fixed seed. `examples` are real images, for those that need a condition.
+
+    A model of pairs has a row for each input: the input, some draws, and the truth. One with classes
+    has a row for each class. One that can repair has two more rows, for a hole and a small image.
+    """
+    side = max(2, math.isqrt(PREVIEW_PIXELS // math.prod(model.shape[1:])))
+    side = min(side, max(1, math.isqrt(grid_capacity(model.shape))))
+    columns = side if model.values.alpha or model.shape[0] in (1, 3) else max(1, side // 3)
+    some = examples.where(evenly(len(examples), side))
+    if some.given is not None and model.given_space is not None:
+        draws = model.sample(len(some) * max(1, columns - 2), given=some.given[:])
+        shown = [visible(x, model.values) for x in (*draws.split(len(some)), some[:])]
+        return beside(visible(some.given[:], model.given_space.values), *shown)
+    if model.classes:
+        rows = MOST_CLASSES if side == 8 else side
+        names = [model.classes[i] for i in evenly(len(model.classes), rows)]
+        labels = [name for name in names for _ in range(columns)]
+        sheets = [
+            named(grid(model.sample(len(labels), label=labels), columns, model.values), names)
+        ]
+    else:
+        sheets = [grid(model.sample(side * columns), columns, model.values)]
+    if model.repair and model.space.autoencoder is None and columns > 1:
+        sheets.append(_repairs(model, torch.tensor(some[: columns // 2])))
+    return stacked(sheets)
+
+
+def _repairs(model: ImageModel, images: torch.Tensor) -> Image.Image:
+    (height, width), values = model.shape[1:], model.values
+    hole = np.zeros((height, width), bool)
+    hole[height // 4 : height - height // 4, width // 4 : width - width // 4] = True
+    small = typed(block_means(images.double(), 2), values)
+    shown = np.where(hole, np.asarray(values.offset, values.dtype)[:, None, None], images.numpy())
+    pairs = [
+        (shown, model.sample(len(images), known=images, mask=hole)),
+        (enlarged(small, 4, (height, width)), model.sample(len(images), small=small)),
+    ]
+    cells = np.concatenate([np.stack(pair, 1) for pair in pairs]).reshape(-1, *model.shape)
+    return grid(cells, 2 * len(images), values)
