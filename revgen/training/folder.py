@@ -5,6 +5,7 @@ Nothing here imports torch, so that a refusal comes at once.
 
 import contextlib
 import dataclasses
+import errno
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from revgen.storage.runs import CONFIG, RECORD, Record, read_config, read_record
 from revgen.training import ranks
 from revgen.training.settings import Settings, amend, flatten, names_code, nest
 
-LOCK = ".lock"
+LOCK, MARKER = ".lock", ".lock.marker"
 
 
 @dataclasses.dataclass
@@ -65,6 +66,11 @@ class Run:
         write_whole(self.folder / CONFIG, config.encode())
 
 
+def init_key(folder: Path) -> str:
+    """The key that starts a new run from this one's model, as it must be typed in a shell."""
+    return command_line(f"init={folder}")
+
+
 def plan(settings: Settings, given: Settings, sweep: bool = False) -> Run:
     """The run that the settings ask for. Nothing is written yet.
 
@@ -91,7 +97,7 @@ def plan(settings: Settings, given: Settings, sweep: bool = False) -> Run:
 
     if resume is None and record is None:
         if ranks.is_first():  # The others may find the first one's files.
-            unused_folder(folder, ignored=(LOCK, f".{RECORD}.partial"))
+            unused_folder(folder, ignored=(LOCK, MARKER, f".{RECORD}.partial"))
         return Run(folder, Record(dict(settings)), settings, given)
     if record is None:
         raise RevgenError(
@@ -132,10 +138,17 @@ def _check_same_command(
 
 
 def _lock(folder: Path) -> filelock.AcquireReturnProxy:
-    """The system's own lock, which ends with its process."""
+    """The system's own lock, which ends with its process, or where there is none, a marker file."""
     try:
-        return filelock.FileLock(folder / LOCK).acquire(blocking=False)
-    except filelock.Timeout:
+        try:
+            return filelock.FileLock(folder / LOCK).acquire(blocking=False)
+        except (OSError, NotImplementedError) as error:
+            if isinstance(error, OSError) and error.errno not in (errno.ENOLCK, errno.ENOTSUP):
+                raise
+        return filelock.SoftFileLock(folder / MARKER).acquire(blocking=False)
+    except filelock.Timeout as error:
         raise RevgenError(
-            f"Another process is training in {folder}. Stop it first, or name another folder."
+            f"Another process is training in {folder}. Stop it first, or name another folder. If "
+            "none is, on any machine, a killed run has left its lock on a file system that cannot "
+            f"release it. Remove it: {command_line('rm', str(Path(error.lock_file).absolute()))}"
         ) from None

@@ -2,19 +2,37 @@
 
 import os
 
-RANKS = ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID")
+
+def under_torchrun() -> bool:
+    """Whether torchrun started this process. It then decides, even inside a job of SLURM."""
+    return "LOCAL_WORLD_SIZE" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def under_srun() -> bool:
+    """Whether this is one of several tasks of srun. As in Lightning, a job's shell is not."""
+    interactive = os.environ.get("SLURM_JOB_NAME") in ("bash", "interactive")
+    return not (under_torchrun() or interactive) and _number("SLURM_STEP_NUM_TASKS") > 1
 
 
 def is_first() -> bool:
     """Whether this is the one process that writes the run's folder and prints."""
-    return not any(int(os.environ.get(name) or 0) for name in RANKS)
+    if under_torchrun():
+        return _number("RANK") == 0
+    if under_srun():
+        return _number("SLURM_PROCID") == 0
+    return not any(map(_number, ("RANK", "LOCAL_RANK", "NODE_RANK")))
 
 
 def launched() -> dict[str, int]:
     """The Trainer's `devices` and `num_nodes` under torchrun or srun, and otherwise one of each."""
-    env = os.environ
-    if "LOCAL_WORLD_SIZE" in env and "WORLD_SIZE" in env:
-        devices = int(env["LOCAL_WORLD_SIZE"])
-        return {"devices": devices, "num_nodes": int(env["WORLD_SIZE"]) // devices}
-    nodes = int(env.get("SLURM_STEP_NUM_NODES", 1))
-    return {"devices": int(env.get("SLURM_STEP_NUM_TASKS", nodes)) // nodes, "num_nodes": nodes}
+    if under_torchrun():
+        devices = _number("LOCAL_WORLD_SIZE")
+        return {"devices": devices, "num_nodes": _number("WORLD_SIZE") // devices}
+    if under_srun():
+        nodes = _number("SLURM_STEP_NUM_NODES") or 1
+        return {"devices": _number("SLURM_STEP_NUM_TASKS") // nodes, "num_nodes": nodes}
+    return {"devices": 1, "num_nodes": 1}
+
+
+def _number(name: str) -> int:
+    return int(os.environ.get(name) or 0)
