@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from revgen.core.threads import in_thread
@@ -44,6 +45,11 @@ class Batches:
         device = self.trainer.strategy.root_device if self.trainer else None
         with torch.cuda.device(device):  # A new thread would start out on the first GPU.
             return tree_map(torch.Tensor.pin_memory, self.make(number))
+
+
+def examples_of(batch: Any) -> Tensor:
+    """A batch without its labels."""
+    return batch[0] if isinstance(batch, list | tuple) else batch
 
 
 def own_rows(trainer: Trainer | None, batch_size: int) -> slice:

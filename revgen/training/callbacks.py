@@ -8,8 +8,8 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Timer
 from tqdm import tqdm
 
+from revgen.training.batches import examples_of
 from revgen.training.loggers import log_numbers
-from revgen.training.module import examples_of
 
 THROUGHPUT_SECONDS = 5
 
@@ -24,11 +24,15 @@ class Clock(Timer):
         pass
 
 
+class _Bar(tqdm):
+    monitor_interval = 0  # tqdm's monitor is a thread that would outlive the run.
+
+
 class Progress(Callback):
     """One bar for the whole run, with the time left. In a log file it moves every ten seconds."""
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        self.bar = tqdm(
+        self.bar = _Bar(
             total=1.0,
             initial=module.progress,
             bar_format="{percentage:3.0f}%|{bar}| {elapsed} gone, {remaining} left{postfix}",

@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from safetensors import SafetensorError
 
 from revgen.errors import RevgenError, check_version
 from revgen.storage import files, migrations
 from revgen.storage.output import write_whole
 from revgen.training.best import chosen_weights, last_weights
+from revgen.training.folder import init_key
 
 FORMAT_VERSION = 2
 LAST = Path("checkpoints", "last.ckpt")
@@ -44,7 +46,7 @@ def read(folder: Path) -> Checkpoint | None:
     except Exception as error:  # A damaged pickle can raise nearly anything.
         raise RevgenError(
             f"The checkpoint {path} is damaged. Copy it again, or start a new run from its "
-            f"model, with init={folder}"
+            f"model, with {init_key(folder)}"
         ) from error
     check_version(path, version, FORMAT_VERSION)
     *_, alias = files.migrated(state["model"], chosen_weights(state), version)
@@ -66,17 +68,29 @@ def restore_counters(trainer: Trainer, state: Checkpoint) -> None:
     epochs.processed = epochs.completed = state["epoch"]
 
 
-def export(folder: Path, state: Checkpoint) -> None:
+def export(folder: Path, state: Checkpoint, only_damaged: bool = False) -> None:
     """Write `model/`, and beside a checkpoint both of the models that it is chosen from."""
+    models: list[tuple[Path, dict[str, torch.Tensor], files.Alias | None]] = []
     if (folder / LAST).exists():
-        files.write(folder / LAST.with_name("last"), state["model"], last_weights(state))
+        models.append((LAST.with_name("last"), last_weights(state), None))
         if state["best"]:
-            files.write(folder / LAST.with_name("best"), state["model"], state["best"]["weights"])
-    files.write(folder / "model", state["model"], chosen_weights(state), state.get("alias"))
+            models.append((LAST.with_name("best"), state["best"]["weights"], None))
+    models.append((Path("model"), chosen_weights(state), state.get("alias")))
+    for place, weights, alias in models:
+        if not (only_damaged and _is_whole(folder / place)):
+            files.write(folder / place, state["model"], weights, alias)
 
 
 def keep_model(folder: Path, state: Checkpoint) -> Path:
     """Write a finished run's model to where further training leaves it alone."""
-    if not (kept := folder / f"model_step{state['global_step']}").exists():
+    if not _is_whole(kept := folder / f"model_step{state['global_step']}"):
         files.write(kept, state["model"], chosen_weights(state), state.get("alias"))
     return kept
+
+
+def _is_whole(model: Path) -> bool:
+    try:
+        files.read(model)
+    except (OSError, ValueError, TypeError, LookupError, SafetensorError):
+        return False
+    return True

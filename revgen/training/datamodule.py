@@ -23,7 +23,8 @@ BATCH = {"cpu": (64, 2**16), "cuda": (256, 2**20)}
 """The most images and pixels that one device takes of a default batch."""
 SMALLEST_BATCH = 4
 SHORTEST_EPOCH = 16
-VALIDATION_BATCHES = (2, 16)
+VALIDATION_PIXELS, VALIDATION_IMAGES, VALIDATION_BATCHES = 2**15, (4, 32), (4, 32)
+"""The pixels of a held-out batch, the range of its images, and the range of their number."""
 PREVIEW_PIXELS = 2**17
 
 
@@ -154,13 +155,15 @@ class ImageDataModule(LightningDataModule):
         return Batches(batch, length, self.trainer, ahead=self._on_gpu())
 
     def val_dataloader(self) -> Batches | list[Any]:
-        """A fixed choice of the held-out images: few enough to cost little, or a few repeated."""
-        images, size = self.images.val, self._batch_size()
-        if len(images) == 0:
+        """Held-out batches that follow from the images alone, so that losses always compare.
+
+        They are few enough to cost little, or a few images repeated. Every rank takes them all.
+        """
+        if len(images := self.images.val) == 0:
             return []
+        size = int(np.clip(VALIDATION_PIXELS // math.prod(images.shape[2:]), *VALIDATION_IMAGES))
         length = int(np.clip(math.ceil(len(images) / size), *VALIDATION_BATCHES))
-        order = np.resize(np.random.default_rng(0).permutation(len(images)), (length, size))
-        chosen = order[:, own_rows(self.trainer, size)]
+        chosen = np.resize(np.random.default_rng(0).permutation(len(images)), (length, size))
         return Batches(lambda i: self._batch(images[chosen[i]], images.labels[chosen[i]]), length)
 
     def _batch(self, pixels: np.ndarray, labels: np.ndarray) -> Tensor | tuple[Tensor, Tensor]:

@@ -16,13 +16,13 @@ from revgen.images.model import ImageModel
 from revgen.loading import build, load, restore
 from revgen.networks.interface import NetworkFactory
 from revgen.networks.sizes import size_for
-from revgen.training import checkpoint, messages, ranks
+from revgen.training import checkpoint, messages, process, ranks
 from revgen.training.batches import own_rows
-from revgen.training.best import chosen_weights, has_worsened, last_weights
+from revgen.training.best import chosen_weights, final_loss, last_weights
 from revgen.training.checkpoint import Checkpoint
 from revgen.training.datamodule import ImageDataModule
-from revgen.training.folder import Run
-from revgen.training.loggers import check_logger, dashboards
+from revgen.training.folder import Run, init_key
+from revgen.training.loggers import check_logger, dashboards, log_hparams
 from revgen.training.module import ReversalModule, check_optimizer
 from revgen.training.paths import PathDataModule
 from revgen.training.settings import group, limits
@@ -54,20 +54,15 @@ def fit(
     check_architecture(**group(settings, "model"))
     check_logger(group(settings, "logger"))
 
-    with (
-        torch.inference_mode(False),
-        messages.quiet(),
-        messages.explained(run),
-        contextlib.ExitStack() as stack,
-    ):
+    with process.borrowed(), messages.explained(run), contextlib.ExitStack() as stack:
         trainer, snapshots = make_trainer(run, objects, small=isinstance(data, PathDataModule))
         if ranks.is_first() and run.record.data is not None:
             stack.enter_context(run.locked())
         state = _last_checkpoint(run)
         if state and state["finished"] == limits(settings):
             print("The run is finished. To extend it, raise minutes or trainer.max_steps.")
-            if ranks.is_first() and not (run.record.finished and (run.folder / "model").exists()):
-                checkpoint.export(run.folder, state)
+            if ranks.is_first():
+                checkpoint.export(run.folder, state, only_damaged=run.record.finished)
         else:
             data.trainer = trainer
             if state:
@@ -84,6 +79,7 @@ def fit(
             _begin(run, data, state, trainer, stack)
             state = _train(run, data, model, state is not None, trainer, snapshots)
         if ranks.is_first() and not run.record.finished:
+            log_hparams(run, state["global_step"], final_loss(state))
             run.record.finished = True
             run.save()
         messages.report(run, state)
@@ -95,7 +91,7 @@ def _last_checkpoint(run: Run) -> Checkpoint | None:
     if state is None and (run.folder / "model").exists():
         raise RevgenError(
             f"{run.folder} has a model but no {checkpoint.LAST} to continue from. Start a new run "
-            f"from the model, with init={run.folder}"
+            f"from the model, with {init_key(run.folder)}"
         )
     return state
 
@@ -172,7 +168,7 @@ def _check_continues(
     if run.record.data not in (None, data.fingerprint):
         raise RevgenError(
             f"The data are not those that {run.folder} was trained on. Put them back, or fine-tune "
-            f"on the new data in a new run, with init={run.folder}"
+            f"on the new data in a new run, with {init_key(run.folder)}"
         )
     if state is None:
         return
@@ -251,5 +247,4 @@ def _train(
 
 def _result(state: Checkpoint, network: NetworkFactory | None, device: torch.device) -> Result:
     model = restore(state["model"], chosen_weights(state), state.get("alias"), network)
-    key = "loss" if has_worsened(state) else "latest"
-    return Result(model.to(device), state["best"].get(key, state["loss"]))
+    return Result(model.to(device), final_loss(state))

@@ -1,8 +1,11 @@
 """A run's dashboards: `metrics.csv` and TensorBoard always, and Weights & Biases by choice."""
 
 import contextlib
+import io
+import json
 import logging
 import textwrap
+import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,11 +14,15 @@ import yaml
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
 from PIL import Image
+from tensorboard.compat.proto.event_pb2 import Event  # type: ignore[import-untyped]
+from tensorboard.plugins.hparams.summary_v2 import hparams_pb  # type: ignore[import-untyped]
+from tensorboard.summary.writer.record_writer import RecordWriter  # type: ignore[import-untyped]
 
 from revgen.errors import RevgenError, check_choice, check_keys
+from revgen.storage.output import write_whole
 from revgen.training.folder import Run
 from revgen.training.metrics import MetricsFile
-from revgen.training.settings import nest
+from revgen.training.settings import nest, without_paths
 from revgen.training.wandb_run import WANDB_KEYS, wandb_run
 
 
@@ -48,8 +55,10 @@ def dashboards(run: Run, first_step: int) -> Iterator[list[Logger]]:
         for logger in loggers:
             for name in ("log_metrics", "log_hyperparams", "save", "finalize"):
                 setattr(logger, name, _survived(logger)(getattr(logger, name)))
-        with _survived(board := loggers[0]):
-            text = textwrap.indent(yaml.safe_dump(nest(run.settings), allow_unicode=True), "    ")
+        stack.callback((board := loggers[0]).finalize, "closed")  # That ends its thread.
+        with _survived(board):
+            config = yaml.safe_dump(without_paths(nest(run.settings)), allow_unicode=True)
+            text = textwrap.indent(config, "    ")
             board.experiment.add_text("config", text, first_step)  # type: ignore[attr-defined]
         yield loggers
         if isinstance(remote := loggers[-1], WandbLogger) and run.settings.get("logger.artifact"):
@@ -103,6 +112,20 @@ def log_histogram(trainer: Trainer, key: str, density: np.ndarray) -> None:
                 import wandb
 
                 logger.log_metrics({key: wandb.Histogram(np_histogram=(density, edges))}, step)  # type: ignore[dict-item]
+
+
+def log_hparams(run: Run, step: int, loss: float) -> None:
+    """Give a finished run its row in TensorBoard's HPARAMS tab.
+
+    TensorBoard keeps the first settings that it reads, so an extended run replaces this file.
+    """
+    settings = without_paths(run.settings).items()
+    plain = {k: v if isinstance(v, str | int | float) else json.dumps(v) for k, v in settings}
+    row = hparams_pb(plain, trial_id=f"{run.folder.absolute().name} {run.record.id}")
+    row.value.add(tag="val/final_loss", simple_value=loss)
+    event = Event(wall_time=time.time(), step=step - 1, summary=row)
+    RecordWriter(content := io.BytesIO()).write(event.SerializeToString())
+    write_whole(run.folder / "tensorboard/hparams/events.out.tfevents.0", content.getvalue())
 
 
 def flush(trainer: Trainer) -> None:

@@ -1,24 +1,18 @@
-"""What a run says as it starts, ends or fails, and what it keeps Lightning from saying."""
+"""What a run says as it starts, ends or fails."""
 
 import contextlib
-import errno
-import io
-import logging
-import re
-import warnings
 from collections.abc import Iterator
 
-import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
-from revgen.errors import RevgenError
+from revgen.errors import RevgenError, is_disk_full, is_out_of_memory
 from revgen.storage.output import command_line
-from revgen.training import checkpoint, ranks
-from revgen.training.best import has_worsened
+from revgen.training import checkpoint
+from revgen.training.best import has_worsened, is_unstable
 from revgen.training.checkpoint import Checkpoint
-from revgen.training.folder import Run
-from revgen.training.module import Diverged
+from revgen.training.divergence import Diverged
+from revgen.training.folder import Run, init_key
+from revgen.training.module import LEARNING_RATE
 
 
 def announce(run: Run, summary: str, trainer: Trainer) -> None:
@@ -36,10 +30,13 @@ def report(run: Run, state: Checkpoint) -> None:
     """Where the results are, and what to do with them."""
     folder, best = run.folder, state["best"]
     if has_worsened(state):
+        cause, cure = "a sign of memorising the data", "More data"
+        if is_unstable(state):
+            cause, cure = "and the training loss rose too", "A lower optimizer.lr"
         print(
             f"The held-out loss rose from {best['loss']:.4f} at step {best['step']} to "
-            f"{best['latest']:.4f}, a sign of memorising the data, so the exported model is the "
-            f"best one, of step {best['step']}. More data would help."
+            f"{best['latest']:.4f}, {cause}, so the exported model is the best one, of step "
+            f"{best['step']}. {cure} would help."
         )
         if (last := folder / checkpoint.LAST.with_name("last")).exists():
             print(f"Last one:  {last}")
@@ -59,25 +56,24 @@ def explained(run: Run) -> Iterator[None]:
     try:
         yield
     except Diverged as error:
+        lower = f"optimizer.lr={min(run.settings['optimizer.lr'] / 3, LEARNING_RATE):.2g}"
+        resume = f"Resume at a lower rate: {run.resume_command(lower)}"
         if state := checkpoint.read(run.folder):
-            kept = f"is {run.folder / checkpoint.LAST}, of step {state['global_step']}"
+            kept = f"{run.folder / checkpoint.LAST}, of step {state['global_step']}"
+            cure = f"The last good checkpoint is {kept}. {resume}"
+        elif (run.folder / "model").exists():
+            cure = f"Start a new run from the last good model, with {init_key(run.folder)} {lower}"
         else:
-            kept = "was not written yet"
-        lower = run.resume_command(f"optimizer.lr={run.settings['optimizer.lr'] / 3:.2g}")
-        raise RevgenError(f"{error} The last good checkpoint {kept}. Resume: {lower}") from None
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise
-        resume = f", then resume: {run.resume_command()}" if run.record.data else "."
-        raise RevgenError(
-            f"The disk is full ({error.strerror}). The files saved before are whole. "
-            f"Free some space{resume}"
-        ) from error
-    except (MemoryError, RuntimeError) as error:
-        lack = r"out of memory|can't allocate memory|not enough memory|bad_alloc"
-        if not (
-            isinstance(error, MemoryError | torch.OutOfMemoryError) or re.search(lack, str(error))
-        ):
+            cure = f"No checkpoint was written yet. {resume}"
+        raise RevgenError(f"{error} {cure}") from None
+    except (MemoryError, OSError, RuntimeError) as error:
+        if isinstance(error, OSError) and is_disk_full(error):
+            resume = f", then resume: {run.resume_command()}" if run.record.data else "."
+            raise RevgenError(
+                f"The disk is full ({error.strerror}). The files saved before are whole. "
+                f"Free some space{resume}"
+            ) from error
+        if not is_out_of_memory(error):
             raise
         message = "Training ran out of memory. Lower data.batch_size, data.size or model.size."
         if run.record.data and (size := run.settings["data.batch_size"]) > 1:
@@ -85,19 +81,3 @@ def explained(run: Run) -> Iterator[None]:
             keys = f"data.batch_size={size // 2}", f"trainer.accumulate_grad_batches={parts}"
             message += f" For updates of the same size, resume: {run.resume_command(*keys)}"
         raise RevgenError(message) from error
-
-
-@contextlib.contextmanager
-def quiet() -> Iterator[None]:
-    """Hide Lightning's banners, its advice on choices that are deliberate here, and other ranks."""
-    with warnings.catch_warnings(), contextlib.ExitStack() as stack:
-        warnings.simplefilter("ignore", PossibleUserWarning)
-        warnings.filterwarnings("ignore", "Total length of `list`")  # Nothing is held out.
-        warnings.filterwarnings("ignore", category=FutureWarning, module="lightning")
-        for name in ("pytorch", "fabric"):
-            logger = logging.getLogger(f"lightning.{name}")
-            stack.callback(logger.setLevel, logger.level)
-            logger.setLevel(logging.WARNING)
-        if not ranks.is_first():
-            stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
-        yield

@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,18 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Timer
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from revgen.core import graphs
+from revgen.core.devices import arithmetic
 from revgen.errors import RevgenError, check_choice, check_number
+from revgen.images.loss import Noise
 from revgen.images.model import ImageModel
 from revgen.storage import migrations
+from revgen.training.batches import examples_of
+from revgen.training.divergence import Diverged
 from revgen.training.gradients import Gradients
 from revgen.training.optimizer import MuonAdam
 
@@ -31,13 +37,6 @@ GUIDE_EVERY = 5
 """The guide trains in one of so many updates, on half the batch. It is meant to stay weak."""
 COMPILED_MINUTES, COMPILED_STEPS = 20, 50_000
 """The least that must be left of a run for compiling, which takes minutes. Both are estimates."""
-
-
-class Diverged(RevgenError):
-    """Training no longer gives finite numbers."""
-
-    def __init__(self, step: int) -> None:
-        super().__init__(f"Training diverged at step {step}: its updates are not finite.")
 
 
 def check_optimizer(
@@ -65,7 +64,7 @@ class ReversalModule(LightningModule):
         model: The model to train: one of revgen's, or any module with a method
             `loss(examples, generator, labels)`.
         lr: The peak learning rate.
-        seed: For the noise. A batch's noise depends on this, the rank and its place alone.
+        seed: A training batch's noise depends on this, the rank and the batch's place alone.
         weight_decay: Each update shrinks the wide matrices by this times the learning rate.
         replay: Whether an image model's updates on a GPU are replayed as CUDA graphs.
         compile_blocks: Whether those graphs hold compiled blocks. By default they do in long runs.
@@ -160,8 +159,9 @@ class ReversalModule(LightningModule):
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         accumulated = self.trainer.accumulate_grad_batches
-        place = self.global_step + 1, batch_idx % accumulated
-        examples, generator, labels = self._arguments(batch, *place)
+        place = self.global_rank, self.global_step + 1, batch_idx % accumulated
+        key = np.random.SeedSequence(self.seed, spawn_key=place)
+        examples, generator, labels = self._arguments(batch, key)
         if self.gradients is None:
             loss = self.model.loss(examples, generator, labels)
         else:
@@ -188,8 +188,23 @@ class ReversalModule(LightningModule):
         self.log("val/loss", loss, batch_size=len(examples_of(batch)), sync_dist=True)
 
     def held_out_loss(self, model: Any, batch: Any, batch_idx: int) -> Tensor:
-        """The loss on a validation batch, with the same noise each time."""
-        return model.loss(*self._arguments(batch, 0, batch_idx))
+        """The loss on a validation batch, whose noise follows from the batch's number alone."""
+        arguments = self._arguments(batch, np.random.SeedSequence(batch_idx))
+        if not isinstance(model, ImageModel):
+            return model.loss(*arguments)
+        pixels, condition, _ = model.loss_inputs(*arguments)
+        # Each kind of device draws other numbers from one seed, so these come from the CPU.
+        like = torch.empty(pixels.shape, dtype=torch.float32, device="cpu")
+        noise = Noise.draw(like, 0, torch.Generator().manual_seed(batch_idx))
+        with arithmetic(self.device, "float32"):
+            return model(pixels, condition, tree_map_only(Tensor, lambda x: x.to(pixels), noise))
+
+    @torch.no_grad()
+    def average_loss(self, batches: Iterable[Any]) -> Tensor:
+        """The average's loss on these batches, measured as in a validation."""
+        moved = (move_data_to_device(batch, self.device) for batch in batches)
+        losses = [self.held_out_loss(self.average, batch, i) for i, batch in enumerate(moved)]
+        return torch.stack(losses).mean()
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         # Every rank must take the same step, and their clocks differ.
@@ -238,17 +253,13 @@ class ReversalModule(LightningModule):
             if isinstance(timer, Timer) and (left := timer.time_remaining()) is not None:
                 yield timer.time_elapsed(), left
 
-    def _arguments(self, batch: Any, *place: int) -> tuple[Tensor, torch.Generator, Tensor | None]:
+    def _arguments(
+        self, batch: Any, key: np.random.SeedSequence
+    ) -> tuple[Tensor, torch.Generator, Tensor | None]:
         """The arguments of a model's `loss`."""
-        key = np.random.SeedSequence(self.seed, spawn_key=(self.global_rank, *place))
         generator = torch.Generator(self.device).manual_seed(
             int(key.generate_state(1, np.uint64)[0])
         )
         labelled = isinstance(batch, list | tuple) and len(batch) > 1
         labels = batch[1] if labelled and getattr(self.model, "classes", None) else None
         return examples_of(batch), generator, labels
-
-
-def examples_of(batch: Any) -> Tensor:
-    """A batch without its labels."""
-    return batch[0] if isinstance(batch, list | tuple) else batch

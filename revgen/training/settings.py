@@ -1,8 +1,10 @@
 """A run's settings: plain values under dotted keys, and those that a resumed run may change."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
+from pathlib import PureWindowsPath
 from typing import Any
 
 from revgen.errors import RevgenError, name_of
@@ -35,6 +37,17 @@ def nest(settings: Settings) -> dict[str, Any]:
     """The config that `flatten` was given."""
     top = {key: value for key, value in settings.items() if "." not in key}
     return {name: group(settings, name) for name in GROUPS} | top
+
+
+def without_paths(value: Any) -> Any:
+    """Settings with only the last name of each path, because a whole one shows the user's name."""
+    if isinstance(value, dict):
+        return {without_paths(key): without_paths(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [without_paths(item) for item in value]
+    if isinstance(value, str) and re.match(r"[/\\~]|\.\.[/\\]|[A-Za-z]:[/\\]|file:/", value):
+        return PureWindowsPath(value).name  # It splits at both kinds of slash.
+    return value
 
 
 def group(settings: Settings, name: str) -> dict[str, Any]:

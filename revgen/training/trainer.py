@@ -19,6 +19,7 @@ from revgen.errors import RevgenError, check_integer, check_keys, check_number
 from revgen.training import ranks
 from revgen.training.best import Best
 from revgen.training.callbacks import Clock, Progress, Throughput
+from revgen.training.divergence import Watch
 from revgen.training.folder import Run
 from revgen.training.module import check_precision
 from revgen.training.settings import group, limits, names_code
@@ -53,7 +54,8 @@ def make_trainer(run: Run, objects: dict[str, Any], small: bool) -> tuple[Traine
     try:
         clock = Clock(_duration(run, given.pop("max_time", None)))
         own_validation = interval is None and "check_val_every_n_epoch" not in given
-        snapshots = Snapshots(run, clock, given.pop("enable_checkpointing", True), own_validation)
+        watch, checkpoints = Watch(), given.pop("enable_checkpointing", True)
+        snapshots = Snapshots(run, clock, watch, checkpoints, own_validation)
         bar = [Progress()] if given.pop("enable_progress_bar", True) and ranks.is_first() else []
         defaults: dict[str, Any] = {
             **ranks.launched(),
@@ -64,7 +66,7 @@ def make_trainer(run: Run, objects: dict[str, Any], small: bool) -> tuple[Traine
             "default_root_dir": run.folder,
             "logger": False,
             "log_every_n_steps": 10,
-            "callbacks": [clock, Best(), Throughput(), snapshots, *bar, *extra],
+            "callbacks": [clock, watch, Best(watch), Throughput(), snapshots, *bar, *extra],
             "enable_checkpointing": any(isinstance(c, Checkpoint) for c in extra),
             "enable_progress_bar": any(isinstance(c, ProgressBar) for c in extra),
             "enable_model_summary": False,
@@ -85,10 +87,14 @@ def make_trainer(run: Run, objects: dict[str, Any], small: bool) -> tuple[Traine
 
 def _cluster() -> ClusterEnvironment | None:
     """Under SLURM, Lightning would take it that srun ran, and would requeue with its own files."""
-    if "SLURM_NTASKS" not in os.environ or "LOCAL_WORLD_SIZE" in os.environ:
+    if ranks.under_srun():
+        return SLURMEnvironment(auto_requeue=False)
+    if "SLURM_NTASKS" not in os.environ or ranks.under_torchrun():
         return None
-    several = max(ranks.launched().values()) > 1
-    return SLURMEnvironment(auto_requeue=False) if several else LightningEnvironment()
+    alone = LightningEnvironment()
+    if ranks.is_first():
+        alone.set_global_rank(0)  # Lightning's loggers would go by SLURM_PROCID.
+    return alone
 
 
 def _arguments(run: Run, objects: dict[str, Any]) -> dict[str, Any]:

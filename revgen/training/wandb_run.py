@@ -3,33 +3,56 @@
 import contextlib
 import functools
 import os
+import secrets
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from revgen.errors import RevgenError
 from revgen.storage.output import command_line
 from revgen.training.folder import Run
-from revgen.training.settings import PATHS, nest
+from revgen.training.settings import nest, without_paths
 
 WANDB_KEYS = ("project", "entity", "name", "tags", "group")
-START_SECONDS = 30
+START_SECONDS, FINISH_SECONDS, ARTIFACT_SECONDS = 30, 60, 600
+"""The longest waits for the server: at the start, at the end, and there with a model to upload."""
 
 
 @contextlib.contextmanager
 def wandb_run(run: Run) -> Iterator[Any]:
     """A Weights & Biases run that never prompts: without a key it records offline."""
-    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # `process.borrowed` takes it back.
     import wandb
 
-    # A whole path would show the user's name.
-    names = {key: Path(run.settings[key]).name for key in PATHS if run.settings.get(key)}
-    folder, config = run.folder.absolute(), nest(run.settings | names)
+    with contextlib.ExitStack() as stack:
+        if owns_service := "WANDB_SERVICE" not in os.environ:  # Otherwise it is the caller's.
+            stack.callback(wandb.teardown)
+        remote, status = _start(run, owns_service), 1
+        try:
+            remote.define_metric("*", step_metric="trainer/global_step")
+            yield remote
+            status = 0
+        except SystemExit:  # The run was stopped, and can be resumed.
+            status = 0
+            raise
+        finally:
+            upload = _upload_command(remote)
+            try:
+                remote.finish(status)  # wandb's own `with` would print a traceback.
+            except TimeoutError:
+                print(f"Weights & Biases did not take all of the run. Upload it later: {upload}")
+
+
+def _start(run: Run, owns_service: bool) -> Any:
+    import wandb
+
+    folder, config = run.folder.absolute(), without_paths(nest(run.settings))
     options = {key: config["logger"].get(key) for key in WANDB_KEYS}
     options["project"] = options["project"] or os.environ.get("WANDB_PROJECT", "revgen")
     options |= {"id": run.record.id, "resume": "allow", "allow_val_change": True}
     if (tags := options["tags"]) is not None:
         options["tags"] = [str(tag) for tag in (tags if isinstance(tags, list | tuple) else [tags])]
+    patience = ARTIFACT_SECONDS if config["logger"].get("artifact") else FINISH_SECONDS
     private = wandb.Settings(
         console="off",
         save_code=False,
@@ -37,6 +60,8 @@ def wandb_run(run: Run) -> Iterator[Any]:
         x_disable_meta=True,
         x_save_requirements=False,
         init_timeout=START_SECONDS,
+        finish_timeout=cast(float, os.environ.get("WANDB_FINISH_TIMEOUT", patience)),
+        finish_timeout_raises=True,
     )
     start = functools.partial(
         wandb.init, dir=folder, config=config, settings=private, reinit="create_new", **options
@@ -49,12 +74,15 @@ def wandb_run(run: Run) -> Iterator[Any]:
                 remote = start()
         except (wandb.errors.CommError, TimeoutError) as error:
             trouble = f"Weights & Biases could not be reached ({error})"
+            if owns_service:  # The failed start holds the id for as long as the service lives.
+                wandb.teardown()
+            else:
+                start = functools.partial(start, id=f"{run.record.id}-{secrets.token_hex(2)}")
         if remote is None:
             remote = start(mode="offline")
-            sync = command_line("wandb", "sync", str(Path(remote.dir).parent))
             print(
                 f"{trouble}, so the run is recorded offline. Upload it with `wandb login`, "
-                f"then: {sync}"
+                f"then: {_upload_command(remote)}"
             )
         elif online:
             print(f"Dashboard: {remote.url}")
@@ -62,13 +90,8 @@ def wandb_run(run: Run) -> Iterator[Any]:
         raise RevgenError(
             f"Weights & Biases did not start: {error} Set WANDB_MODE=offline to record locally."
         ) from error
-    status = 1
-    try:
-        remote.define_metric("*", step_metric="trainer/global_step")
-        yield remote
-        status = 0
-    except SystemExit:  # The run was stopped, and can be resumed.
-        status = 0
-        raise
-    finally:
-        remote.finish(status)  # wandb's own `with` would print a traceback.
+    return remote
+
+
+def _upload_command(remote: Any) -> str:
+    return command_line("wandb", "sync", str(Path(remote.dir).parent))
