@@ -1,7 +1,9 @@
-"""Short fits under a user's own Trainer, replayed or eager. As a script, it compares two ranks."""
+"""Short fits under a user's own Trainer, replayed or eager."""
 
 import itertools
+import os
 
+import pytest
 import torch
 from lightning.pytorch import Callback, Trainer
 from torch.utils.data import TensorDataset
@@ -71,17 +73,15 @@ def assert_same(a, b):
         torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=name == "losses")
 
 
-if __name__ == "__main__":
-    import os
-
-    import pytest
-
-    histories, rank = [], os.environ["RANK"]
+def compare_as_rank(rank, port):
+    """One of two processes, in the environment that a launcher gives it."""
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), LOCAL_RANK=str(rank))
+    histories = []
     for replay in True, False:
         with graphs_on_the_cpu(), pytest.MonkeyPatch.context() as patch:
-            poison_batch(patch, *[15] * (rank == "1"))  # Both ranks must skip that update.
-            histories.append(fit(replay, devices=2, strategy="ddp", accumulate_grad_batches=2))
-    assert histories[0].replays == (46, 20)
+            poison_batch(patch, *[15] * (rank == 1))  # Both ranks must skip that update.
+            histories.append(fit(replay, 12, devices=2, strategy="ddp", accumulate_grad_batches=2))
+    assert histories[0].replays == (22, 8)
     assert histories[0].states[15].equal(histories[0].states[13])
     assert_same(*histories)
     torch.save(histories[0].states[-1], f"rank{rank}.pt")

@@ -1,19 +1,31 @@
 """Tiny runs, and ways to disturb and to read them."""
 
 import csv
+import multiprocessing
 import signal
 from pathlib import Path
 
 import pytest
 import torch
 import yaml
+from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import LambdaCallback
 
 import revgen
 from tests.models import random_images
 
 IMAGES = random_images(100, (1, 2, 2))
+SLOW_IMPORTS = ["revgen.training.run", "torch._dynamo", "torch.utils.tensorboard"]
 TINY = {"widths": [8], "batch_size": 8, "accelerator": "cpu", "precision": "32-true", "out": "run"}
+
+
+def quick_processes():
+    """A context whose processes start with the slow imports done."""
+    if "forkserver" not in multiprocessing.get_all_start_methods():
+        pytest.skip("slow without a fork server")
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(SLOW_IMPORTS)
+    return context
 
 
 def train(data=IMAGES, **options):
@@ -49,6 +61,13 @@ def column(folder, name):
         rows = [(int(row["step"]), float(row[name])) for row in csv.DictReader(file) if row[name]]
     assert rows == sorted(dict(rows).items())
     return dict(rows)
+
+
+def held_out_loss(model, data, **arguments):
+    """The held-out loss of these weights, under a Trainer of the test's own."""
+    options = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False} | arguments
+    module = revgen.ReversalModule(model, seed=data.seed)
+    return Trainer(**options).validate(module, data, verbose=False)[0]["val/loss"]
 
 
 def config(folder):

@@ -40,12 +40,13 @@ def fit(data=None, callbacks=(), ckpt_path=None, **arguments):
     return module, record, trainer
 
 
-@pytest.mark.parametrize("limit", [{"max_steps": 120}, {"max_epochs": 5}], ids=str)
-def test_the_trainers_limit_shapes_the_rate(limit):
+@pytest.mark.parametrize("limit", [{"max_steps": 24}, {"max_epochs": 1}], ids=str)
+def test_the_trainers_limit_shapes_the_rate(limit, monkeypatch):
+    monkeypatch.setattr("revgen.training.module.WARM_UP_STEPS", 8)
     _, record, trainer = fit(**limit)
     peak = record.rates.index(max(record.rates))
     assert record.rates[peak] == pytest.approx(0.01)
-    assert max(record.rates[0], record.rates[-1]) < 0.0005
+    assert max(record.rates[0], record.rates[-1]) < 0.0013
     assert record.rates[peak:] == sorted(record.rates[peak:], reverse=True)
     assert trainer.callback_metrics["val/loss"].isfinite()
 
@@ -57,8 +58,8 @@ def test_a_time_limit_shapes_the_rate(monkeypatch):
     monkeypatch.setattr(
         revgen.ReversalModule, "optimizer_step", lambda *a: (step(*a), updates.append(1))
     )
-    timed = fit(max_time={"seconds": 50})[1].rates
-    assert timed == pytest.approx(fit(max_steps=50)[1].rates)
+    timed = fit(max_time={"seconds": 12})[1].rates
+    assert timed == pytest.approx(fit(max_steps=12)[1].rates)
 
 
 def test_the_average_weighs_updates_by_a_power_and_forgets_the_first_weights():

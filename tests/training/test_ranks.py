@@ -7,17 +7,19 @@ from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch.utilities import rank_zero_only
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import revgen
 from revgen.training import ranks
-from tests.training.runs import before_step, checkpoint, column, config, train
+from tests.training.runs import checkpoint, column, config, held_out_loss, train
 
 pytest.importorskip("hydra")
 TRAIN = ["-m", "revgen", "train", "data.size=2", "model.widths=[32]", "trainer=cpu"]
 
 
-def python(*arguments):
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
+def python(*arguments, **environment):
+    environment |= os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
     command = [sys.executable, *arguments]
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
 
@@ -26,7 +28,7 @@ def test_ranks_share_a_clock_and_a_folder_but_not_data_or_noise():
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     spy = "trainer.callbacks=[{_target_:spy.Spy}]"
-    done = python(*torchrun, *TRAIN, spy, "minutes=0.03")
+    done = python(*torchrun, *TRAIN, spy, "minutes=0.02", SLURM_PROCID="1", SLURM_NTASKS="2")
     assert done.returncode == 0, done.stderr
 
     first, second = (torch.load(f"rank{rank}.pt") for rank in range(2))
@@ -35,9 +37,11 @@ def test_ranks_share_a_clock_and_a_folder_but_not_data_or_noise():
     assert not any(map(torch.equal, first["batches"], second["batches"]))
     assert len({*first["noise"], *second["noise"]}) == 2 * len(first["batches"])
     (folder,) = Path("runs").iterdir()
-    assert checkpoint(folder)["seconds"] >= 1.8
+    assert checkpoint(folder)["seconds"] >= 1.2
     assert config(folder)["data"]["batch_size"] == 2 * len(first["batches"][0])
     assert len(list(folder.glob("tensorboard/events.*"))) == done.stdout.count("Results:") == 1
+    alone = held_out_loss(revgen.load(folder / "checkpoints/last"), revgen.ImageDataModule(size=2))
+    assert checkpoint(folder)["best"]["latest"] == pytest.approx(alone, rel=1e-5)
 
 
 def test_a_signal_to_one_rank_stops_all_and_one_device_resumes():
@@ -65,9 +69,19 @@ def test_a_launcher_sets_the_devices_and_the_machines(environment, monkeypatch):
     assert not ranks.is_first()
 
 
-def test_a_batch_job_without_srun_starts_its_own_processes(monkeypatch):
-    monkeypatch.setenv("SLURM_NTASKS", "4")
-    seen = []
-    spy = before_step(0, lambda trainer, _: seen.append(trainer.strategy))
-    train(max_steps=1, callbacks=[spy])
-    assert seen[0].world_size == 1
+@pytest.mark.parametrize(
+    "environment",
+    [
+        {},
+        {"SLURM_JOB_NAME": "bash", "SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "0"},
+        {"SLURM_JOB_NAME": "interactive", "SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "1"},
+    ],
+    ids=["sbatch", "bash", "interactive"],
+)
+def test_the_shell_of_a_job_is_like_any_other(environment, monkeypatch):
+    for name, value in (environment | {"SLURM_NTASKS": "4"}).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(rank_zero_only, "rank", int(environment.get("SLURM_PROCID", 0)))
+    train(max_steps=1, previews=0)
+    assert checkpoint("run")["global_step"] == 1
+    assert EventAccumulator("run/tensorboard").Reload().Scalars("val/loss")

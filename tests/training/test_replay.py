@@ -1,13 +1,11 @@
 """Updates that are recorded and replayed, with a stand-in for the CUDA graph."""
 
-import os
-import subprocess
-import sys
 import traceback
 
 import pytest
 import torch
 from functorch.compile import make_boxed_func
+from lightning.fabric.plugins.environments.lightning import find_free_network_port
 from torch._dynamo.backends.common import aot_autograd
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -17,8 +15,8 @@ from revgen.core.compiling import compiling
 from revgen.training.gradients import Gradients
 from tests.models import random_images, random_model
 from tests.replay import graphs_on_the_cpu, record, waits
-from tests.training.replays import DATA, assert_same, fit, poison_batch
-from tests.training.runs import before_step, same, stopped_run, train
+from tests.training.replays import DATA, assert_same, compare_as_rank, fit, poison_batch
+from tests.training.runs import before_step, quick_processes, same, stopped_run, train
 
 
 @pytest.fixture(autouse=True)
@@ -37,34 +35,32 @@ def _stand_in():
     ],
     ids=str,
 )
-def test_twenty_replays_equal_eager_updates_bit_for_bit(options):
+def test_replays_equal_eager_updates_bit_for_bit(options):
     """The rate, the noise, the batch and its labels differ in every one of them."""
-    replayed, eager = (fit(replay, **options) for replay in (True, False))
-    assert min(replayed.replays) >= 20
+    steps = 12 if options else 24
+    replayed, eager = (fit(replay, steps, **options) for replay in (True, False))
+    assert min(replayed.replays) >= steps - 4
     assert_same(replayed, eager)
 
 
 def test_a_replay_skips_an_update_that_is_not_finite(monkeypatch, caplog):
     poison_batch(monkeypatch, 7)
-    replayed = fit(True)
+    replayed = fit(True, steps=10)
     assert "Skipped 1 of the steps up to 10" in caplog.text
     assert replayed.states[5].ne(replayed.states[4]).any()
     assert replayed.states[6].equal(replayed.states[5])
     poison_batch(monkeypatch, 7)
-    assert_same(replayed, fit(False))
+    assert_same(replayed, fit(False, steps=10))
 
 
-def test_two_ranks_replay_what_ddp_computes(pytestconfig):
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    done = subprocess.run(
-        [sys.executable, *torchrun, "-m", "tests.training.replays"],
-        env=os.environ | {"PYTHONPATH": str(pytestconfig.rootpath)},
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
-    assert done.returncode == 0, done.stderr
+def test_two_ranks_replay_what_ddp_computes():
+    context, port = quick_processes(), find_free_network_port()
+    ranks = [context.Process(target=compare_as_rank, args=(r, port), daemon=True) for r in (0, 1)]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join(300)
+        assert rank.exitcode == 0
     first, second = (torch.load(f"rank{rank}.pt") for rank in range(2))
     assert first.equal(second)
 

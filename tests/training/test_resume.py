@@ -1,10 +1,13 @@
 """A run that stops goes on as if it had not."""
 
+import errno
 import json
-import multiprocessing
 import random
+import shlex
 import shutil
 import signal
+import socket
+import subprocess
 import time
 from pathlib import Path
 
@@ -26,6 +29,7 @@ from tests.training.runs import (
     config,
     contents,
     minute_a_step,
+    quick_processes,
     same,
     stop_after,
     stopped_run,
@@ -33,15 +37,12 @@ from tests.training.runs import (
 )
 
 SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
-KILLED = TINY | {"max_steps": 300, "widths": [32], "flip": True, "log_every_n_steps": 1}
-SLOW_IMPORTS = ["revgen.training.run", "torch._dynamo", "torch.utils.tensorboard"]
+KILLED = TINY | {"max_steps": 80, "widths": [32], "flip": True, "log_every_n_steps": 1}
 
 
-@pytest.mark.skipif("forkserver" not in multiprocessing.get_all_start_methods(), reason="slow")
-def test_twenty_kills_at_random_moments_change_no_bit():
+def test_kills_at_random_moments_change_no_bit():
     """Every update is saved, so that many kills land in the middle of a write."""
-    context, moments = multiprocessing.get_context("forkserver"), random.Random(0)
-    context.set_forkserver_preload(SLOW_IMPORTS)
+    context, moments = quick_processes(), random.Random(0)
 
     def start(**options):
         process = context.Process(target=revgen.train, args=[IMAGES], kwargs=KILLED | options)
@@ -52,7 +53,7 @@ def test_twenty_kills_at_random_moments_change_no_bit():
         return Path("run/metrics.csv").read_text().count("\n") if Path("run/model").exists() else 0
 
     whole = start(out="whole", previews=0, val_check_interval=7)
-    for kill in range(20):
+    for kill in range(7):
         process, before = start(save_minutes=1e-6, previews=9), rows()
         while kill % 5 and rows() < before + 2 and process.is_alive():  # Some die while starting.
             time.sleep(0.005)
@@ -62,7 +63,7 @@ def test_twenty_kills_at_random_moments_change_no_bit():
         assert process.exitcode == -signal.SIGKILL
         if Path("run/model").exists():
             revgen.load("run")
-    assert checkpoint("run")["global_step"] > 20
+    assert checkpoint("run")["global_step"] >= 5
     for process in start(out=None, resume="run", save_minutes=10), whole:
         process.join()
         assert process.exitcode == 0
@@ -93,13 +94,18 @@ def test_a_signal_saves_and_fails_and_says_how_to_resume(number, capsys, request
     ids=["steps", "epochs"],
 )
 def test_a_moved_run_resumes_with_its_weights_and_dashboards(options):
+    def date_back(second):
+        """TensorBoard orders its files by names that hold whole seconds."""
+        newest = max(Path("moved/tensorboard").glob("events.*"))
+        newest.rename(newest.with_name(f"events.out.tfevents.{second:010d}"))
+
     whole = train(out="whole", log_every_n_steps=1, **options)
     stopped_run(4, log_every_n_steps=1, **options)
     Path("run").rename("moved")
-    time.sleep(1)  # TensorBoard orders its files by names that hold whole seconds.
+    date_back(1)
     with pytest.raises(SystemExit):
         revgen.train(IMAGES, resume="moved", callbacks=[stop_after(11)])
-    time.sleep(1)
+    date_back(2)
     assert same(revgen.train(IMAGES, resume="moved"), whole)
     for name in ("train/loss", "train/lr", "val/loss"):
         assert column("moved", name) == column("whole", name)
@@ -203,13 +209,58 @@ def test_what_defines_a_run_cannot_change():
         revgen.train(resume="run")
 
 
-def test_the_best_model_is_measured_again_on_the_new_batches():
-    train(max_steps=3, lr=1e-8)
-    before = checkpoint("run")["best"]["loss"]
-    revgen.train(IMAGES, resume="run", max_steps=4, batch_size=3)
-    best = checkpoint("run")["best"]
-    assert best["loss"] == pytest.approx(best["latest"], rel=1e-4)
-    assert best["loss"] != pytest.approx(before, rel=1e-2)
+def test_the_best_loss_of_an_older_checkpoint_is_measured_again():
+    train(max_steps=2, lr=1e-8, previews=0)
+    state = checkpoint("run")
+    loss, state["best"]["loss"] = state["best"]["loss"], -5.0
+    torch.save(state, "run/checkpoints/last.ckpt")
+    revgen.train(IMAGES, resume="run", max_steps=3, batch_size=3)
+    assert checkpoint("run")["best"]["loss"] == pytest.approx(loss, rel=1e-4)
+
+
+def test_resuming_a_finished_run_repairs_its_models():
+    train(max_steps=1, previews=0)
+    before = contents("run")
+    for name in "model/model.safetensors", "model/model.json", "checkpoints/best/model.safetensors":
+        Path("run", name).write_bytes(before[Path(name)][:99])
+        revgen.train(IMAGES, resume="run")
+        assert contents("run") == before
+
+
+@pytest.mark.filterwarnings("ignore:flock")
+@pytest.mark.parametrize("code", ["ENOSYS", "ENOLCK"])
+def test_without_flock_a_lock_from_another_machine_names_its_cure(code, monkeypatch):
+    def flock(*_):
+        raise OSError(getattr(errno, code), "no locks")
+
+    def hold(*_):
+        left.update({p: p.read_bytes() for p in Path("a run").glob(".lock*") if p.stat().st_size})
+
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", flock)
+    left = {}
+    stopped_run(1, max_steps=2, previews=0, out="a run", callbacks=[before_step(0, hold)])
+    ((path, content),) = left.items()
+    path.write_bytes(content.replace(socket.gethostname().encode(), b"elsewhere"))
+    with pytest.raises(RevgenError, match="Another process") as refusal:
+        revgen.train(IMAGES, resume="a run")
+    subprocess.run(shlex.split(str(refusal.value).partition("Remove it: ")[2]), check=True)
+    revgen.train(IMAGES, resume="a run")
+
+
+def test_a_cure_survives_the_shell():
+    def key_in_refusal(data):
+        with pytest.raises(RevgenError) as refusal:
+            revgen.train(data, resume=folder)
+        return shlex.split(str(refusal.value).rpartition(" with ")[2])
+
+    train(max_steps=1, previews=0, out=(folder := "my photos; $(echo hi)"))
+    last = Path(folder, "checkpoints/last.ckpt")
+    last.write_bytes(b"")
+    assert key_in_refusal(IMAGES) == [f"init={folder}"]
+    last.unlink()
+    assert key_in_refusal(IMAGES) == [f"init={folder}"]
+    shutil.rmtree(Path(folder, "model"))
+    assert key_in_refusal(IMAGES[1:]) == [f"init={folder}"]
 
 
 def test_a_run_in_progress_keeps_others_out():

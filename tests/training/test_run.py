@@ -1,3 +1,10 @@
+import logging
+import os
+import random
+import signal
+import sys
+import threading
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +17,16 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import revgen
 from revgen import RevgenError
 from tests.models import random_images, random_model
-from tests.training.runs import IMAGES, before_step, column, config, minute_a_step, same, train
+from tests.training.runs import (
+    IMAGES,
+    before_step,
+    column,
+    config,
+    held_out_loss,
+    minute_a_step,
+    same,
+    train,
+)
 
 
 def test_the_held_out_loss_falls_and_is_taken_at_the_end(trained_run):
@@ -40,6 +56,56 @@ def test_a_seed_fixes_the_weights_whatever_the_validation():
     assert not torch.equal(
         first["network.tail.blocks.0.first.weight"], other["network.tail.blocks.0.first.weight"]
     )
+
+
+def test_the_held_out_loss_follows_from_the_weights_and_the_images_alone():
+    model = random_model((1, 2, 2))
+    first, *others = (
+        held_out_loss(model, revgen.ImageDataModule(IMAGES, batch_size=size, seed=seed), **trainer)
+        for size, seed, trainer in [
+            (8, 0, {}),
+            (16, 1, {"accumulate_grad_batches": 2}),
+            (None, 0, {"precision": "bf16-mixed"}),
+            (1, 0, {"precision": "64-true"}),
+        ]
+    )
+    assert others == pytest.approx([first] * 3, rel=1e-5)
+
+
+def test_validation_is_spaced_by_the_images_that_were_trained_on(monkeypatch):
+    """128 are validated here, and an update trains on 64."""
+    monkeypatch.setattr("revgen.training.snapshots.TRAINED_PER_VALIDATED", 2)
+    train(max_steps=9, batch_size=32, accumulate_grad_batches=2, previews=0)
+    assert list(column("run", "val/loss")) == [3, 7, 8]
+
+
+def test_a_call_leaves_the_process_as_it_was(monkeypatch):
+    def state():
+        return {
+            "environment": dict(os.environ),
+            "signals": [signal.getsignal(number) for number in signal.valid_signals()],
+            "random": (
+                random.getstate(),
+                str(np.random.get_state()),
+                torch.get_rng_state().tolist(),
+            ),
+            "warnings": list(warnings.filters),
+            "logging": [(log.level, [*log.handlers]) for log in map(logging.getLogger, names)],
+            "threads": set(threading.enumerate()),
+            "hooks": (sys.exit, sys.excepthook, threading.excepthook),
+            "torch": (torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn.benchmark),
+        }
+
+    def during(*_):
+        seen.append((os.environ["WANDB_ERROR_REPORTING"], torch.rand(1), random.random()))
+
+    pytest.importorskip("wandb")
+    monkeypatch.delenv("WANDB_ERROR_REPORTING")
+    names, seen = ["", "revgen", "lightning.pytorch", "lightning.fabric"], []
+    before = state()
+    train(max_steps=1, logger="wandb", deterministic=True, callbacks=[before_step(0, during)])
+    assert state() == before
+    assert seen[0][0] == "false"
 
 
 def test_max_steps_counts_updates():
@@ -101,12 +167,14 @@ def test_fine_tuning_starts_from_the_model_and_takes_its_shape_and_the_new_class
     assert revgen.train("new", labels=False, max_steps=1).classes == ()
 
 
-def test_the_best_model_is_exported_once_the_held_out_loss_has_clearly_worsened(capsys):
-    def spoil(trainer, module):
-        for weight in module.average.parameters():
-            weight.data += 0.3
+def test_the_best_model_is_exported_once_the_held_out_loss_has_clearly_worsened(
+    monkeypatch, capsys
+):
+    def loss(module, *_):
+        return torch.tensor(0.1 * abs(module.global_step - 6))
 
-    model = train(max_steps=10, callbacks=[before_step(9, spoil)], val_check_interval=2)
+    monkeypatch.setattr(revgen.ReversalModule, "held_out_loss", loss)
+    model = train(max_steps=10, val_check_interval=2)
     losses = column("run", "val/loss")
     assert f"best one, of step {min(losses, key=losses.get) + 1}" in capsys.readouterr().out
     assert same(model, "run")
