@@ -56,10 +56,12 @@ def solve(f: Function, target: Tensor, start: Tensor, given: Tensor) -> Tensor:
     rows, x, step = torch.arange(len(start), device=start.device), start, torch.zeros_like(start)
     distance, share = torch.full_like(x[:, :1], torch.inf), torch.ones_like(x[:, :1])
     flats, before = torch.zeros_like(share), torch.zeros_like(x)
+    floor = 4 * eps * (_length(target) + _length(given))  # What rounding leaves of a residual.
     for _ in range(MAX_ITERATIONS):
         trial = torch.addcmul(x, share, step)
         y, slope = jacobian(f, trial, given)
         left = _length(residual := target - y)
+        stalled = (left >= distance) & (distance <= floor)
         overshot = _total(residual * before) < 0
         better = left <= distance * (1 - overshot * share / 4)
         x, step = trial.where(better, x), divide(residual, slope).where(better, step)
@@ -68,8 +70,8 @@ def solve(f: Function, target: Tensor, start: Tensor, given: Tensor) -> Tensor:
         # A short step leaves about its square. One that no longer helps is rounding error.
         size, length = _length(x), _length(step)
         short = eps**0.5 * torch.where(better, 0.03 * size, size + left.isfinite())
-        started = distance.isfinite()
-        done = (length <= short) & started
+        started = (distance + size).isfinite()
+        done = ((length <= short) | stalled) & started
         # From a point without a slope, move aside, to a number that is unlikely to be special.
         flat = ~length.isfinite()
         step = step.where(~flat, (1 + x.abs()) / math.e)
@@ -83,10 +85,10 @@ def solve(f: Function, target: Tensor, start: Tensor, given: Tensor) -> Tensor:
             .squeeze(1)
         )
         if len(keep) < len(rows):
-            answer[rows] = (x + step).where(done, torch.nan)
-            rows, x, step, distance, before, share, flats, target, given = (
+            answer[rows] = (x + step).where(length <= short, x).where(done, torch.nan)
+            rows, x, step, distance, before, share, flats, floor, target, given = (
                 part.index_select(0, keep)
-                for part in (rows, x, step, distance, before, share, flats, target, given)
+                for part in (rows, x, step, distance, before, share, flats, floor, target, given)
             )
         if len(rows) == 0:
             break

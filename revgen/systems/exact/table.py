@@ -63,13 +63,14 @@ class Table:
             inherited=before.inherited + error,
             log_floor=self._floor() if faded.any() else before.log_floor,
         )
-        falls = self._edges()[1]
+        _, falls, chords = self._edges()
+        falls = falls.where((falls / chords - 1).abs() < 0.2, chords)  # A ripple is no trend.
         self.falls = falls.clamp(min=STEEP_FALL).where(faded, falls)
         self.coefficients = self._powers()
 
     def log_prob(self, x: Tensor) -> Tensor:
         """log p(x) for rows x."""
-        panel, offsets, fall = 0, [], x.new_zeros(len(x))
+        panel, offsets, fall = torch.tensor(0), [], x.new_zeros(len(x))
         for t, cuts, falls in zip(self.axes.place(x).T, self.cuts, self.falls.T, strict=True):
             inside = t.clamp(cuts[0], cuts[-1])
             i = torch.searchsorted(cuts[1:-1], inside.detach().contiguous())
@@ -138,14 +139,15 @@ class Table:
         self.values, self.noise = (x.index_select(axis, source) for x in (self.values, self.noise))
         self.values.movedim(axis, 0)[~whole.repeat_interleave(self.size)] = math.nan
 
-    def _edges(self) -> tuple[Tensor, Tensor]:
-        """The highest log p on each edge (2, n), and how fast it falls there."""
-        heights, falls, outer, inner = [], [], [0, -1], [2, -3]
+    def _edges(self) -> Tensor:
+        """The highest log p on each edge (2, n), its fall there, and its fall from halfway out."""
+        found, outer = [], torch.tensor([0, -1])
         for axis, t in enumerate(self._places(self.nodes)):
             top = self._by_panel(self.values, axis).amax(2).flatten()
-            heights.append(top[outer])
-            falls.append((top[inner] - top[outer]) / (t[inner] - t[outer]).abs())
-        return torch.stack(heights, 1), torch.stack(falls, 1)
+            inner = torch.stack([torch.tensor([2, -3]), torch.searchsorted(t, t[outer] / 2)])
+            falls = (top[inner] - top[outer]) / (t[inner] - t[outer]).abs()
+            found.append(torch.cat([top[outer][None], falls]))
+        return torch.stack(found, 2)
 
     def _grow(self, sample: Tensor) -> Tensor:
         """Widen the table, and return the edges (2, n) where the density has become negligible."""
@@ -153,7 +155,7 @@ class Table:
         needed, limits = outward * torch.stack(sample.aminmax(dim=0)), outward * self.axes.limits
         while True:
             reach = outward * torch.stack([cuts[[0, -1]] for cuts in self.cuts], 1)
-            height, fall = self._edges()
+            height, fall, _ = self._edges()
             rest = height - self._floor()
             more = ((rest > 0) | (reach < needed)) & (reach < limits)
             if not more.any():
@@ -216,5 +218,5 @@ class Table:
         return RevgenError(
             "The next state's density is too intricate to tabulate within the tolerance "
             f"{self.step.accuracy.tolerance:g}: it ripples, or has a kink or an edge that runs "
-            "across the axes. Raise it, say to 1e-4, or use learn_reversal."
+            "across the axes. Raise the tolerance, or use learn_reversal."
         )
