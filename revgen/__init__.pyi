@@ -12,6 +12,7 @@ from revgen.loading import load as load
 from revgen.networks.blocks import ClassEmbedding as ClassEmbedding
 from revgen.networks.interface import NetworkSpec as NetworkSpec, Prediction as Prediction
 from revgen.networks.ladder import Ladder as Ladder
+from revgen.restoration import inpaint as inpaint, translate as translate, upscale as upscale
 from revgen.systems.checks import (
     check_affine as check_affine,
     check_characteristic as check_characteristic,

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from revgen.core.devices import choose_device
 from revgen.core.diffusion import Schedule
-from revgen.errors import RevgenError, name_of
+from revgen.errors import RevgenError, is_out_of_memory, name_of
 from revgen.images.model import ImageModel
 from revgen.networks.interface import NetworkFactory
 from revgen.storage import files
@@ -73,6 +73,8 @@ def _damaged(folder: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, TypeError, LookupError, RuntimeError, SafetensorError) as error:
+        if is_out_of_memory(error):
+            raise
         raise RevgenError(
             f"The model at {folder} is damaged ({str(error).splitlines()[0]}). Copy it again."
         ) from error

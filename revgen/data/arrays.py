@@ -32,7 +32,7 @@ SURELY_CHANNELS = 16
 
 def read_arrays(items: Any, request: Request, near_duplicates: bool = True) -> Collection:
     """Prepare, in memory, anything with a length whose items are images or (image, label)."""
-    images = _Images(items, request, "the images")
+    images = Arrays(items, request, "the images")
     form, notes = images.form()
     names: list[str | None] = [None] * len(images)
     fault = ""
@@ -55,12 +55,7 @@ def read_arrays(items: Any, request: Request, near_duplicates: bool = True) -> C
 
 def read_npy(path: Path, request: Request) -> Collection:
     """Prepare the array in a .npy file into the cache, without ever holding all of it."""
-    try:
-        images = _Images(np.lib.format.open_memmap(path, "r"), request, str(path))
-    except (OSError, EOFError, ValueError) as error:
-        raise RevgenError(
-            f"Cannot read {path} ({error}). Save an array of numbers with numpy.save."
-        ) from error
+    images = Arrays(load_npy(path), request, str(path))
     form, notes = images.form()
 
     def build(file: BinaryIO, _: Entry | None) -> dict[str, ArrayLike]:
@@ -74,8 +69,18 @@ def read_npy(path: Path, request: Request) -> Collection:
     return Collection(pixels, form, facts["traits"], facts["groups"], names, held_out, notes=notes)
 
 
+def load_npy(path: Path) -> np.ndarray:
+    """The array in a file, mapped. Nothing is unpickled."""
+    try:
+        return np.lib.format.open_memmap(path, "r")
+    except (OSError, EOFError, ValueError) as error:
+        raise RevgenError(
+            f"Cannot read {path} ({error}). Save an array of numbers with numpy.save."
+        ) from error
+
+
 @dataclasses.dataclass
-class _Images:
+class Arrays:
     """A user's items, which messages call by `name`."""
 
     items: Any

@@ -18,7 +18,7 @@ import numpy as np
 from PIL import Image, PngImagePlugin
 
 from revgen.data import frames
-from revgen.data.form import Form, Header
+from revgen.data.form import OWN_SIZE, Form, Header
 from revgen.data.frames import MAX_PIXELS, TOO_LARGE, Frame
 from revgen.data.planes import Planes, UnfitError, upright
 from revgen.errors import RevgenError
@@ -146,7 +146,7 @@ def decode(file: File, form: Form, format_1: bool = False) -> Decoded | str:
     def prepare(found: Iterator[Frame]) -> Decoded:
         images, dtypes = [], set()
         for frame in found:
-            if isinstance(frame, Image.Image):
+            if isinstance(frame, Image.Image) and form.size != OWN_SIZE:
                 frame.draft(None, (math.ceil(DRAFT_MARGIN * max(form.size)),) * 2)
             size = frame.size if isinstance(frame, Image.Image) else frame.array.shape[:2]
             with _one_at_a_time if math.prod(size) > LARGE_PIXELS else contextlib.nullcontext():

@@ -17,6 +17,8 @@ MAX_SIDE, MAX_SIDE_TO_CROP = 1024, 4096
 KEPT_AREA = 128**2
 """Images that share a size of up to so many pixels keep it."""
 DEFAULT_AREA = 32**2
+OWN_SIZE = (0, 0)
+"""The size of a form that leaves each image its own."""
 NEARLY_ALL = 0.9
 MUCH_CROPPED = 0.3
 SURVEYED = 101

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image
 
-from revgen.data.form import Form, Header
+from revgen.data.form import OWN_SIZE, Form, Header
 from revgen.data.pictures import prepare_picture, turn_upright
 from revgen.data.pixels import with_channels
 from revgen.data.planes import Planes, UnfitError, converted, prepare_planes
@@ -75,11 +75,14 @@ def prepare(frame: Frame, form: Form) -> np.ndarray:
         frame = frame._replace(array=converted(frame.array, form.dtype, form.white))
         frame = (form.is_picture and as_picture(frame)) or frame
 
-    if isinstance(frame, Planes):
-        x = prepare_planes(frame, form._replace(size=_inner_size(frame.array.shape, form)))
-    elif form.is_picture:
+    if isinstance(frame, Image.Image):
         turn_upright(frame)
-        x = prepare_picture(frame, _inner_size(frame.size[::-1], form), profile, form.alpha)
+    own: Any = frame.array.shape[:2] if isinstance(frame, Planes) else frame.size[::-1]
+    form = form._replace(size=own) if form.size == OWN_SIZE else form
+    if isinstance(frame, Planes):
+        x = prepare_planes(frame, form._replace(size=_inner_size(own, form)))
+    elif form.is_picture:
+        x = prepare_picture(frame, _inner_size(own, form), profile, form.alpha)
         x = with_channels(x.transpose(2, 0, 1), form.channels).transpose(1, 2, 0)
         x = converted(x, form.dtype)
     else:

@@ -5,6 +5,7 @@ import hashlib
 import posixpath
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -48,13 +49,8 @@ def partners(
     keys, other_keys = _keys(names), _keys(others)
     places = {key: place for place, key in enumerate(other_keys)}
     for listed in keys, other_keys:
-        if len(set(listed)) < len(listed):
-            twice = next(
-                a for a, b in zip(*(sorted(listed)[i:] for i in (0, 1)), strict=False) if a == b
-            )
-            raise RevgenError(
-                f"Two files are called {twice!r}, so its partner is unclear. Remove one."
-            )
+        for twice in (key for key, times in Counter(listed).items() if times > 1):
+            raise RevgenError(f"Two files are called {twice!r}, but for their suffixes. Remove one.")
     if (found := np.array([places.get(key, -1) for key in keys], int)).max(initial=-1) >= 0:
         return found
     if all(len({name.rpartition("#")[0] or name for name in each}) > 1 for each in (names, others)):
@@ -70,8 +66,12 @@ def partners(
     return np.arange(count)
 
 
+def key_of(name: str) -> str:
+    """What partners' paths share: all but their suffixes."""
+    return unicodedata.normalize("NFC", re.sub(r"\.\w+(#\d+)?$", r"\1", name))
+
+
 def _keys(names: Sequence[str]) -> list[str]:
-    """The paths without their suffixes, and without the folders that all of them lie in."""
+    """The `key_of` each path, without the folders that all of them lie in."""
     start = posixpath.commonprefix(list(names)).rfind("/") + 1
-    stems = (re.sub(r"\.\w+(#\d+)?$", r"\1", name[start:]) for name in names)
-    return [unicodedata.normalize("NFC", stem) for stem in stems]
+    return [key_of(name[start:]) for name in names]

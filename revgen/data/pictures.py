@@ -9,7 +9,9 @@ from collections.abc import Iterable
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
+from revgen.data.form import as_key
 from revgen.data.planes import centre_box
+from revgen.storage.output import command_line
 
 SMALLEST_ART = 8
 
@@ -51,7 +53,7 @@ def pixel_art_notes(pictures: Iterable[Image.Image], size: tuple[int, int]) -> l
         return []
     return [
         f"The images look like pixel art of {height}x{width}, enlarged {block} times. To train on "
-        f"its own pixels, set data.size={height if height == width else f'[{height},{width}]'}."
+        f"its own pixels, set {command_line(f'data.size={as_key((height, width))}'.replace(' ', ''))}."
     ]
 
 

@@ -13,9 +13,11 @@ from torch import Tensor
 
 from revgen.core.devices import arithmetic
 from revgen.errors import RevgenError
+from revgen.evaluation.pictures import BYTES, visible
 from revgen.images.pixels import gather
 from revgen.storage.hub import fetch
 from revgen.storage.output import as_path
+from revgen.values import Values
 
 HUB = {"resnet18": ("resnet18.a1_in1k", 64), "dinov2": ("vit_small_patch14_dinov2.lvd142m", 112)}
 """timm's name for each network, and the side at which it sees images that are no larger."""
@@ -43,11 +45,22 @@ class Network:
     gives_fid: bool = False
 
     @torch.inference_mode()
-    def features(self, batches: Iterable[Tensor], n: int) -> Tensor:
-        """The features (n, D) of n uint8 images, on the CPU."""
+    def features(self, batches: Iterable[Tensor], n: int, values: Values = BYTES) -> Tensor:
+        """The features (n, D) of n images as a person would be shown them, on the CPU.
+
+        Bands are shown three at a time as colours, and their features are averaged.
+        """
+
+        def of(images: Tensor) -> Tensor:
+            x = images.numpy(force=True)
+            shown = torch.from_numpy(visible(x, values) if values.alpha else values.shown(x))
+            bands = torch.arange(-(-shown.shape[1] // 3) * 3) % shown.shape[1]
+            each = [self.forward(shown[:, three].to(self.device)) for three in bands.split(3)]
+            return torch.stack(each).mean(0)
+
         parts = (part for batch in batches for part in batch.split(BATCH_PIXELS // self.side**2))
         with arithmetic(self.device, "float32"):
-            return gather(n, (self.forward(x.to(self.device).expand(-1, 3, -1, -1)) for x in parts))
+            return gather(n, map(of, parts))
 
 
 def load(features: str, shape: tuple[int, ...], device: torch.device) -> Network:

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from revgen.errors import RevgenError
 from revgen.evaluation.calibration import Calibration, block_names
@@ -20,13 +19,16 @@ FALSE_ALARM = 1e-4
 
 @torch.inference_mode()
 def measure(
-    model: ImageModel, batches: Iterable[Tensor], steps: int, seed: int, label: str | None = None
+    model: ImageModel, batches: Iterable[tuple[Any, dict[str, Any]]], steps: int, seed: int
 ) -> dict[str, Any]:
-    """The `blocks`, `bits_per_dim` and `calibration` of `scores.json`."""
+    """The `blocks`, `bits_per_dim` and `calibration` of `scores.json`.
+
+    Each batch is some images, and their conditions.
+    """
     calibration, dependence, n = Calibration(), Dependence(), 0
     shares, squares = torch.zeros(steps + 2, dtype=torch.float64), 0.0
-    for images in batches:
-        trace = model.trace(images, steps=steps, seed=seed, first=n, label=label)
+    for images, conditions in batches:
+        trace = model.trace(images, steps=steps, seed=seed, first=n, **conditions)
         if not (bits := trace.bits.cpu().double()).isfinite().all():
             raise RevgenError("The model gave values that are not finite. Train it again.")
         calibration.add(trace)
@@ -53,7 +55,7 @@ def measure(
             "images": n,
             "kolmogorov": calibration.kolmogorov().tolist(),
             "kolmogorov_limit": KOLMOGOROV_LIMIT + chance,
-            "scales": [f"{height}x{width}" for height, width in haar.sizes(*model.shape[1:])],
+            "scales": [f"{height}x{width}" for height, width in haar.sizes(*model.spec.shape[1:])],
             "kolmogorov_by_scale": calibration.kolmogorov_by_scale().tolist(),
             "limit_by_scale": (SCALE_LIMIT + chance_by_scale).tolist(),
             "histogram": calibration.histogram().tolist(),

@@ -1,56 +1,107 @@
 """Whether samples copy training images, judged in pixels so that it needs no network."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from revgen.core.devices import arithmetic
+from revgen.data.pixels import evenly
 from revgen.evaluation.batches import Images, chosen, progress
+from revgen.images.model import ImageModel
+from revgen.images.space import Space
 
 COPY = 0.5
 """Below this ratio, a sample is nearer to its neighbour than to any other training image."""
+SAME_PICTURE = 0.35
+"""Training images that differ by less than this times their contrast count as one picture."""
+COPIES_LIMIT, MOSTLY_COPIES = 0.1, 0.5
+"""How much more often than held-out images the samples may match training images, and at most."""
 ENTRIES = 2**20
 """Of the training images, and of their distances, that are held at a time."""
+SHOWN = 16
 
 
-class Neighbours(NamedTuple):
-    """The nearest training image to each of some images.
+def copies(
+    samples: Any, unseen: Any, train: Images, model: ImageModel
+) -> tuple[dict[str, Any], tuple[np.ndarray, np.ndarray]]:
+    """The `memorisation` of `scores.json`, and the samples closest to training images, with those.
 
-    Attributes:
-        images: uint8 (N, C, H, W), mirrored where that is nearer.
-        ratios: The distance to it, over the distance from it to the next training image. A set
-            with many similar images thus needs a closer match to count as copied.
+    Held-out images, if there are any, are searched for too: they match as often as the samples of a
+    model that copies nothing.
     """
+    samples = np.asarray(samples)
+    space = Space(model.shape, model.values)
+    with arithmetic(model.device, "float32"):
+        like = torch.empty(0, dtype=torch.float32, device=model.device)
+        nearest, ratios = neighbours(
+            np.concatenate([samples, unseen]), train, lambda x: space.states(x, like)
+        )
+    of_samples, of_unseen = np.split(ratios, [len(samples)])
+    shown = of_samples.argsort()[:SHOWN]
+    return {
+        "samples": len(samples),
+        "held_out": len(unseen),
+        "train": len(train),
+        "copies": float((of_samples < COPY).mean()),
+        "held_out_copies": float((of_unseen < COPY).sum() / max(1, len(unseen))),
+        "median_ratio": float(np.median(of_samples)),
+        "held_out_median_ratio": float(np.median(of_unseen)) if len(unseen) else None,
+        "shown_ratios": of_samples[shown].tolist(),
+    }, (samples[shown], nearest[shown])
 
-    images: Tensor
-    ratios: Tensor
+
+def warning(found: dict[str, Any]) -> str | None:
+    """A sentence, if what `copies` found is beyond its limits."""
+    if found["copies"] <= min(MOSTLY_COPIES, found["held_out_copies"] + COPIES_LIMIT):
+        return None
+    return (
+        f"The model copies its training images, in {found['copies']:.0%} of samples. "
+        "Train on more images, or for less time."
+    )
 
 
-def neighbours(images: Tensor, train: Images, device: torch.device) -> Neighbours:
-    """Search all of `train`, a batch at a time, for uint8 images (N, C, H, W)."""
-    both = torch.cat([images, images.flip(-1)]).to(device)
-    distances, rows = (part.view(2, -1) for part in _nearest(both, train, "Nearest images"))
+def neighbours(
+    images: np.ndarray, train: Images, states: Callable[[Any], Tensor]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The nearest training image to each image, mirrored where that is nearer, and a ratio.
+
+    That is the distance to it, over the distance from it to the next training image that is another
+    picture. So a set of similar images needs a closer match to count as copied, and one that holds
+    each picture many times does not.
+    """
+    mean = states(train[evenly(len(train), max(16, ENTRIES // images[0].size))]).mean(0)
+
+    def vectors(x: Any) -> Tensor:
+        return (states(x) - mean).flatten(1)
+
+    both = vectors(np.concatenate([images, images[..., ::-1]]))
+    distances, rows = (part.view(2, -1) for part in _nearest(both, 0, train, vectors, "Nearest images"))
     distances, mirrored = distances.min(0)
-    found = torch.tensor(train[rows.gather(0, mirrored[None])[0].numpy()])
-    spacing = _nearest(found.to(device), train, "Their spacing", distinct=True)[0]
-    shown = torch.where(mirrored.bool().view(-1, 1, 1, 1), found.flip(-1), found)
-    return Neighbours(shown, distances / spacing)
+    found = train[rows.gather(0, mirrored[None])[0].numpy()]
+    x = states(found)
+    contrast = (x - x.mean((2, 3), True)).flatten(1).norm(dim=1).clamp(min=0.01 * x[0].numel() ** 0.5)
+    # What all images share, such as a coastline, does not make two of them one picture.
+    same = (SAME_PICTURE * contrast.minimum(vectors(found).norm(dim=1))).maximum(contrast / 100)
+    spacing = _nearest(vectors(found), same[:, None], train, vectors, "Their spacing")[0]
+    spacing = torch.where(spacing.isfinite(), spacing, contrast.cpu())
+    found = np.where(mirrored.view(-1, 1, 1, 1).numpy(), found[..., ::-1], found)
+    return found, (distances / spacing).numpy()
 
 
 def _nearest(
-    images: Tensor, train: Images, title: str, distinct: bool = False
+    queries: Tensor, beyond: Any, train: Images, vectors: Callable[[Any], Tensor], title: str
 ) -> tuple[Tensor, Tensor]:
-    """The distance and row of each image's nearest one. `distinct` passes over its duplicates."""
-    queries = images.flatten(1).double()  # Sums of products of bytes are exact in float64.
+    """The distance and the row of each query's nearest training image that is `beyond` a distance."""
     best = queries.new_full((len(queries),), math.inf)
     rows, first = torch.zeros_like(best, dtype=torch.int64), 0
     batches = chosen(train, len(train), max(16, ENTRIES // max(queries.shape)))
     for batch in progress(batches, len(train), title):
-        distances = torch.cdist(queries, batch.flatten(1).to(queries))
-        if distinct:
-            distances.masked_fill_(distances == 0, math.inf)
-        least, row = distances.min(1)
+        distances = torch.cdist(queries, vectors(batch))
+        least, row = distances.masked_fill_(distances < beyond, math.inf).min(1)
         rows, best = torch.where(least < best, first + row, rows), best.minimum(least)
         first += len(batch)
     return best.cpu(), rows.cpu()

@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 
 from revgen.data import seen, sources
 from revgen.data.folder import summarise
-from revgen.data.images import Rows, asked_size, check_format
+from revgen.data.form import Request
+from revgen.data.images import Rows
 from revgen.errors import RevgenError, check_choice, place_of
 from revgen.images.model import ImageModel
+from revgen.storage.output import command_line
 from revgen.storage.runs import read_config, read_record, run_of
 
 SPLITS = ("held_out", "all")
-SOURCE = ("name", "path", "root", "cache")
+SOURCE = ("name", "path", "root", "cache", "given", "split")
 ASK = "Add data.path=FOLDER, or data=NAME for a named set."
 
 
@@ -40,51 +42,43 @@ def read(
     With a label, only the images of that class.
     """
     check_choice("split", split, SPLITS)
-    _check_shape(model.shape, keys.get("size"), keys.get("channels"))
-    given = {key: keys[key] for key in SOURCE if keys.get(key) is not None}
+    typed = {key: keys[key] for key in SOURCE if keys.get(key) is not None}
     config, record = read_config(run := run_of(folder)), read_record(run)
     saved, fingerprint = (config["data"], record.data) if config and record else ({}, None)
-    by_default = not given.keys() & {"name", "path"}
-    name, path, root, cache = map((saved | given if by_default else given).get, SOURCE)
+    by_default = not typed.keys() & {"name", "path"}
+    name, path, root, cache, given, layout = map((saved | typed if by_default else typed).get, SOURCE)
     if name is None and path is None:
         cause = "was trained on data from Python" if fingerprint else "is not in a run's folder"
         raise RevgenError(f"Which images? The model at {folder} {cause}. {ASK}")
-    source, (channels, *size) = sources.from_keys(name, path, of_run=by_default), model.shape
-    images = sources.read(
-        source,
-        root=root,
-        cache=cache,
-        size=size,
-        channels=channels,
-        white=model.white,
-        to_train=False,
-    )
+    if (given is None) != (model.given_space is None):
+        cure = "Add data.given=INPUTS" if given is None else "Leave out data.given"
+        raise RevgenError(f"The model was{' not' * bool(given)} trained on pairs. {cure}.")
+    source, whole = sources.from_keys(name, path, by_default), model.preparation.get("cropped_from")
+    size, channels = keys.get("size") or whole, keys.get("channels")
+    request = Request(size, channels, None, layout, label is not None, None, root, cache)
+    request = request.like(model, crops=whole is not None)
+    if run is not None and by_default:
+        request = seen.as_in_run(request, run)
+    of_inputs = Request().like(model, given=True) if given else None
+    images = sources.read(source, request, False, given, of_inputs)
     if images.skipped:
         logging.getLogger(__name__).warning(summarise(images.skipped))
     own = images.fingerprint == fingerprint
     if by_default and not own:
         raise RevgenError(
             f"{source} has changed since training, so held-out images may have been trained on. "
-            f"To use it as it is now, add {'data' if path is None else 'data.path'}={source}"
+            "To use it as it is now, add "
+            + command_line(f"{'data' if path is None else 'data.path'}={source}")
         )
     if split == "all" and own:
         raise RevgenError(f"The model was trained on {source}. Leave out split=all.")
     rows, held_out = images.rows, images.held_out | (split == "all")
     wanted = (rows.labels == place_of(label, images.classes, source)) | (label is None)
-    train, fresh = rows.where(wanted & ~held_out), rows.where(wanted & held_out)
-    fresh = fresh.where(seen.unseen(fresh, seen.read(folder)))
+    fresh = rows.where(wanted & held_out).where(seen.unseen(images, wanted & held_out, seen.read(folder)))
+    train, fresh = (x.fixed_crops(request.window) for x in (rows.where(wanted & ~held_out), fresh))
     if len(fresh) == 0:
         raise RevgenError(
             f"{source} is too small to have held-out images, or they were all trained on. Give "
             "images that the model has not seen, with data.path=FOLDER split=all."
         )
     return Evidence(str(source), fresh, train or None, own)
-
-
-def _check_shape(shape: tuple[int, ...], size: Any, channels: Any) -> None:
-    check_format(size, channels)
-    if asked_size(size) not in (None, shape[1:]) or channels not in (None, shape[0]):
-        raise RevgenError(
-            f"Images are prepared in the model's shape, {shape}. Leave out data.size and "
-            "data.channels."
-        )

@@ -70,6 +70,12 @@ def visible(images: ArrayLike, values: Values = BYTES) -> np.ndarray:
     return np.concatenate([x[:, band, None] for band in bands], -1)
 
 
+def with_grey_holes(images: ArrayLike, mask: ArrayLike, values: Values) -> np.ndarray:
+    """Images (N, C, H, W) with each channel's offset where the mask is true."""
+    images = np.asarray(images)
+    return np.where(mask, np.reshape(values.offset, (-1, 1, 1)).astype(images.dtype), images)
+
+
 def picture(image: ArrayLike, values: Values = BYTES) -> Image.Image:
     """One image (C, H, W), to look at."""
     pixels = visible(np.asarray(image)[None], values)[0]

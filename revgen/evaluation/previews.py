@@ -8,8 +8,8 @@ from PIL import Image
 
 from revgen.data.images import Rows
 from revgen.data.pixels import evenly
-from revgen.evaluation.pictures import beside, grid, grid_capacity, named, stacked, visible
-from revgen.images.masks import block_means, enlarged
+from revgen.evaluation.pictures import beside, grid, grid_capacity, named, stacked, visible, with_grey_holes
+from revgen.images.masks import block_means, centre, enlarged
 from revgen.images.model import ImageModel
 from revgen.images.space import typed
 
@@ -46,14 +46,10 @@ def preview(model: ImageModel, examples: Rows) -> Image.Image:
 
 
 def _repairs(model: ImageModel, images: torch.Tensor) -> Image.Image:
-    (height, width), values = model.shape[1:], model.values
-    hole = np.zeros((height, width), bool)
-    hole[height // 4 : height - height // 4, width // 4 : width - width // 4] = True
-    small = typed(block_means(images.double(), 2), values)
-    shown = np.where(hole, np.asarray(values.offset, values.dtype)[:, None, None], images.numpy())
+    hole, small = centre(model.shape[1:]), typed(block_means(images.double(), 2), model.values)
     pairs = [
-        (shown, model.sample(len(images), known=images, mask=hole)),
-        (enlarged(small, 4, (height, width)), model.sample(len(images), small=small)),
+        (with_grey_holes(images, hole, model.values), model.sample(len(images), known=images, mask=hole)),
+        (enlarged(small, 4, model.shape[1:]), model.sample(len(images), small=small)),
     ]
     cells = np.concatenate([np.stack(pair, 1) for pair in pairs]).reshape(-1, *model.shape)
-    return grid(cells, 2 * len(images), values)
+    return grid(cells, 2 * len(images), model.values)

@@ -1,33 +1,32 @@
 """Every score of an image model, and what they give cause to warn of."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from revgen.core import noise
 from revgen.data.images import Rows
 from revgen.errors import check_integer
 from revgen.evaluation import features, held_out, memorisation
-from revgen.evaluation.batches import chosen, progress
+from revgen.evaluation.batches import chosen, chosen_rows, progress
 from revgen.evaluation.origin import Evidence
+from revgen.evaluation.pictures import visible
+from revgen.evaluation.tasks import Task
 from revgen.images.model import ImageModel
 from revgen.images.sampling import Sampling
+from revgen.storage.hub import UnavailableError
 
 CPU_PIXELS, CPU_IMAGES, GPU_IMAGES = 2**21, (200, 2000), 10_000
 """The default n: a few minutes' work, at most."""
 SEARCHED_ENTRIES, SEARCHED_IMAGES = 2**23, (16, 200)
 """How many samples have their nearest training images looked for."""
-COPIES_LIMIT = 0.1
-"""How much more often than held-out images the samples may match training images."""
 GAP_LIMIT = 0.1
 """How many bits per dimension better training images may score, beside three standard errors."""
 FEWEST = 10
 """Images on each side. Precision and recall measure to the third nearest neighbour."""
-SHOWN = 16
 
 
 @dataclass
@@ -42,11 +41,11 @@ class Scoring:
     features: str
     label: str | None = None
     class_guidance: float = 0.0
+    mask: str | None = None
+    factor: int | None = None
 
     def __post_init__(self) -> None:
-        self.guidance = Sampling(
-            self.steps, self.guidance, label=self.label, class_guidance=self.class_guidance
-        ).guidance
+        self.guidance = Sampling(self.steps, self.guidance, class_guidance=self.class_guidance).guidance
         self.features = "none" if self.features is None else str(self.features)
         check_integer("seed", self.seed, 0, noise.MAX_KEY)
         for key in ("n", "batch_size"):
@@ -56,49 +55,73 @@ class Scoring:
 
 def evaluate(
     model: ImageModel, data: Evidence, scoring: Scoring
-) -> tuple[dict[str, Any], Tensor | None]:
-    """The scores, and some samples (pairs, 2, C, H, W) beside their nearest training images."""
+) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """The scores, and `visible` images to show: the "nearest" pairs, and the columns of the "task"."""
     n, size = scoring.n or default_count(model), scoring.batch_size or model.batch_size
-    keys = "steps", "guidance", "seed", "label", "class_guidance"
+    keys = "steps", "guidance", "class_guidance", "seed"
     options: dict[str, Any] = {key: getattr(scoring, key) for key in keys} | {"batch_size": size}
-    left_out, network, pairs = {}, None, None
+    task = Task(model, scoring.label, scoring.mask, scoring.factor, scoring.seed)
     reference, real = (data.held_out, data.train) if data.train else _halves(data.held_out)
-    if scoring.features == "none":
-        left_out["quality"] = "features=none."
-    elif (fewest := min(n, len(reference), len(real))) < FEWEST:
-        left_out["quality"] = (
-            f"it needs {FEWEST} samples and held-out images, and has {fewest}. Raise n, or "
-            "give more unseen images with data.path=FOLDER split=all."
-        )
-    else:
-        try:
-            network = features.load(scoring.features, model.shape, model.device)
-        except features.UnavailableError as error:
-            left_out["quality"] = str(error)
+    network, left_out = _network(model, scoring, min(n, len(reference), len(real)))
+    shown: dict[str, Any] = {}
 
-    count = min(n, len(data.held_out))
-    batches = progress(chosen(data.held_out, count, size, scoring.seed), count, "Likelihood")
-    scores = held_out.measure(model, batches, scoring.steps, scoring.seed, scoring.label)
-    scores |= {"quality": None, "memorisation": None}
+    def some(rows: Rows, count: int) -> Iterator[Rows]:
+        return chosen_rows(rows, min(count, len(rows)), size, scoring.seed)
+
+    def source(rows: Rows, count: int) -> Any:
+        return chosen(rows, count, size, scoring.seed), count
+
+    batches = progress(some(data.held_out, n), min(n, len(data.held_out)), "Likelihood")
+    conditioned = ((rows[:], task.conditions(rows)) for rows in batches)
+    scores = held_out.measure(model, conditioned, scoring.steps, scoring.seed)
+    scores |= {"quality": None, "task": None, "memorisation": None}
     if network:
         from revgen.evaluation import quality  # torch-fidelity takes two seconds to import.
 
-        drawn, count = min(n, len(real)), min(n, len(reference))
-        scores["quality"] = quality.measure(
-            network,
-            (model.batches(drawn, **options), drawn),
-            (chosen(real, drawn, size, scoring.seed), drawn),
-            (chosen(reference, count, size, scoring.seed), count),
-        )
+        # A task's draws are of held-out images, so it is those that they are to equal.
+        floor, target = (reference, real) if task.name else (real, reference)
+        count = min(n, len(floor))
+        drawn = task.draws(some(floor, count), options), count
+        sources = source(floor, count), source(target, min(n, len(target)))
+        scores["quality"] = quality.measure(network, model.values, drawn, *sources)
+    count = min(n, int(np.clip(SEARCHED_ENTRIES // math.prod(model.shape), *SEARCHED_IMAGES)))
+    unseen = next(chosen_rows(data.held_out, min(count, len(data.held_out)), count, scoring.seed))
+    if task.name:
+        scores["task"], shown["task"] = task.measure(unseen, options)
+    plain = Task(model, scoring.label)
+    samples = model.sample(count, **options, **plain.conditions(unseen))
+    known = next(chosen(data.train or unseen, min(count, len(data.train or unseen)), count))
+    scores["channels"] = {"samples": moments(samples), "data": moments(known)}
     if data.train:
-        count = min(n, int(np.clip(SEARCHED_ENTRIES // math.prod(model.shape), *SEARCHED_IMAGES)))
-        unseen = next(chosen(data.held_out, min(count, len(data.held_out)), count, scoring.seed))
-        samples = model.sample(count, **options)
-        scores["memorisation"], pairs = _memorisation(samples, unseen, data.train, model.device)
-        scores["memorisation"] |= _gap(model, data.train, count, scores["bits_per_dim"], scoring)
+        scores["memorisation"], pairs = memorisation.copies(samples, unseen[:], data.train, model)
+        shown["nearest"] = np.stack([visible(x, model.values) for x in pairs], 1)
+        scores["memorisation"] |= _gap(task, data.train, count, scores["bits_per_dim"], scoring)
     else:
         left_out["memorisation"] = "there are no training images to compare with."
-    return scores | {"left_out": left_out, "warnings": warnings(scores)}, pairs
+    return scores | {"left_out": left_out, "warnings": warnings(scores)}, shown
+
+
+def moments(images: Any) -> dict[str, list[float]]:
+    """The mean and the standard deviation of each channel, in the data's units."""
+    x, axes = np.asarray(images), (0, 2, 3)
+    return {"mean": x.mean(axes, np.float64).tolist(), "spread": x.std(axes, np.float64).tolist()}
+
+
+def _network(
+    model: ImageModel, scoring: Scoring, fewest: int
+) -> tuple[features.Network | None, dict[str, str]]:
+    """The network that judges samples, or else why they are not judged."""
+    if scoring.features == "none":
+        return None, {"quality": "features=none."}
+    if fewest < FEWEST:
+        return None, {
+            "quality": f"it needs {FEWEST} samples and held-out images, and has {fewest}. Raise n, "
+            "or give more unseen images with data.path=FOLDER split=all."
+        }
+    try:
+        return features.load(scoring.features, model.shape, model.device), {}
+    except UnavailableError as error:
+        return None, {"quality": str(error)}
 
 
 def default_count(model: ImageModel) -> int:
@@ -132,11 +155,8 @@ def warnings(scores: dict[str, Any]) -> dict[str, str]:
     if found:
         cause = " The model is undertrained or overfitted, or these images are unlike its own."
         found[list(found)[-1]] += cause
-    if copies and copies["copies"] > copies["held_out_copies"] + COPIES_LIMIT:
-        found["memorisation"] = (
-            f"The model copies its training images, in {copies['copies']:.0%} of samples. "
-            "Train on more images, or for less time."
-        )
+    if copying := copies and memorisation.warning(copies):
+        found["memorisation"] = copying
     elif copies and copies["gap"] > copies["gap_limit"]:
         found["memorisation"] = (
             f"The model is memorising: training images cost {copies['gap']:.2f} bits per dimension "
@@ -151,30 +171,11 @@ def _halves(images: Rows) -> tuple[Rows, Rows]:
 
 
 def _gap(
-    model: ImageModel, train: Rows, n: int, unseen: dict[str, Any], scoring: Scoring
+    task: Task, train: Rows, n: int, unseen: dict[str, Any], scoring: Scoring
 ) -> dict[str, float]:
     """The bound on training images falls below that on unseen ones before samples are copies."""
-    images = next(chosen(train, min(n, len(train)), n, scoring.seed))
-    keys = "steps", "seed", "label", "batch_size"
-    bits = model.bits_per_dim(images, **{key: getattr(scoring, key) for key in keys})
+    rows = next(chosen_rows(train, min(n, len(train)), n, scoring.seed))
+    options = {key: getattr(scoring, key) for key in ("steps", "seed", "batch_size")}
+    bits = task.model.bits_per_dim(rows[:], **options, **task.conditions(rows))
     error = float(bits.std(correction=0)) * math.sqrt(1 / len(bits) + 1 / unseen["images"])
     return {"gap": unseen["bound"] - float(bits.mean()), "gap_limit": GAP_LIMIT + 3 * error}
-
-
-def _memorisation(
-    samples: Tensor, unseen: Tensor, train: Rows, device: torch.device
-) -> tuple[dict[str, Any], Tensor]:
-    """Held-out images are searched for too: they match as often as a model that copies nothing."""
-    nearest, ratios = memorisation.neighbours(torch.cat([samples, unseen]), train, device)
-    of_samples, of_unseen = ratios.split([len(samples), len(unseen)])
-    shown = of_samples.argsort()[:SHOWN]
-    return {
-        "samples": len(samples),
-        "held_out": len(unseen),
-        "train": len(train),
-        "copies": float((of_samples < memorisation.COPY).double().mean()),
-        "held_out_copies": float((of_unseen < memorisation.COPY).double().mean()),
-        "median_ratio": float(of_samples.quantile(0.5)),
-        "held_out_median_ratio": float(of_unseen.quantile(0.5)),
-        "shown_ratios": of_samples[shown].tolist(),
-    }, torch.stack([samples[shown], nearest[shown]], 1)

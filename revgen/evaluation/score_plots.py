@@ -7,7 +7,6 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from torch import Tensor
 
 from revgen.data.pixels import evenly
 from revgen.evaluation.memorisation import COPY
@@ -70,8 +69,8 @@ def calibration(scores: dict[str, Any]) -> Figure:
     return figure
 
 
-def nearest(scores: dict[str, Any], pairs: Tensor) -> Figure:
-    """Each of pairs (N, 2, C, H, W): a sample, and on its right the nearest training image."""
+def nearest(scores: dict[str, Any], pairs: np.ndarray) -> Figure:
+    """Each of the `visible` pairs (N, 2, C, H, W): a sample, and on its right the nearest training image."""
     found, rows = scores["memorisation"], math.ceil(len(pairs) / 4)
     figure = Figure((9, 0.6 + 1.3 * rows), 110, layout="constrained")
     axis, (height, width) = figure.add_subplot(), pairs.shape[-2:]

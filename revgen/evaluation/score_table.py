@@ -21,8 +21,18 @@ def table(scores: dict[str, Any]) -> str:
     label = scores["settings"]["label"]
     parts = [] if label is None else [f"Only the class {printable(label)}"]
     parts.append(_held_out(scores))
+    if scores["autoencoder"]:
+        parts.append("The bits and the calibration are those of the autoencoder's latents.")
     if scores["quality"]:
         parts.append(_quality(scores["quality"]))
+    if task := scores["task"]:
+        parts.append(
+            f"{task['name'].capitalize()}, on the unknown values of {task['images']:,} images\n"
+            f"  PSNR of one draw: {task['psnr_of_one']:.2f} dB, and of the mean of {task['draws']}: "
+            f"{task['psnr_of_mean']:.2f} dB\n"
+            f"  The truth lies in the exact chain's 90% interval for {task['coverage']:.1%} of them"
+        )
+    parts.append(_channels(scores["channels"]))
     if copies := scores["memorisation"]:
         parts.append(
             f"Copies of the {copies['train']:,} training images: {copies['copies']:.1%} of "
@@ -63,6 +73,14 @@ def _held_out(scores: dict[str, Any]) -> str:
         f"of {printable(data['source'])}"
     )
     return "\n".join([title, _row("", list(columns)), *rows])
+
+
+def _channels(channels: dict[str, Any]) -> str:
+    columns = [channels[side][key] for key in ("mean", "spread") for side in ("samples", "data")]
+    rows = [_row(str(i), [f"{x:.7g}" for x in row]) for i, row in enumerate(zip(*columns, strict=True))]
+    titles = ["mean: samples", "mean: data", "s.d.: samples", "s.d.: data"]
+    more = ["  ..."] * (len(rows) > MOST_BLOCKS)
+    return "\n".join(["Each channel, in the data's units", _row("", titles), *rows[:MOST_BLOCKS], *more])
 
 
 def _quality(quality: dict[str, Any]) -> str:

@@ -14,7 +14,7 @@ from revgen.errors import RevgenError, check_version
 from revgen.images.model import ImageModel
 from revgen.storage.output import PathLike, as_path, whole_folder, write_whole
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 NAME = "codes.safetensors"
 MAX_BYTES = 2**32
 
@@ -27,16 +27,18 @@ class Codes(NamedTuple):
         files: The name of each image.
         weights: The model's `digest`.
         run: The id of the run that the model was taken from, if any.
-        pixels: The SHA-256 of the images.
+        pixels: The `checksum` that decoding is held to.
+        given: The inputs that they are conditioned on, if the model is one of pairs.
     """
 
     z: Tensor
     files: list[str]
     steps: int
-    label: str | None
+    label: str | list[str] | None
     weights: str
     run: str | None
     pixels: str
+    given: Tensor | None = None
 
     def decode(self, model: ImageModel, batch_size: int | None = None) -> Tensor:
         """The very images that were encoded."""
@@ -45,17 +47,17 @@ class Codes(NamedTuple):
                 "These codes were made with other weights. Give the model/ that `revgen encode` "
                 "wrote beside them."
             )
-        images = model.decode(self.z, label=self.label, batch_size=batch_size)
-        if checksum(images) != self.pixels:
+        images = model.decode(self.z, label=self.label, given=self.given, batch_size=batch_size)
+        if checksum(model, images, self.z) != self.pixels:
             raise RevgenError(
                 "The decoded images fail their checksum, so the codes are damaged. Copy them again."
             )
         return images
 
 
-def checksum(images: Any) -> str:
-    """The SHA-256 of uint8 images."""
-    return hashlib.sha256(np.asarray(images).tobytes()).hexdigest()
+def checksum(model: ImageModel, images: Any, z: Tensor) -> str:
+    """The SHA-256 of images of integers. Floats and latents return only to rounding, so that of z."""
+    return hashlib.sha256(np.asarray(images if model.space.values.is_integer else z).tobytes()).hexdigest()
 
 
 def check_size(model: ImageModel, count: int, steps: int) -> None:
@@ -70,10 +72,11 @@ def check_size(model: ImageModel, count: int, steps: int) -> None:
 def write(folder: Path, codes: Codes, model: ImageModel) -> Path:
     """Write the codes and their model into a new or empty folder, and return the codes' file."""
     facts = {"format_version": FORMAT_VERSION, **codes._asdict()}
-    metadata = {key: json.dumps(value) for key, value in facts.items() if key != "z"}
+    tensors = {key: x.contiguous() for key in ("z", "given") if (x := facts.pop(key)) is not None}
+    metadata = {key: json.dumps(value) for key, value in facts.items()}
     with whole_folder(folder) as scratch:
         model.save(scratch / "model")
-        write_whole(scratch / NAME, safetensors.torch.save({"z": codes.z.contiguous()}, metadata))
+        write_whole(scratch / NAME, safetensors.torch.save(tensors, metadata))
     return folder / NAME
 
 
@@ -92,6 +95,6 @@ def read(path: Path) -> Codes:
         header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
         facts = {key: json.loads(value) for key, value in dict(header["__metadata__"]).items()}
         check_version(path, facts.pop("format_version"), FORMAT_VERSION)
-        return Codes(safetensors.torch.load(content)["z"], **facts)
+        return Codes(**safetensors.torch.load(content), **facts)
     except (KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
         raise RevgenError(f"{path} is damaged, or holds no codes. Copy it again.") from error

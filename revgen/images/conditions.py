@@ -55,10 +55,10 @@ class Conditions:
         if (known is None) != (mask is None) or (small is not None and known is not None):
             raise RevgenError("Give either known and mask together, or small.")
         if mask is not None:
-            known = model.space.checked(known, "known")
+            known = model.space.checked(known, "known").cpu()
             missing = NOTHING_KNOWN * as_mask(mask, size).to(torch.uint8)
         elif small is not None:
-            small = model.space.checked(small, "small", any_size=True)
+            small = model.space.checked(small, "small", any_size=True).cpu()
             if (factor := factor_of(small.shape[2:], size)) is None:
                 raise RevgenError(
                     f"small must be a half, a quarter or an eighth of {size} pixels, not "
@@ -67,18 +67,22 @@ class Conditions:
             known = enlarged(small, factor, size)
             missing = torch.full((1, 1, *size), factor.bit_length() - 1, dtype=torch.uint8)
         found = cls(model, labels_of(label, model.classes), paired(model, given), known, missing)
-        for name, rows in zip(KEYS, (found.labels, found.given, known, missing), strict=False):
-            if rows is not None and (len(rows) == 0 or (count and len(rows) not in (1, count))):
-                raise RevgenError(
-                    f"There are {len(rows)} of {name} for {count or 'the'} images. Give one for "
-                    "all, or one for each."
-                )
+        found.check_rows(count)
         return found
 
-    def rows(self, indices: range) -> "Conditions":
+    def check_rows(self, count: int | None) -> None:
+        """Refuse a condition that is empty, or has neither one row nor `count`."""
+        for name, rows in zip(KEYS, (self.labels, self.given, self.known, self.missing), strict=False):
+            if rows is not None and (len(rows) == 0 or (count and len(rows) not in (1, count))):
+                raise RevgenError(
+                    f"{name} has {len(rows)} rows, for {count or 'the'} images. Give one for all, "
+                    "or one for each."
+                )
+
+    def rows(self, indices: Any) -> "Conditions":
         """Those of these images, with a row for each."""
-        places, fields = torch.arange(indices.start, indices.stop, device="cpu"), vars(self).items()
-        cut = {k: take(x, places % len(x)) for k, x in fields if isinstance(x, Tensor)}
+        fields = {name: x.numpy(force=True) for name, x in vars(self).items() if torch.is_tensor(x)}
+        cut: Any = {k: torch.from_numpy(x[np.asarray(indices) % len(x)]) for k, x in fields.items()}
         return dataclasses.replace(self, **cut)
 
     def on_device(self, n: int) -> Condition:
@@ -88,7 +92,7 @@ class Conditions:
         condition = Condition(label if self.labels is None else self.labels.to(label))
         if self.given is not None and model.given_space is not None:
             condition = condition._replace(given=finite(model.given_space.states(self.given, like)))
-        if self.known is None or self.missing is None:
+        if self.known is None or self.missing is None or self.missing.min() == NOTHING_KNOWN:
             return condition
         known, missing = self.known, self.missing.to(like)
         if (autoencoder := model.space.autoencoder) is None:
@@ -105,11 +109,11 @@ class Conditions:
         """Drawn images with exactly the known pixels, and exactly the known means of blocks."""
         if self.known is None or self.missing is None:
             return images
-        known, values = self.known.to(images.dtype), self.model.values
-        for level in set(self.missing.unique().tolist()) - {0, NOTHING_KNOWN}:
-            moved = _with_means(images, known, level, values)
-            images = where(self.missing == level, moved, images)
-        return where(self.missing == 0, known, images)
+        found, missing = images.numpy(), self.missing.numpy()
+        for level in (k for k in range(1, NOTHING_KNOWN) if (missing == k).any()):
+            moved = _with_means(images, self.known, level, self.model.values)
+            found = np.where(missing == level, moved.numpy(), found)
+        return torch.from_numpy(np.where(missing == 0, self.known.numpy().astype(found.dtype), found))
 
 
 def drawn_labels(model: "ImageModel", seed: int, first: int, n: int) -> Tensor:
@@ -155,16 +159,6 @@ def as_mask(mask: Any, size: Sequence[int]) -> Tensor:
 def factor_of(small: Sequence[int], size: Sequence[int]) -> int | None:
     """The factor by which `size` is reduced to `small`, if there is one."""
     return next((f for f in FACTORS if tuple(small) == tuple(-(-side // f) for side in size)), None)
-
-
-def take(images: Tensor, rows: Tensor) -> Tensor:
-    """images[rows] on the CPU, for any type."""
-    return torch.from_numpy(images.numpy(force=True)[rows.numpy()])
-
-
-def where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """`torch.where` on the CPU, for any type."""
-    return torch.from_numpy(np.where(condition.numpy(), a.numpy(), b.numpy()))
 
 
 def finite(x: Tensor) -> Tensor:

@@ -59,6 +59,12 @@ def random_known(
     return known, missing.masked_fill(is_shown >= share, NOTHING_KNOWN)
 
 
+def centre(size: Any) -> Tensor:
+    """The mask (H, W) of a hole in the middle, of half the height and half the width."""
+    y, x = ((2 * places - 1).abs() <= 0.5 for places in _places(size, {"device": "cpu"}))
+    return y & x
+
+
 def boxes(n: int, size: Any, options: dict[str, Any]) -> Tensor:
     """Masks (n, 1, H, W) of a rectangle each, which often reaches an edge."""
     extent, place = torch.rand(2, 2, n, 1, 1, 1, **options)

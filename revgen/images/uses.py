@@ -14,7 +14,7 @@ A condition has one row for all images or one for each. When new images are draw
 import collections
 import copy
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -211,11 +211,17 @@ def settings(
     model: "ImageModel", options: dict[str, Any], count: int | None = None, draws: bool = False
 ) -> tuple[Sampling, Conditions]:
     """A user's keyword arguments, checked. The caller `draws` classes if none are named."""
-    check_keys(options, [*(field.name for field in dataclasses.fields(Sampling)), *KEYS])
-    sampling = Sampling(**{key: value for key, value in options.items() if key not in KEYS})
-    if sampling.class_guidance and options.get("label") is None and not draws:
-        raise RevgenError("class_guidance pushes images towards a class. Name one with label.")
+    sampling = sampling_of(options, draws or options.get("label") is not None, KEYS)
     return sampling, Conditions.of(model, count, **{key: options.get(key) for key in KEYS})
+
+
+def sampling_of(options: dict[str, Any], has_classes: bool, others: Sequence[str] = ()) -> Sampling:
+    """The settings among a user's keyword arguments, which may also hold these `others`."""
+    check_keys(options, [*(field.name for field in dataclasses.fields(Sampling)), *others])
+    sampling = Sampling(**{key: value for key, value in options.items() if key not in others})
+    if sampling.class_guidance and not has_classes:
+        raise RevgenError("class_guidance pushes images towards a class. Name one with label.")
+    return sampling
 
 
 def draw(
