@@ -7,6 +7,7 @@ model:
   path: null # set by model=
   network: null # for a model with your own network: model.network._target_=MODULE.FUNCTION
 images: null # an image file, or a folder of them
+given: null # for a model of pairs, their inputs
 label: null
 steps: 4
 seed: 0

@@ -14,6 +14,8 @@ steps: 4
 guidance: null # of the samples: 1.5
 label: null # score one class, against its own images
 class_guidance: 0.0 # of the samples
+mask: null # score inpainting: centre, strokes, or a mask's file
+factor: null # score upscaling by 2, 4 or 8
 seed: 0
 batch_size: null # follows the device and the size
 device: null # a GPU, if there is one
@@ -21,7 +23,9 @@ out: null # a new folder under reports/
 
 data:
   name: null # set by data=; the run's own
-  path: null # a folder of images or a .npy file, in place of a named set
+  path: null # a folder, an archive, a .npy file or hf://OWNER/NAME, in place of a named set
+  given: null # their inputs, for a model of pairs
+  split: null # folders or content, as in training
   root: null # a copy on disk of the named set
   cache: null # where decoded images are kept; the user's cache folder
   size: null # must be the model's

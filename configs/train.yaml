@@ -19,11 +19,15 @@ previews: 5 # grids of samples in a run, beside one every ten minutes; 0 draws n
 
 data:
   name: null # set by data=
-  path: null # a folder of images or a .npy file, in place of a named set
+  path: null # a folder, an archive, a .npy file or hf://OWNER/NAME, in place of a named set
+  given: null # their inputs, to train on pairs
   root: null # a copy on disk of the named set
   cache: null # where decoded images are kept; the user's cache folder
   size: null # a side, or [height, width]; follows the images
-  channels: null # 1 or 3; follows the images
+  channels: null # follows the images
+  fit: null # crop, or pad, for images of other proportions
+  split: null # folders or content: whether folders such as test/ are held out, or are classes
+  crop: null # a side, or [height, width], to train on random crops
   labels: true # learn the classes, if the data have any
   flip: false # mirror half of the images
   batch_size: null # of all devices together; follows the devices and the size

@@ -50,7 +50,9 @@ def inpaint(
             the clear pixels of files, and the NaN of arrays.
         extend: How many pixels to draw beyond each edge, or (top, bottom, left, right).
     """
-    edges = list(extend) if isinstance(extend, Sequence) and len(extend) == 4 else 4 * [extend]
+    edges: list[Any] = (
+        list(extend) if isinstance(extend, Sequence) and len(extend) == 4 else 4 * [extend]
+    )
     for edge in edges:
         check_integer("extend", edge, 0, math.isqrt(MAX_PIXELS))
     if _is_path(images):
@@ -65,7 +67,9 @@ def inpaint(
             "There is nothing to draw. Give a mask that is white or true where to draw, an image "
             "with clear pixels, or extend."
         )
-    _check_size(len(known), n, known, [known.shape[2] + sum(edges[:2]), known.shape[3] + sum(edges[2:])])
+    _check_size(
+        len(known), n, known, [known.shape[2] + sum(edges[:2]), known.shape[3] + sum(edges[2:])]
+    )
     margins: Any = (0, 0), (0, 0), edges[:2], edges[2:]
     known = torch.from_numpy(np.pad(known.numpy(), margins))
     missing = np.pad(NOTHING_KNOWN * holes.to(torch.uint8), margins, constant_values=NOTHING_KNOWN)
@@ -73,7 +77,12 @@ def inpaint(
 
 
 def upscale(
-    model: ImageModel, images: Any, factor: int | None = None, *, n: int | None = None, **options: Any
+    model: ImageModel,
+    images: Any,
+    factor: int | None = None,
+    *,
+    n: int | None = None,
+    **options: Any,
 ) -> Tensor:
     """The images enlarged, with new detail. The mean of each block is the pixel that it came from.
 
@@ -95,7 +104,9 @@ def upscale(
     check_choice("factor", times, [f for f in FACTORS if f <= min(model.shape[1:])])
     size = model.shape[1:] if factor is None else [times * side for side in small.shape[2:]]
     _check_size(len(small), n, small, size)
-    missing = torch.full((1, 1, *size), int(times).bit_length() - 1, dtype=torch.uint8, device="cpu")
+    missing = torch.full(
+        (1, 1, *size), int(times).bit_length() - 1, dtype=torch.uint8, device="cpu"
+    )
     return _drawn(model, enlarged(small, times, size), missing, times, n, **options)
 
 
@@ -106,7 +117,9 @@ def translate(model: ImageModel, given: Any, *, n: int | None = None, **options:
     blank = torch.from_numpy(np.zeros((1, model.shape[0], *size), model.values.dtype))
     _check_size(len(inputs), n, blank, size)
     missing = torch.full((1, 1, *size), NOTHING_KNOWN, dtype=torch.uint8, device="cpu")
-    return _drawn(model, blank.expand(len(inputs), -1, -1, -1), missing, 1, n, given=inputs, **options)
+    return _drawn(
+        model, blank.expand(len(inputs), -1, -1, -1), missing, 1, n, given=inputs, **options
+    )
 
 
 def with_holes(
@@ -116,7 +129,9 @@ def with_holes(
     found = whole.each_image(images, whole.form_for(model))
     if mask is None and model.values.alpha:
         return ((name, x, x[3] == 0) for name, x in found)
-    if mask is None and not (model.shape[0] in (1, 3) and model.values.dtype in ("uint8", "uint16")):
+    if mask is None and not (
+        model.shape[0] in (1, 3) and model.values.dtype in ("uint8", "uint16")
+    ):
         return ((name, x, np.zeros(x.shape[1:], bool)) for name, x in found)
     if mask is None:  # A pixel that is only partly clear has been laid on white, so it is redrawn.
         both = zip(found, whole.each_image(images, whole.RGBA, quiet=True), strict=True)
@@ -162,7 +177,9 @@ def _check_size(count: int, n: int | None, like: Tensor, size: Sequence[int]) ->
     if count == 0:
         raise RevgenError("There are no images to work on.")
     if (pixels := math.prod(size)) > MAX_PIXELS:
-        raise RevgenError(f"A result would have {pixels:,} pixels, and the limit is {MAX_PIXELS:,}.")
+        raise RevgenError(
+            f"A result would have {pixels:,} pixels, and the limit is {MAX_PIXELS:,}."
+        )
     needed = COPIES_HELD * count * (n or 1) * pixels * (like.shape[1] * like.element_size() + 1)
     if needed > host_memory():
         raise RevgenError(

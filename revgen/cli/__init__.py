@@ -8,6 +8,8 @@ Usage: revgen COMMAND [key=value ...]
   evaluate     Score a model on held-out images
   encode       Turn images into exact codes
   decode       Turn codes back into those images
+  inpaint      Fill in holes in pictures, or extend them
+  upscale      Enlarge pictures 2, 4 or 8 times
   vary         Redraw the fine steps of images
   interpolate  Draw a strip from one image to another
   paper        Reproduce the paper's examples as figures and a table
@@ -36,6 +38,8 @@ COMMANDS = (
     "evaluate",
     "encode",
     "decode",
+    "inpaint",
+    "upscale",
     "vary",
     "interpolate",
     "paper",

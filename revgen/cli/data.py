@@ -3,12 +3,17 @@
 Usage: revgen data [key=value ...]
 
   data=demo           or fashion_mnist, mnist, cifar10 (data.root=FOLDER uses a copy on disk)
-  data.path=FOLDER    your own images, or a .npy file
+  data.path=FOLDER    your own images: a folder, an archive, a .npy file or hf://OWNER/NAME
+  data.given=FOLDER   their inputs, if they are pairs
   data.size=32        a side, or [height,width]; by default it follows the images
-  data.channels=3     1 or 3; by default it follows the images
+  data.channels=3     by default it follows the images; 1 or 3 lays transparent ones on white
+  data.fit=crop       or pad, for images of other proportions
+  data.crop=32        random crops of this size
+  data.split=folders  or content: whether folders such as test/ are held out, or are classes
   data.labels=true    false ignores the classes
   data.flip=false     true mirrors half of the images
   data.cache=FOLDER   where prepared images are kept; by default ~/.cache/revgen
+  minutes=3           of the training to come, which the default size follows
   out=FOLDER          new or empty; by default a new folder under reports/
 
 Examples:
@@ -18,38 +23,58 @@ Examples:
 Training with the same keys then starts from the cache.
 """
 
+import dataclasses
 from typing import Any
 
 import numpy as np
 
 from revgen.data import sources
 from revgen.data.folder import summarise
+from revgen.data.form import Request
 from revgen.data.images import ImageSet
 from revgen.data.listing import REPORT, printable
 from revgen.data.pixels import evenly
-from revgen.errors import check_choice
-from revgen.evaluation.pictures import grid, grid_capacity, write_png
+from revgen.errors import check_choice, check_number
+from revgen.evaluation.pictures import beside, grid, grid_capacity, visible, write_png
 from revgen.storage.output import unused_folder, whole_folder, write_json
+from revgen.values import Values
 
-LISTED = 20
+LISTED, PAIRS_SHOWN = 20, 12
 
 
 def run(config: dict[str, Any]) -> None:
     """Write `grid.png` and `revgen_data.json`, and print a summary."""
     keys = config["data"]
     source = sources.from_keys(keys["name"], keys["path"])
-    for key in ("labels", "flip"):
-        check_choice(f"data.{key}", keys[key], (True, False))
+    check_choice("data.flip", keys["flip"], (True, False))
+    check_number("minutes", config["minutes"], 0, 10**6)
     folder = unused_folder(config["out"], "reports")
-    images = sources.read(source, **{k: keys[k] for k in ("root", "size", "channels", "cache")})
+    names = "size", "channels", "fit", "split", "labels", "crop", "root", "cache"
+    request = Request(**{name: keys[name] for name in names})
+    if keys["path"] is not None and request.size is None:  # Only then is torch worth importing.
+        from revgen.core.devices import choose_device
+        from revgen.networks.sizes import area_for
 
-    report = _report(images, keys["labels"])
-    shown = images.train[evenly(len(images.train), grid_capacity(images.train.shape[1:]))]
-    if keys["flip"]:
-        shown[1::2] = shown[1::2, ..., ::-1]
+        request = dataclasses.replace(
+            request, area=area_for(choose_device().type, config["minutes"])
+        )
+    images = sources.read(source, request, given=keys["given"])
+
+    report, train = _report(images, keys["labels"]), images.train.fixed_crops(request.window)
+    some = train.where(evenly(len(train), grid_capacity(train.shape[1:])))
+    columns = []
+    for rows, form in (some.given, images.given_form), (some, images.form):
+        if rows is not None and form is not None:
+            shown = rows[:]
+            if keys["flip"]:
+                shown[1::2] = shown[1::2, ..., ::-1]
+            columns.append((shown, Values.of(shown, form.alpha)))
+    sheet = grid(columns[0][0], None, columns[0][1])
+    if len(columns) > 1:
+        sheet = beside(*(visible(x[:PAIRS_SHOWN], values) for x, values in columns))
     with whole_folder(folder) as scratch:
         write_json(scratch / REPORT, report)
-        write_png(scratch / "grid.png", grid(shown))
+        write_png(scratch / "grid.png", sheet)
     print(f"{_summary(report)}\nGrid: {folder / 'grid.png'}\nFull lists: {folder / REPORT}")
 
 
@@ -61,6 +86,8 @@ def _report(images: ImageSet, with_classes: bool) -> dict[str, Any]:
     )
     return {
         "shape": images.train.shape[1:],
+        "dtype": images.form.dtype,
+        "alpha": images.form.alpha,
         "train": len(images.train),
         "val": len(images.val),
         "classes": {name: {"train": train[i], "val": val[i]} for i, name in enumerate(classes)},
@@ -70,9 +97,10 @@ def _report(images: ImageSet, with_classes: bool) -> dict[str, Any]:
 
 def _summary(report: dict[str, Any]) -> str:
     (channels, height, width), classes = report["shape"], report["classes"]
+    kind = Values(report["dtype"], alpha=report["alpha"]).summary(channels)
     lines = [
         f"Images: {report['train']:,} to train on and {report['val']:,} held out, "
-        f"{height}x{width} pixels, {'grey' if channels == 1 else 'colour'}",
+        f"{height}x{width} pixels, {kind}",
         f"Classes: {len(classes):,}" if classes else "Classes: none",
     ]
     for name, counts in list(classes.items())[:LISTED]:

@@ -32,4 +32,4 @@ def run(config: dict[str, Any]) -> None:
         source = copy
     model = shared.image_model(config | {"model": config["model"] | {"path": source}})
     images = codes.decode(model, config["batch_size"])
-    shared.write_pictures(folder, images, {"files": codes.files}, "grid.png")
+    shared.write_pictures(folder, model, images, {"files": codes.files}, "grid.png")

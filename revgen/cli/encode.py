@@ -3,7 +3,8 @@
 Usage: revgen encode model=RUN images=PATH [key=value ...]
 
   images=PATH         an image file or a folder, prepared as in training
-  label=NAME          a class; by default none
+  given=PATH          their inputs, for a model of pairs
+  label=NAME          a class, or a list with one for each image; by default none
   steps=4  seed=0     of the forward path
   device=cpu          or cuda; by default a GPU, if there is one
   batch_size=100      by default it follows the device and the size
@@ -23,13 +24,20 @@ def run(config: dict[str, Any]) -> None:
     """Write `codes.safetensors`, and a copy of the model."""
     folder, model = unused_folder(config["out"], "codes"), shared.image_model(config)
 
+    import torch
+
     from revgen.images import codebook
 
     images, files = shared.read_pictures(config["images"], model)
     codebook.check_size(model, len(images), config["steps"])
-    z = model.encode(
-        images, **{key: config[key] for key in ("steps", "seed", "label", "batch_size")}
+    label, given = shared.label_of(config, model), shared.inputs_of(config, model, files)
+    options = {key: config[key] for key in ("steps", "seed", "batch_size")}
+    z = model.encode(images, label=label, given=given, **options)
+    origin = (
+        model.digest(),
+        shared.run_id(config["model"]["path"]),
+        codebook.checksum(model, images, z),
     )
-    origin = model.digest(), shared.run_id(config["model"]["path"]), codebook.checksum(images)
-    codes = codebook.Codes(z, files, config["steps"], config["label"], *origin)
+    inputs = None if given is None else torch.from_numpy(given)
+    codes = codebook.Codes(z, files, config["steps"], label, *origin, inputs)
     print(f"Wrote the codes of {len(z):,} images to {codebook.write(folder, codes, model)}")

@@ -12,6 +12,8 @@ Usage: revgen evaluate model=RUN [key=value ...]
   guidance=1.5        of the samples; likelihood and calibration have none
   label=NAME          score one class, against its own images
   class_guidance=0    of the samples, towards that class
+  mask=centre         score inpainting; or strokes, or a mask's file
+  factor=4            score upscaling by 2, 4 or 8; a model of pairs is scored on its task anyway
   seed=0              for the choice of images, their noise and the samples
   device=cpu          or cuda; by default a GPU, if there is one
   batch_size=100      by default it follows the device and the size
@@ -39,6 +41,7 @@ def run(config: dict[str, Any]) -> float:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
     from revgen.evaluation import origin, report, score_plots
+    from revgen.evaluation.pictures import beside, write_png
     from revgen.evaluation.score_table import table
     from revgen.storage import files
 
@@ -47,13 +50,15 @@ def run(config: dict[str, Any]) -> float:
     model, source = shared.image_model(config), config["model"]["path"]
     place_of(scoring.label, model.classes)
     data = origin.read(model, files.find(source), config["data"], config["split"], scoring.label)
-    measured, pairs = report.evaluate(model, data, scoring)
+    measured, shown = report.evaluate(model, data, scoring)
     scores = {
         "revgen": revgen.__version__,
         "model": public_name(source),
         "weights": model.digest(),
         "device": str(model.device),
-        "settings": dataclasses.asdict(scoring) | {"features": public_name(scoring.features)},
+        "settings": dataclasses.asdict(scoring)
+        | {key: public_name(x) for key in ("features", "mask") if (x := getattr(scoring, key))},
+        "autoencoder": model.space.autoencoder and model.space.autoencoder.name,
         "data": {
             "source": public_name(data.source),
             "split": config["split"],
@@ -67,11 +72,15 @@ def run(config: dict[str, Any]) -> float:
         "bits.png": score_plots.bits(scores),
         "calibration.png": score_plots.calibration(scores),
     }
-    if pairs is not None:
-        plots["nearest.png"] = score_plots.nearest(scores, pairs)
+    if "nearest" in shown:
+        plots["nearest.png"] = score_plots.nearest(scores, shown["nearest"])
     with whole_folder(folder) as scratch:
         write_json(scratch / "scores.json", scores)
         for name, figure in plots.items():
             figure.savefig(scratch / name)
-    print(f"\nWrote scores.json, {', '.join(plots)} to {folder}")
+        if "task" in shown:
+            write_png(scratch / "task.png", beside(*shown["task"]))
+    print(
+        f"\nWrote scores.json, {', '.join([*plots, *['task.png'] * ('task' in shown)])} to {folder}"
+    )
     return float(measured["bits_per_dim"]["bound"])

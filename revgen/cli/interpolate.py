@@ -34,4 +34,6 @@ def run(config: dict[str, Any]) -> None:
         images, files = np.concatenate([images, more]), files + names
     settings = {key: config[key] for key in ("n", "seed", "steps", "label")}
     frames = interpolate(model, images, **settings)
-    shared.write_pictures(folder, frames, settings | {"files": files}, "strip.png", len(frames))
+    shared.write_pictures(
+        folder, model, frames, settings | {"files": files}, "strip.png", len(frames)
+    )

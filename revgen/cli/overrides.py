@@ -10,7 +10,7 @@ from revgen.storage.output import as_path
 from revgen.storage.runs import TEXT_SETTINGS
 
 SWEPT_TEXT = {
-    *("model.path", "images", "to", "codes", "label", "shard", "features"),
+    *("model.path", "images", "to", "codes", "label", "shard", "features", "mask", "given"),
     *("resume", "init", "data.path", "data.root"),
 }
 """Under -m, commas part their values."""

@@ -38,7 +38,7 @@ def check_room(folder: Path, indices: range) -> None:
     disk = shutil.disk_usage(output.nearest_existing(folder))
     if not disk.total or len(indices) * BLOCK_BYTES <= disk.free:  # Some mounts report no size.
         return
-    missing = len(indices) - sum(1 for _ in folder.glob("images/*.png"))
+    missing = len(indices) - sum(1 for _ in folder.glob("images/[0-9]*"))
     if (needed := missing * BLOCK_BYTES) > disk.free:
         raise RevgenError(
             f"{missing:,} images need at least {needed / 1e9:,.1f} GB, and the disk of {folder} "
@@ -60,7 +60,7 @@ def adding(
         busy = _being_drawn(folder)
         if is_new := not (folder / RECORD).exists():
             output.claim(folder)
-        is_used = busy or _read(folder).get("ranges") != [] or any(folder.glob("images/*.png"))
+        is_used = busy or _read(folder).get("ranges") != [] or any(folder.glob("images/[0-9]*"))
         if is_new or not is_used:  # A command that failed before its first image binds no other.
             write_json(folder / RECORD, settings | {"ranges": []})
         _check(folder, indices, settings, busy)

@@ -6,8 +6,10 @@ Usage: revgen sample model=RUN [key=value ...]
   n=64                how many images
   seed=0  first=0     image i of a seed is always the same image; these are first, first+1, ...
   shard=0/8           draw only this part of them; parts and ranges may share one out
-  label=NAME          a class; by default images come from all
-  class_guidance=0    more, such as 1, pushes images towards that class, at twice the time
+  label=NAME          a class, or a list such as [cat,dog] that repeats; by default each image's
+                      class is drawn by its frequency in the data
+  given=PATH          for a model of pairs, the inputs; n is then the draws for each, by default 1
+  class_guidance=0    more, such as 1, pushes images towards their class, at twice the time
   steps=4             network passes; training covers 2 to 16
   guidance=1.5        1 is the calibrated model; more is cleaner and less varied
   exact=false         true runs the unmodified chain down to the image
@@ -28,13 +30,15 @@ import re
 from typing import Any
 
 import revgen
-from revgen.cli import ranges, shared
+from revgen.cli import draws, ranges, shared
 from revgen.errors import RevgenError, check_choice, check_integer
 from revgen.storage.runs import public_name
 
 
 def run(config: dict[str, Any]) -> None:
     """Write `images/`, `grid.png` and `samples.json`, a batch at a time."""
+    if config["given"] is not None:
+        return _from_inputs(config)
     indices, folder = _indices(config), ranges.choose(config["out"])
     ranges.check_room(folder, indices)
     check_choice("strip", config["strip"], (True, False))
@@ -43,22 +47,24 @@ def run(config: dict[str, Any]) -> None:
     from tqdm import tqdm
 
     from revgen.core.threads import in_thread
-    from revgen.evaluation.pictures import grid, grid_capacity, picture, write_png
+    from revgen.evaluation.pictures import grid, grid_capacity, suffix_of, write_image, write_png
     from revgen.images.sampling import Sampling
 
     keys = [field.name for field in dataclasses.fields(Sampling)]
     settings = dataclasses.asdict(Sampling(**{key: config[key] for key in keys}))
-    settings["seed"] = config["seed"]
-    batches = model.batches(
-        len(indices), first=indices.start, batch_size=config["batch_size"], **settings
-    )
+    settings |= {"label": (label := shared.label_of(config, model)), "seed": config["seed"]}
+    options = settings | {"first": indices.start}
+    if isinstance(label, list):  # Image i has label i of the repeated list, in any range.
+        options["label"] = label[(turn := indices.start % len(label)) :] + label[:turn]
+    batches = model.batches(len(indices), batch_size=config["batch_size"], **options)
+    values, suffix = model.values, suffix_of(model.shape[0], model.values)
     origin = {"revgen": revgen.__version__, "model": source, "device": str(model.device)}
 
     def write(numbered: tuple[int, Any]) -> Any:
         first, batch = numbered
         for index, image in enumerate(images := batch.numpy(), first):
-            if not (path := folder / "images" / f"{index:06d}.png").exists():
-                write_png(path, picture(image))
+            if not (stem := folder / "images" / f"{index:06d}").with_suffix(suffix).exists():
+                write_image(stem, image, values)
         return images
 
     with ranges.adding(folder, indices, settings | {"weights": model.digest()}, origin):
@@ -70,15 +76,37 @@ def run(config: dict[str, Any]) -> None:
                 progress.update(len(images))
         with ranges.locked(folder):
             if not (folder / "grid.png").exists():
-                write_png(folder / "grid.png", grid(shown))
+                write_png(folder / "grid.png", grid(shown, None, values))
             if config["strip"] and not (folder / "chain.png").exists():
-                states = model.states(min(8, len(indices)), first=indices.start, **settings)
-                write_png(folder / "chain.png", grid(states.flatten(0, 1), states.shape[1]))
+                states = model.states(min(8, len(indices)), **options)
+                write_png(folder / "chain.png", grid(states.flatten(0, 1), states.shape[1], values))
     print(f"Wrote {len(indices):,} images to {folder / 'images'}\nGrid: {folder / 'grid.png'}")
 
 
+def _from_inputs(config: dict[str, Any]) -> None:
+    """A model of crops takes its inputs at their own size, and any other at its own."""
+    for key, default in {"first": 0, "shard": None, "strip": False}.items():
+        if config[key] != default:
+            raise RevgenError(f"{key} is for images that are drawn from nothing. Leave it out.")
+
+    def cases(model: Any) -> Any:
+        from revgen.data import whole
+        from revgen.images.conditions import paired
+
+        if model.given_space is None:
+            paired(model, config["given"])  # It refuses.
+        if "cropped_from" in model.preparation:
+            return whole.each_image(config["given"], whole.form_for(model, given=True))
+        inputs, names = shared.read_pictures(config["given"], model, given=True)
+        return zip(names, inputs, strict=True)
+
+    draws.write(
+        config | {"given": None, "n": 1 if config["n"] is None else config["n"]}, cases, "translate"
+    )
+
+
 def _indices(config: dict[str, Any]) -> range:
-    n, first, shard = config["n"], config["first"], config["shard"]
+    n, first, shard = 64 if config["n"] is None else config["n"], config["first"], config["shard"]
     check_integer("n", n, 1, 2**62)
     check_integer("first", first, 0, 2**62)
     found = re.fullmatch(r"(\d+)/(\d+)", "0/1" if shard is None else str(shard))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import revgen
 from revgen.errors import RevgenError
-from revgen.storage.output import as_path, whole_folder, write_json
+from revgen.storage.output import whole_folder, write_json
 from revgen.storage.runs import read_record, run_of
 
 if TYPE_CHECKING:
@@ -65,29 +65,54 @@ def run_id(source: str) -> str | None:
     return None
 
 
-def read_pictures(source: str | None, model: "ImageModel") -> tuple["np.ndarray", list[str]]:
-    """One file's or a folder's images, prepared as in training, and their names."""
-    from revgen.data import sources
+def label_of(config: dict[str, Any], model: "ImageModel") -> Any:
+    """The class that `label` names, or the list that it spells as [a,b] or a,b."""
+    if not isinstance(label := config["label"], str) or label in model.classes or "," not in label:
+        return label
+    return [name.strip() for name in label.removeprefix("[").removesuffix("]").split(",")]
 
-    path = as_path(required(source, "images=PATH", "an image file or a folder of them"))
-    channels, height, width = model.shape
-    if path.is_file():
-        return sources.read_file(path, (height, width), channels, model.white)[None], [path.name]
+
+def read_pictures(
+    source: str | None, model: "ImageModel", given: bool = False
+) -> tuple["np.ndarray", list[str]]:
+    """The images at a path, prepared as in training, and their names. Inputs are `given`."""
+    path = required(
+        source, f"{'given' if given else 'images'}=PATH", "an image file or a folder of them"
+    )
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:  # Keep no copy of them.
-        found = sources.read_images(path, (height, width), channels, cache=cache, white=model.white)
+        found = revgen.read_images(
+            path, like=model, given=given, split="content", labels=False, cache=cache
+        )
         return found.images.copy(), found.files
 
 
+def inputs_of(config: dict[str, Any], model: "ImageModel", names: list[str]) -> Any:
+    """For a model of pairs, the input of each of these images."""
+    if config["given"] is None or model.given_space is None:
+        return config["given"]  # The model says what is amiss.
+    from revgen.data.pairs import partners
+
+    inputs, others = read_pictures(config["given"], model, given=True)
+    if (places := partners(names, others, len(names), len(others))).min() < 0:
+        raise RevgenError(f"{names[places.argmin()]} has no input in {config['given']}. Add one.")
+    return inputs[places]
+
+
 def write_pictures(
-    folder: Path, images: "Tensor", record: dict[str, Any], sheet: str, columns: int | None = None
+    folder: Path,
+    model: "ImageModel",
+    images: "Tensor",
+    record: dict[str, Any],
+    sheet: str,
+    columns: int | None = None,
 ) -> None:
     """Write `images/`, a sheet of the first ones, and `samples.json`."""
-    from revgen.evaluation.pictures import grid, grid_capacity, picture, write_png
+    from revgen.evaluation.pictures import grid, grid_capacity, write_image, write_png
 
     with whole_folder(folder) as scratch:
         for index, image in enumerate(images):
-            write_png(scratch / "images" / f"{index:06d}.png", picture(image))
+            write_image(scratch / "images" / f"{index:06d}", image, model.values)
         shown = images[: (columns or 1) * grid_capacity(images.shape[1:])]
-        write_png(scratch / sheet, grid(shown, columns))
+        write_png(scratch / sheet, grid(shown, columns, model.values))
         write_json(scratch / "samples.json", record)
     print(f"Wrote {len(images):,} images to {folder / 'images'}\nTogether: {folder / sheet}")

@@ -3,13 +3,19 @@
 Usage: revgen train [key=value ...]
 
   data=demo           or fashion_mnist, mnist, cifar10 (data.root=FOLDER uses a copy on disk)
-  data.path=FOLDER    your own images, or a .npy file
+  data.path=FOLDER    your own images: a folder, an archive, a .npy file or hf://OWNER/NAME
+  data.given=FOLDER   their inputs, to train on pairs
   data.size=32        a side, or [height,width]; by default it follows the images
-  data.channels=3     1 or 3; by default it follows the images
+  data.channels=3     by default it follows the images; 1 or 3 lays transparent ones on white
+  data.fit=crop       or pad, for images of other proportions
+  data.crop=32        train on random crops of this size, to repair or enlarge whole pictures
+  data.split=folders  or content: whether folders such as test/ are held out, or are classes
   data.labels=true    learn the classes, if the data have any
   data.flip=false     mirror half of the images
   data.batch_size=64  of all devices together; by default it follows the devices and the size
   model.size=base     tiny, small, base, medium or large; by default it follows device, time, data
+  model.repair=0.3    the share of images that teach it to inpaint and upscale; by default none
+  model.autoencoder=stabilityai/sd-vae-ft-mse   train on its latents, for 256 pixels and more
   minutes=3           the time limit, over all resumes; or give trainer.max_steps=N
   resume=RUN          continue a run, or with a higher limit extend it; needs no other key
   init=MODEL          fine-tune a model
@@ -30,7 +36,6 @@ Examples:
 --cfg job prints every key, and --config-dir FOLDER adds your own configs.
 """
 
-import re
 import sys
 from typing import Any, cast
 from unittest import mock
@@ -53,11 +58,6 @@ def run(config: dict[str, Any]) -> float:
 
     sweep = HydraConfig.get().mode == RunMode.MULTIRUN
     run = plan(settings := flatten(config), _given(settings), sweep)
-    if re.search(r"[\ud800-\udfff]", str(run.folder)):  # Python's stand-ins for such bytes
-        raise RevgenError(
-            f"{run.folder} has a byte that is not UTF-8, and TensorBoard cannot write there. "
-            "Give the folder another name."
-        )
     if sweep and run.settings.get("trainer.devices") not in (None, 1):
         raise RevgenError(
             "Under -m, the process of each device would start the whole sweep. Leave out "

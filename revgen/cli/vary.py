@@ -3,6 +3,7 @@
 Usage: revgen vary model=RUN images=PATH [key=value ...]
 
   images=PATH         an image file or a folder, prepared as in training
+  given=PATH          their inputs, for a model of pairs
   strength=0.5        from 0, which returns the image, to 1, which forgets it
   n=8                 variations of each image
   guidance=1.5        in the steps that are redrawn
@@ -33,6 +34,8 @@ def run(config: dict[str, Any]) -> None:
     images, files = shared.read_pictures(config["images"], model)
     keys = "strength", "seed", "steps", "guidance", "label", "class_guidance"
     settings = {key: config[key] for key in keys}
-    varied = vary(model, images.repeat(config["n"], 0), **settings)
+    given = shared.inputs_of(config, model, files)
+    given = given.repeat(config["n"], 0) if model.given_space and given is not None else given
+    varied = vary(model, images.repeat(config["n"], 0), given=given, **settings)
     record = settings | {"n": config["n"], "files": files}
-    shared.write_pictures(folder, varied, record, "grid.png", config["n"])
+    shared.write_pictures(folder, model, varied, record, "grid.png", config["n"])

@@ -10,7 +10,7 @@ import math
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
@@ -204,7 +204,9 @@ def _read(
         return _cause(file, head, error)
 
 
-def _frames(opened: BinaryIO, head: bytes, blank: bool, by_pillow: bool) -> Any:
+def _frames(
+    opened: BinaryIO, head: bytes, blank: bool, by_pillow: bool
+) -> Generator[Frame, None, None]:
     if head[:4] in TIFF_MARKS and not by_pillow:
         from revgen.data import tiff  # tifffile takes a tenth of a second to import.
 
@@ -218,7 +220,7 @@ def _frames(opened: BinaryIO, head: bytes, blank: bool, by_pillow: bool) -> Any:
             yield frame
 
 
-def _first_frame(opened: BinaryIO, by_pillow: bool) -> Any:
+def _first_frame(opened: BinaryIO, by_pillow: bool) -> Generator[Frame, None, None]:
     with Image.open(opened, formats=formats()) as found:
         is_deep = found.format == "PNG" and found.tile[0].args in ("RGB;16B", "RGBA;16B", "LA;16B")
         if by_pillow or not is_deep or math.prod(found.size) > MAX_PIXELS:

@@ -8,7 +8,7 @@ import posixpath
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -153,7 +153,12 @@ def _build(
             f"The set is read as {form.dtype}, so {converted:,} of {len(tally.names):,} files were "
             "converted from another type. Between 8 and 16 bits, 255 is 65535."
         )
-    told = {"names": tally.names, "skipped": tally.skipped, "classes": None, "label_fault": ""}
+    told: dict[str, Any] = {
+        "names": tally.names,
+        "skipped": tally.skipped,
+        "classes": None,
+        "label_fault": "",
+    }
     try:
         told["classes"] = None if format_1 else _classes(tally, notes)
     except labels.LabelError as error:

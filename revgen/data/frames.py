@@ -28,7 +28,7 @@ def header(frame: Frame) -> Header:
     # Pillow gives a TIFF's size upright already.
     is_sideways = frame.format != "TIFF" and orientation(frame) in (5, 6, 7, 8)
     height, width = frame.size if is_sideways else frame.size[::-1]
-    uses_alpha = frame.has_transparency_data and np.min(frame.convert("RGBA").getchannel(3)) < 255
+    uses_alpha = frame.has_transparency_data and np.array(frame.convert("RGBA"))[..., 3].min() < 255
     return Header(height, width, 1 if frame.mode[0] in "1L" else 3, "uint8", bool(uses_alpha))
 
 
@@ -99,7 +99,7 @@ def _is_deep(picture: Image.Image) -> bool:
 def _as_planes(picture: Image.Image) -> Planes:
     """A grey picture of more than 8 bits."""
     turn_upright(picture)
-    x = np.atleast_3d(picture)
+    x = np.atleast_3d(np.asarray(picture))
     if picture.format == "PPM" and picture.mode == "I":  # Pillow widens its 16 bits to 32.
         x = x.astype(np.uint16)
     if (clear := picture.info.get("transparency")) is None or x.dtype != np.uint16:

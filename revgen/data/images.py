@@ -42,6 +42,10 @@ class Rows:
         each = {k: x[chosen] for k, x in vars(self).items() if isinstance(x, np.ndarray)}
         return replace(self, **each, given=None if self.given is None else self.given.where(chosen))
 
+    def inputs(self) -> np.ndarray | None:
+        """The images that they are paired with, if they are pairs."""
+        return None if self.given is None else self.given[:]
+
     def cropped(self, window: tuple[int, int], random: np.random.Generator) -> "Rows":
         """A random crop of each, and the same crop of its input."""
         room = np.subtract(self.pixels.array.shape[2:], window)

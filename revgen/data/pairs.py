@@ -24,9 +24,11 @@ def with_inputs(
     `targets` and `found` are what the two sets were made from. `inputs` is in its source's order.
     """
     places = partners(targets.files, found.files, len(targets.traits), len(found.traits))
-    lone = [complaint(targets.files[i], "it has no input") for i in np.flatnonzero(places < 0)]
+    lone = [
+        complaint(targets.files[i], "it has no input") for i in np.flatnonzero(places < 0).tolist()
+    ]
     unused = np.setdiff1d(np.arange(len(found.traits)), places)
-    lone += [complaint(found.files[i], "an input that has no target") for i in unused]
+    lone += [complaint(found.files[i], "an input that has no target") for i in unused.tolist()]
     images = images.where(places[images.rows.indices] >= 0)
     given = inputs.rows.where(places[images.rows.indices])
     content = images.fingerprint.encode() + found.traits["digest"][given.indices].tobytes()
@@ -50,7 +52,9 @@ def partners(
     places = {key: place for place, key in enumerate(other_keys)}
     for listed in keys, other_keys:
         for twice in (key for key, times in Counter(listed).items() if times > 1):
-            raise RevgenError(f"Two files are called {twice!r}, but for their suffixes. Remove one.")
+            raise RevgenError(
+                f"Two files are called {twice!r}, but for their suffixes. Remove one."
+            )
     if (found := np.array([places.get(key, -1) for key in keys], int)).max(initial=-1) >= 0:
         return found
     if all(len({name.rpartition("#")[0] or name for name in each}) > 1 for each in (names, others)):

@@ -136,7 +136,11 @@ def read(
         raise RevgenError(f"{data} is one image. Give the folder of images, or set data.crop=.")
     images = arrange(found, request, by_content=bool(found.files))
     if given is not None:
-        shared = {"size": found.form.size, "crop": request.crop, "fit": found.form.fit}
+        shared: dict[str, Any] = {
+            "size": found.form.size,
+            "crop": request.crop,
+            "fit": found.form.fit,
+        }
         shared |= {"split": "content", "labels": False, "cache": request.cache}
         asked = dataclasses.replace(given_request or Request(), **shared)
         inputs = _collect(given, asked)

@@ -1,7 +1,7 @@
 """The images of a TIFF file: each page of a stack, with its bands and its depth."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -18,7 +18,7 @@ GDAL_NODATA = 42113
 ALPHAS = (tifffile.EXTRASAMPLE.UNASSALPHA,), (tifffile.EXTRASAMPLE.ASSOCALPHA,)
 
 
-def pages(file: BinaryIO, blank: bool) -> Iterator[Frame]:
+def pages(file: BinaryIO, blank: bool) -> Generator[Frame, None, None]:
     """Every image but the thumbnails. With `blank`, arrays are not decoded, and hold zeros."""
     with tifffile.TiffFile(file) as tiff:
         stacks = [stack for stack in tiff.series if not stack.keyframe.is_reduced]

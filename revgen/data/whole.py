@@ -31,7 +31,9 @@ def form_for(model: Any, given: bool = False) -> Form:
     return Form(OWN_SIZE, request.channels, request.dtype, request.alpha, "crop", request.white)
 
 
-def each_image(source: PathLike, form: Form, quiet: bool = False) -> Iterator[tuple[str, np.ndarray]]:
+def each_image(
+    source: PathLike, form: Form, quiet: bool = False
+) -> Iterator[tuple[str, np.ndarray]]:
     """The name and the image (C, H, W) of each file or page at a path.
 
     Nothing is cached. Unless it is `quiet`, files that cannot be read are named at the end.

@@ -79,11 +79,15 @@ def neighbours(
         return (states(x) - mean).flatten(1)
 
     both = vectors(np.concatenate([images, images[..., ::-1]]))
-    distances, rows = (part.view(2, -1) for part in _nearest(both, 0, train, vectors, "Nearest images"))
+    distances, rows = (
+        part.view(2, -1) for part in _nearest(both, 0, train, vectors, "Nearest images")
+    )
     distances, mirrored = distances.min(0)
     found = train[rows.gather(0, mirrored[None])[0].numpy()]
     x = states(found)
-    contrast = (x - x.mean((2, 3), True)).flatten(1).norm(dim=1).clamp(min=0.01 * x[0].numel() ** 0.5)
+    contrast = (
+        (x - x.mean((2, 3), True)).flatten(1).norm(dim=1).clamp(min=0.01 * x[0].numel() ** 0.5)
+    )
     # What all images share, such as a coastline, does not make two of them one picture.
     same = (SAME_PICTURE * contrast.minimum(vectors(found).norm(dim=1))).maximum(contrast / 100)
     spacing = _nearest(vectors(found), same[:, None], train, vectors, "Their spacing")[0]

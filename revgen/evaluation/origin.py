@@ -46,7 +46,9 @@ def read(
     config, record = read_config(run := run_of(folder)), read_record(run)
     saved, fingerprint = (config["data"], record.data) if config and record else ({}, None)
     by_default = not typed.keys() & {"name", "path"}
-    name, path, root, cache, given, layout = map((saved | typed if by_default else typed).get, SOURCE)
+    name, path, root, cache, given, layout = map(
+        (saved | typed if by_default else typed).get, SOURCE
+    )
     if name is None and path is None:
         cause = "was trained on data from Python" if fingerprint else "is not in a run's folder"
         raise RevgenError(f"Which images? The model at {folder} {cause}. {ASK}")
@@ -74,7 +76,9 @@ def read(
         raise RevgenError(f"The model was trained on {source}. Leave out split=all.")
     rows, held_out = images.rows, images.held_out | (split == "all")
     wanted = (rows.labels == place_of(label, images.classes, source)) | (label is None)
-    fresh = rows.where(wanted & held_out).where(seen.unseen(images, wanted & held_out, seen.read(folder)))
+    fresh = rows.where(wanted & held_out).where(
+        seen.unseen(images, wanted & held_out, seen.read(folder))
+    )
     train, fresh = (x.fixed_crops(request.window) for x in (rows.where(wanted & ~held_out), fresh))
     if len(fresh) == 0:
         raise RevgenError(

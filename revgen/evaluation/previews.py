@@ -1,6 +1,7 @@
 """The picture that shows how a run is getting on: samples, each beside what it was drawn for."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,7 +9,15 @@ from PIL import Image
 
 from revgen.data.images import Rows
 from revgen.data.pixels import evenly
-from revgen.evaluation.pictures import beside, grid, grid_capacity, named, stacked, visible, with_grey_holes
+from revgen.evaluation.pictures import (
+    beside,
+    grid,
+    grid_capacity,
+    named,
+    stacked,
+    visible,
+    with_grey_holes,
+)
 from revgen.images.masks import block_means, centre, enlarged
 from revgen.images.model import ImageModel
 from revgen.images.space import typed
@@ -47,8 +56,11 @@ def preview(model: ImageModel, examples: Rows) -> Image.Image:
 
 def _repairs(model: ImageModel, images: torch.Tensor) -> Image.Image:
     hole, small = centre(model.shape[1:]), typed(block_means(images.double(), 2), model.values)
-    pairs = [
-        (with_grey_holes(images, hole, model.values), model.sample(len(images), known=images, mask=hole)),
+    pairs: list[Any] = [
+        (
+            with_grey_holes(images, hole, model.values),
+            model.sample(len(images), known=images, mask=hole),
+        ),
         (enlarged(small, 4, model.shape[1:]), model.sample(len(images), small=small)),
     ]
     cells = np.concatenate([np.stack(pair, 1) for pair in pairs]).reshape(-1, *model.shape)

@@ -18,14 +18,17 @@ Source = tuple[Iterator[Tensor], int]
 """Batches of images, and how many images they hold."""
 
 
-def measure(network: Network, values: Values, samples: Source, real: Source, reference: Source) -> dict[str, Any]:
+def measure(
+    network: Network, values: Values, samples: Source, real: Source, reference: Source
+) -> dict[str, Any]:
     """The `quality` of `scores.json`: samples against the reference, and real images against it.
 
     The second is the floor: what a perfect model would score with as many images.
     """
     sources = {"Samples": samples, "Real images": real, "Reference": reference}
     drawn, floor, target = (
-        network.features(progress(batches, n, title), n, values) for title, (batches, n) in sources.items()
+        network.features(progress(batches, n, title), n, values)
+        for title, (batches, n) in sources.items()
     )
     return {
         "network": network.name,

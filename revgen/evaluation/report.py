@@ -45,7 +45,9 @@ class Scoring:
     factor: int | None = None
 
     def __post_init__(self) -> None:
-        self.guidance = Sampling(self.steps, self.guidance, class_guidance=self.class_guidance).guidance
+        self.guidance = Sampling(
+            self.steps, self.guidance, class_guidance=self.class_guidance
+        ).guidance
         self.features = "none" if self.features is None else str(self.features)
         check_integer("seed", self.seed, 0, noise.MAX_KEY)
         for key in ("n", "batch_size"):

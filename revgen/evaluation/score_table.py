@@ -77,10 +77,14 @@ def _held_out(scores: dict[str, Any]) -> str:
 
 def _channels(channels: dict[str, Any]) -> str:
     columns = [channels[side][key] for key in ("mean", "spread") for side in ("samples", "data")]
-    rows = [_row(str(i), [f"{x:.7g}" for x in row]) for i, row in enumerate(zip(*columns, strict=True))]
+    rows = [
+        _row(str(i), [f"{x:.7g}" for x in row]) for i, row in enumerate(zip(*columns, strict=True))
+    ]
     titles = ["mean: samples", "mean: data", "s.d.: samples", "s.d.: data"]
     more = ["  ..."] * (len(rows) > MOST_BLOCKS)
-    return "\n".join(["Each channel, in the data's units", _row("", titles), *rows[:MOST_BLOCKS], *more])
+    return "\n".join(
+        ["Each channel, in the data's units", _row("", titles), *rows[:MOST_BLOCKS], *more]
+    )
 
 
 def _quality(quality: dict[str, Any]) -> str:

@@ -58,13 +58,15 @@ class Task:
 
     def conditions(self, rows: Rows) -> dict[str, Any]:
         """The conditions of these images, as the model's methods take them."""
-        found = {"label": self.label, "given": None if rows.given is None else rows.given[:]}
+        found = {"label": self.label, "given": rows.inputs()}
         if self.factor is not None:
             means = masks.block_means(torch.tensor(rows[:]).double(), self.factor.bit_length() - 1)
             return found | {"small": typed(means, self.model.values)}
         if self.mask == "strokes":
             generator = torch.Generator().manual_seed((self.seed + int(rows.digests[0])) % 2**64)
-            holes = masks.strokes(len(rows), rows.shape[2:], {"generator": generator, "device": "cpu"})
+            holes = masks.strokes(
+                len(rows), rows.shape[2:], {"generator": generator, "device": "cpu"}
+            )
             return found | {"known": rows[:], "mask": holes}
         return found | ({"known": rows[:], "mask": self._hole} if self.mask else {})
 
@@ -75,7 +77,9 @@ class Task:
             yield self.model.sample(len(rows), first=first, **options, **self.conditions(rows))
             first += len(rows)
 
-    def measure(self, rows: Rows, options: dict[str, Any]) -> tuple[dict[str, Any], list[np.ndarray]]:
+    def measure(
+        self, rows: Rows, options: dict[str, Any]
+    ) -> tuple[dict[str, Any], list[np.ndarray]]:
         """The `task` of `scores.json`, and columns to show: input, three draws, mean and truth."""
         model, values, conditions = self.model, self.model.values, self.conditions(rows)
         truth = rows[:]
@@ -83,16 +87,18 @@ class Task:
 
         def draws(count: int, **changes: Any) -> Iterator[np.ndarray]:
             for first in range(0, count * len(rows), len(rows)):
-                yield model.sample(len(rows), first=first, **options | changes, **conditions).numpy()
+                yield model.sample(
+                    len(rows), first=first, **options | changes, **conditions
+                ).numpy()
 
-        def psnr(images: np.ndarray) -> float:
+        def psnr(images: Any) -> float:
             """The peak is the range from black to white, or four standard deviations."""
             error = (values.rescaled(images) - values.rescaled(truth))[unknown]
             return 10 * math.log10(4 / max(np.square(error).mean(), 1e-30))
 
         some = list(draws(DRAWS))
         mean = np.mean(some, 0, np.float64)
-        scores = {"name": self.name, "images": len(rows), "draws": DRAWS}
+        scores: dict[str, Any] = {"name": self.name, "images": len(rows), "draws": DRAWS}
         scores |= {"psnr_of_one": psnr(some[0]), "psnr_of_mean": psnr(mean)}
         exact = draws(INTERVAL_DRAWS, exact=True, guidance=None, class_guidance=0)
         scores["coverage"] = float(coverage(exact, truth)[unknown].mean())
@@ -106,13 +112,18 @@ class Task:
             large = masks.enlarged(conditions["small"], self.factor, model.shape[1:])
             return visible(large, model.values)
         if self.mask is not None:
-            return visible(with_grey_holes(conditions["known"], conditions["mask"], model.values), model.values)
+            return visible(
+                with_grey_holes(conditions["known"], conditions["mask"], model.values), model.values
+            )
         return visible(conditions["given"], (model.given_space or model.space).values)
 
     @functools.cached_property
     def _hole(self) -> Tensor:
         size = self.model.shape[1:]
-        return as_mask(masks.centre(size) if self.mask == "centre" else next(whole.each_mask(str(self.mask))), size)
+        return as_mask(
+            masks.centre(size) if self.mask == "centre" else next(whole.each_mask(str(self.mask))),
+            size,
+        )
 
 
 def coverage(draws: Iterable[np.ndarray], truth: np.ndarray) -> np.ndarray:

@@ -57,7 +57,9 @@ class Codes(NamedTuple):
 
 def checksum(model: ImageModel, images: Any, z: Tensor) -> str:
     """The SHA-256 of images of integers. Floats and latents return only to rounding, so that of z."""
-    return hashlib.sha256(np.asarray(images if model.space.values.is_integer else z).tobytes()).hexdigest()
+    return hashlib.sha256(
+        np.asarray(images if model.space.values.is_integer else z).tobytes()
+    ).hexdigest()
 
 
 def check_size(model: ImageModel, count: int, steps: int) -> None:
@@ -95,6 +97,6 @@ def read(path: Path) -> Codes:
         header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
         facts = {key: json.loads(value) for key, value in dict(header["__metadata__"]).items()}
         check_version(path, facts.pop("format_version"), FORMAT_VERSION)
-        return Codes(**safetensors.torch.load(content), **facts)
+        return Codes(**facts | safetensors.torch.load(content))
     except (KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
         raise RevgenError(f"{path} is damaged, or holds no codes. Copy it again.") from error

@@ -72,7 +72,9 @@ class Conditions:
 
     def check_rows(self, count: int | None) -> None:
         """Refuse a condition that is empty, or has neither one row nor `count`."""
-        for name, rows in zip(KEYS, (self.labels, self.given, self.known, self.missing), strict=False):
+        for name, rows in zip(
+            KEYS, (self.labels, self.given, self.known, self.missing), strict=False
+        ):
             if rows is not None and (len(rows) == 0 or (count and len(rows) not in (1, count))):
                 raise RevgenError(
                     f"{name} has {len(rows)} rows, for {count or 'the'} images. Give one for all, "
@@ -113,7 +115,9 @@ class Conditions:
         for level in (k for k in range(1, NOTHING_KNOWN) if (missing == k).any()):
             moved = _with_means(images, self.known, level, self.model.values)
             found = np.where(missing == level, moved.numpy(), found)
-        return torch.from_numpy(np.where(missing == 0, self.known.numpy().astype(found.dtype), found))
+        return torch.from_numpy(
+            np.where(missing == 0, self.known.numpy().astype(found.dtype), found)
+        )
 
 
 def drawn_labels(model: "ImageModel", seed: int, first: int, n: int) -> Tensor:
@@ -140,7 +144,8 @@ def paired(model: "ImageModel", given: Any, any_size: bool = False) -> Tensor | 
         raise RevgenError("The model was not trained on pairs, with data.given. Leave out given.")
     if model.given_space is not None and given is None:
         raise RevgenError("The model was trained on pairs. Name its input images, with given=.")
-    return model.given_space and model.given_space.checked(given, "given", any_size).cpu()
+    space = model.given_space
+    return None if space is None else space.checked(given, "given", any_size).cpu()
 
 
 def as_mask(mask: Any, size: Sequence[int]) -> Tensor:

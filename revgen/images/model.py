@@ -264,11 +264,13 @@ class ImageModel(nn.Module):
         generator: torch.Generator | None,
         labels: Tensor | None = None,
         given: Tensor | None = None,
+        *,
+        like: Tensor | None = None,
     ) -> tuple[Tensor, Condition, Noise]:
-        """The arguments of `forward` for a batch, with new noise."""
+        """The arguments of `forward` for a batch, with new noise. They are made `like` the weights."""
         are_latents = self.space.autoencoder is not None and images.is_floating_point()
         space = self.on_latents().space if are_latents else self.space
-        x = space.states(images, self.temperature)
+        x = space.states(images, self.temperature if like is None else like)
         bins, condition = space.bins(x), self.condition(None, len(x))
         uniform = torch.rand(x.shape, generator=generator, device=x.device, dtype=x.dtype)
         channels = cast(int, self.network.dropout_size) if self.training and self.dropout else 0

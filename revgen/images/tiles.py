@@ -22,7 +22,7 @@ from revgen.images.uses import draw
 from revgen.networks.interface import NOTHING_KNOWN
 
 if TYPE_CHECKING:
-    from revgen.images.model import ImageModel
+    pass
 
 STREAMS_OF_A_TILE = 2**32
 """Tile t of picture i draws from stream t times this plus i, so one tile is one plain sample."""
@@ -58,7 +58,12 @@ def spans(length: int, side: int, factor: int) -> list[Span]:
 
 
 def complete(
-    whole: Conditions, sampling: Sampling, factor: int, seed: int, first: int, batch_size: int | None
+    whole: Conditions,
+    sampling: Sampling,
+    factor: int,
+    seed: int,
+    first: int,
+    batch_size: int | None,
 ) -> Tensor:
     """The pictures of `whole`, which has a row for each, with all that is missing drawn.
 
@@ -78,7 +83,9 @@ def complete(
     axes = [spans(n, side, factor) for n, side in zip(pictures.shape[2:], sides, strict=True)]
     shape = model.noise_shape(sampling.steps, sampling.exact)
 
-    def inputs(jobs: list[Job], known: np.ndarray, lacking: np.ndarray) -> tuple[Tensor, Conditions]:
+    def inputs(
+        jobs: list[Job], known: np.ndarray, lacking: np.ndarray
+    ) -> tuple[Tensor, Conditions]:
         def cut(x: np.ndarray) -> Tensor:
             tiles = [x[job.picture, :, job.down.whole, job.across.whole] for job in jobs]
             return torch.from_numpy(np.stack(tiles))

@@ -18,6 +18,7 @@ CONFIG, RECORD = "config.yaml", "run.json"
 GROUPS = ("data", "model", "optimizer", "trainer", "logger")
 TEXT_SETTINGS = {
     *("out", "resume", "init", "data.path", "data.root", "data.cache", "trainer.default_root_dir"),
+    *("data.given", "model.autoencoder"),
     *("logger.project", "logger.entity", "logger.name", "logger.group", "logger.tags"),
 }
 """Paths and names, which are text even if they look like numbers."""

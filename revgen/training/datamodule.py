@@ -80,7 +80,7 @@ class ImageDataModule(LightningDataModule):
         self.flip, self.batch_size, self.seed = flip, batch_size, seed
         self.autoencoder: Autoencoder | None = None
         if autoencoder is not None:
-            self._use(Autoencoder.find(str(autoencoder)))
+            self.use(Autoencoder.find(str(autoencoder)))
 
     @functools.cached_property
     def images(self) -> ImageSet:
@@ -125,6 +125,8 @@ class ImageDataModule(LightningDataModule):
 
     def adapt(self, model: ImageModel) -> ImageModel:
         """A copy of a model to fine-tune. The images take its shape; it takes their classes and units."""
+        if "cropped_from" in model.preparation and self.request.size is self.request.crop is None:
+            self.request = dataclasses.replace(self.request, crop=as_key(model.shape[1:]))
         self.follow(model)
         if self.autoencoder is None:
             self.request = dataclasses.replace(self.request, dtype=None, white=0)
@@ -151,7 +153,7 @@ class ImageDataModule(LightningDataModule):
             )
         self.request = self.request.like(model, crops=self.request.crop is not None)
         if own is not None:
-            self._use(own)
+            self.use(own)
         if model.given_space is not None:
             self.given_request = Request().like(model, given=True)
         if run is not None:
@@ -172,6 +174,7 @@ class ImageDataModule(LightningDataModule):
         """The settings that follow the images and the devices unless they are given."""
         _, channels, *size = self.images.train.shape
         chosen = {"size": as_key(size), "channels": channels, "batch_size": self._batch_size()}
+        chosen |= {"crop": as_key(window)} if (window := self.request.window) else {}
         return {f"data.{key}": value for key, value in chosen.items()}
 
     def summary(self) -> str:
@@ -245,7 +248,8 @@ class ImageDataModule(LightningDataModule):
             return [np.array(rows[:]), rows.labels, np.array(rows.given[:])]
         return [np.array(rows[:]), rows.labels] if self.classes else [np.array(rows[:])]
 
-    def _use(self, autoencoder: Autoencoder) -> None:
+    def use(self, autoencoder: Autoencoder) -> None:
+        """Have batches be this autoencoder's latents."""
         request, factor = self.request, autoencoder.factor
         if self.given is not None or request.crop is not None:
             raise RevgenError(

@@ -12,6 +12,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from revgen.data import seen
 from revgen.errors import RevgenError, check_integer, check_number
 from revgen.images.architecture import check_architecture
+from revgen.images.autoencoder import Autoencoder
 from revgen.images.model import ImageModel
 from revgen.loading import build, load, restore
 from revgen.networks.interface import NetworkFactory
@@ -24,10 +25,11 @@ from revgen.training.datamodule import ImageDataModule
 from revgen.training.folder import Run, init_key
 from revgen.training.loggers import check_logger, dashboards, log_hparams
 from revgen.training.module import ReversalModule, check_optimizer
+from revgen.training.monitor import check_copies
 from revgen.training.paths import PathDataModule
 from revgen.training.settings import group, limits
 from revgen.training.snapshots import Snapshots
-from revgen.training.trainer import make_trainer
+from revgen.training.trainer import DEFAULT_MINUTES, make_trainer
 
 DataModule = ImageDataModule | PathDataModule
 
@@ -71,8 +73,8 @@ def fit(
                 model = _new_model(run, data, network, trainer, snapshots)
             else:
                 model = _adapted_model(run, data, network)
-            if isinstance(data, ImageDataModule) and isinstance(model, ImageModel):
-                data.white = model.white
+            if state and isinstance(data, ImageDataModule) and isinstance(model, ImageModel):
+                data.follow(model, run.folder)
             if network is not None:
                 _check_own_network(model, network)
             _check_continues(run, data, state, trainer, snapshots)
@@ -82,8 +84,12 @@ def fit(
             log_hparams(run, state["global_step"], final_loss(state))
             run.record.finished = True
             run.save()
+        result = _result(state, network, trainer.strategy.root_device)
+        if ranks.is_first() and isinstance(data, ImageDataModule) and data.trainer is trainer:
+            batch = settings["data.batch_size"] * trainer.accumulate_grad_batches
+            check_copies(data, result.model, state["global_step"] * batch)
         messages.report(run, state)
-    return _result(state, network, trainer.strategy.root_device)
+    return result
 
 
 def _last_checkpoint(run: Run) -> Checkpoint | None:
@@ -108,16 +114,22 @@ def _new_model(
         return data.new_model(**options)
     if options.get("network") is not None and network is None:
         raise RevgenError("The run was started with model.network, which is code. Give it again.")
+    if (autoencoder := options.pop("autoencoder", None)) is not None:
+        data.use(Autoencoder.find(autoencoder))
+    seconds = snapshots.clock.time_remaining()
+    data.suit(
+        trainer.strategy.root_device.type, DEFAULT_MINUTES if seconds is None else seconds / 60
+    )
     if network is None and options.get("size") is None:
-        options["size"] = run.settings["model.size"] = (
-            "tiny" if options["widths"] else _size(data, trainer, snapshots.clock.time_remaining())
-        )
+        options["size"] = "tiny" if options["widths"] else _size(data, trainer, seconds)
+        run.settings["model.size"] = options["size"]
+    options["repair"] = run.settings["model.repair"] = options.get("repair") or 0.0
     return data.new_model(**options | {"network": network})
 
 
 def _size(data: ImageDataModule, trainer: Trainer, seconds: float | None) -> str:
     """The size of network that suits the run's limits, its devices and its images."""
-    shape, counts = data.images.train.shape, [math.inf]
+    shape, counts = data.examples[0].shape, [math.inf]
     if trainer.max_steps > 0:
         batch = data.choices()["data.batch_size"] * trainer.accumulate_grad_batches
         counts.append(trainer.max_steps * batch)
@@ -132,8 +144,18 @@ def _adapted_model(run: Run, data: DataModule, network: NetworkFactory | None) -
     if not isinstance(data, ImageDataModule) or not isinstance(model, ImageModel):
         raise RevgenError("init fine-tunes an image model on images. Leave it out for a system.")
     model.set_dropout(run.settings.get("model.dropout", 0))
+    if (repair := run.settings.get("model.repair")) is not None:
+        model.set_repair(repair)
+    run.settings["model.repair"] = model.repair
+    if (autoencoder := run.settings.get("model.autoencoder")) is not None:
+        data.use(Autoencoder.find(autoencoder))
     described = model.describe() | model.architecture["network"]
-    for name in group(run.settings, "model").keys() - {"dropout", "network"}:
+    for name in group(run.settings, "model").keys() - {
+        "dropout",
+        "network",
+        "repair",
+        "autoencoder",
+    }:
         key, own = f"model.{name}", described.get(name)
         if run.given.get(key, own) != own:
             raise RevgenError(
@@ -152,7 +174,9 @@ def _check_own_network(model: ImageModel, network: NetworkFactory) -> None:
     """Meet a mistake in a user's network before the run's folder is written."""
     trial = copy.deepcopy(model).eval()
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        trial.loss(torch.zeros(2, *model.shape, dtype=torch.uint8), torch.Generator())
+        x_0, given = torch.zeros(2, *model.spec.shape), model.given_space
+        inputs = None if given is None else given.images(torch.zeros(2, *given.shape))
+        trial.loss(model.on_latents().space.images(x_0), torch.Generator(), None, inputs)
     try:
         build(model.describe(), network).load_state_dict(model.state_dict())
     except RuntimeError as error:
@@ -198,9 +222,9 @@ def _begin(
     stack: contextlib.ExitStack,
 ) -> None:
     """Settle what follows from the data. The first rank then takes the folder and dashboards."""
-    trained_on = None
+    digests = {}
     if isinstance(data, ImageDataModule):
-        trained_on = data.after(seen.read(run.folder if run.record.data else run.settings["init"]))
+        digests = data.after(seen.read(run.folder if run.record.data else run.settings["init"]))
     run.settings |= data.choices()
     own_rows(trainer, run.settings["data.batch_size"])  # Refuse before anything is written.
     if not ranks.is_first():
@@ -214,8 +238,8 @@ def _begin(
     messages.announce(run, data.summary(), trainer)
     run.record.data, run.record.finished = data.fingerprint, False
     run.save()
-    if trained_on is not None:
-        seen.write(run.folder, trained_on)
+    for name, each in digests.items():
+        seen.write(run.folder, name, each)
     trainer.loggers = [*trainer.loggers, *stack.enter_context(dashboards(run, step))]
 
 

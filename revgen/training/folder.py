@@ -6,6 +6,7 @@ Nothing here imports torch, so that a refusal comes at once.
 import contextlib
 import dataclasses
 import errno
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -91,6 +92,11 @@ def plan(settings: Settings, given: Settings, sweep: bool = False) -> Run:
         raise RevgenError("Fine-tune on which images? Name them, as with data.path= or data=demo.")
     named = out if resume is None else resume
     folder = unused_folder(None, "runs") if named is None else as_path(str(named))
+    if re.search(r"[\ud800-\udfff]", str(folder)):  # Python's stand-ins for such bytes
+        raise RevgenError(
+            f"{folder} has a byte that is not UTF-8, and TensorBoard cannot write there. "
+            "Give the folder another name."
+        )
     record = read_record(folder)
     if ranks.is_first() and (folder / LOCK).exists():
         _lock(folder).lock.release()

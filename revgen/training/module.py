@@ -17,7 +17,6 @@ from torch.utils._pytree import tree_map_only
 from revgen.core import graphs
 from revgen.core.devices import arithmetic
 from revgen.errors import RevgenError, check_choice, check_number
-from revgen.images.loss import Noise
 from revgen.images.model import ImageModel
 from revgen.storage import migrations
 from revgen.training.batches import examples_of
@@ -161,15 +160,15 @@ class ReversalModule(LightningModule):
         accumulated = self.trainer.accumulate_grad_batches
         place = self.global_rank, self.global_step + 1, batch_idx % accumulated
         key = np.random.SeedSequence(self.seed, spawn_key=place)
-        examples, generator, labels = self._arguments(batch, key)
+        arguments = self._arguments(batch, key, self.device)
         if self.gradients is None:
-            loss = self.model.loss(examples, generator, labels)
+            loss = self.model.loss(*arguments)
         else:
-            loss = self.gradients.loss(*self.model.loss_inputs(examples, generator, labels))
+            loss = self.gradients.loss(*self.model.loss_inputs(*arguments))
         self.log("train/loss", loss)
         computed = [self.gradients]
         if self.guide_gradients is not None and self.global_step % GUIDE_EVERY == 0:
-            half = examples[::2], generator, None if labels is None else labels[::2]
+            half = tree_map_only(Tensor, lambda x: x[::2], arguments)
             guide_loss = self.guide_gradients.loss(*self.model.loss_inputs(*half))
             loss = loss + (guide_loss - guide_loss.detach())
             computed.append(self.guide_gradients)
@@ -189,15 +188,15 @@ class ReversalModule(LightningModule):
 
     def held_out_loss(self, model: Any, batch: Any, batch_idx: int) -> Tensor:
         """The loss on a validation batch, whose noise follows from the batch's number alone."""
-        arguments = self._arguments(batch, np.random.SeedSequence(batch_idx))
+        key = np.random.SeedSequence(batch_idx)
         if not isinstance(model, ImageModel):
-            return model.loss(*arguments)
-        pixels, condition, _ = model.loss_inputs(*arguments)
+            return model.loss(*self._arguments(batch, key, self.device))
         # Each kind of device draws other numbers from one seed, so these come from the CPU.
-        like = torch.empty(pixels.shape, dtype=torch.float32, device="cpu")
-        noise = Noise.draw(like, 0, torch.Generator().manual_seed(batch_idx))
+        like = torch.empty(0, dtype=torch.float32, device="cpu")
         with arithmetic(self.device, "float32"):
-            return model(pixels, condition, tree_map_only(Tensor, lambda x: x.to(pixels), noise))
+            inputs = model.loss_inputs(*self._arguments(batch, key, like.device), like=like)
+            x_0, condition, noise = tree_map_only(Tensor, lambda x: x.to(model.temperature), inputs)
+            return model(x_0, condition._replace(label=inputs[1].label), noise)
 
     @torch.no_grad()
     def average_loss(self, batches: Iterable[Any]) -> Tensor:
@@ -253,13 +252,10 @@ class ReversalModule(LightningModule):
             if isinstance(timer, Timer) and (left := timer.time_remaining()) is not None:
                 yield timer.time_elapsed(), left
 
-    def _arguments(
-        self, batch: Any, key: np.random.SeedSequence
-    ) -> tuple[Tensor, torch.Generator, Tensor | None]:
-        """The arguments of a model's `loss`."""
-        generator = torch.Generator(self.device).manual_seed(
-            int(key.generate_state(1, np.uint64)[0])
-        )
-        labelled = isinstance(batch, list | tuple) and len(batch) > 1
-        labels = batch[1] if labelled and getattr(self.model, "classes", None) else None
-        return examples_of(batch), generator, labels
+    def _arguments(self, batch: Any, key: np.random.SeedSequence, device: Any) -> tuple[Any, ...]:
+        """The arguments of a model's `loss`, with a generator on this device."""
+        generator = torch.Generator(device).manual_seed(int(key.generate_state(1, np.uint64)[0]))
+        _, *others = batch if isinstance(batch, list | tuple) else [batch]
+        labels = others[0] if others and getattr(self.model, "classes", None) else None
+        given = others[1:2] if getattr(self.model, "given_space", None) else []
+        return examples_of(batch), generator, labels, *given

@@ -10,7 +10,7 @@ from typing import Any
 
 from revgen.core.chain import Chain
 from revgen.data import sources
-from revgen.data.images import Size
+from revgen.data.form import Size
 from revgen.data.named import NAMES
 from revgen.errors import RevgenError, check_keys
 from revgen.images.architecture import COMPONENTS
@@ -19,8 +19,8 @@ from revgen.networks.interface import NetworkFactory
 from revgen.storage.output import PathLike
 from revgen.systems import mlp
 from revgen.systems.forward import VectorSystem
+from revgen.training import fit as fitting
 from revgen.training.datamodule import ImageDataModule
-from revgen.training.fit import fit
 from revgen.training.folder import Run, plan
 from revgen.training.module import LEARNING_RATE
 from revgen.training.paths import PathDataModule
@@ -43,7 +43,9 @@ DEFAULTS: Settings = {
 """What an argument that is None means in a new run. In a resumed one it keeps the run's value."""
 IMAGE_DEFAULTS = DEFAULTS | {
     **dict.fromkeys(("data.root", "data.cache", "data.size", "data.channels")),
+    **dict.fromkeys(("data.given", "data.fit", "data.split", "data.crop")),
     **dict.fromkeys(("model.size", "model.widths", "model.network")),
+    **dict.fromkeys(("model.repair", "model.autoencoder")),
     "data.labels": True,
     "data.flip": False,
     "model.components": COMPONENTS,
@@ -62,10 +64,14 @@ def train(
     out: PathLike | None = None,
     resume: PathLike | None = None,
     init: PathLike | None = None,
+    given: Any = None,
     root: PathLike | None = None,
     cache: PathLike | None = None,
     size: Size = None,
     channels: int | None = None,
+    fit: str | None = None,
+    split: str | None = None,
+    crop: Size = None,
     labels: bool | None = None,
     flip: bool | None = None,
     batch_size: int | None = None,
@@ -75,6 +81,8 @@ def train(
     autoregressive: bool | None = None,
     objective: str | None = None,
     dropout: float | None = None,
+    repair: float | None = None,
+    autoencoder: PathLike | None = None,
     network: NetworkFactory | None = None,
     lr: float | None = None,
     weight_decay: float | None = None,
@@ -88,7 +96,7 @@ def train(
     """Train a model, as `revgen train` does, and return it.
 
     Args:
-        data: A folder, a .npy file, the name of a data set, a uint8 array or a torch Dataset. By
+        data: A path as in `read_images`, the name of a data set, an array or a torch Dataset. By
             default the demo images, or those of the run to resume.
         minutes: The time limit, over all resumes. It is 3 unless `max_steps` or `max_epochs` is
             given.
@@ -97,10 +105,11 @@ def train(
             under `runs/`.
         resume: A run to continue or extend. Arguments that are left out take the run's values.
         init: A model, or its run, to fine-tune.
-        root, cache, size, channels, labels, flip, batch_size: As in `ImageDataModule`.
+        given, root, cache, size, channels, fit, split, crop, labels, flip, batch_size, autoencoder:
+            As in `ImageDataModule`.
         model_size: "tiny", "small", "base", "medium" or "large". By default it follows the
             limits, the devices and the data.
-        widths, components, autoregressive, objective, dropout, network: As in
+        widths, components, autoregressive, objective, dropout, repair, network: As in
             `ImageModel.for_images`.
         lr: The peak learning rate, by default 0.006.
         weight_decay, replay, compile_blocks: As in `ReversalModule`.
@@ -118,8 +127,10 @@ def train(
             "and for the data set rename the folder or give it as root=."
         )
     defaults = IMAGE_DEFAULTS | {"data.name": "demo" if data is None else None}
-    run = _plan(defaults, arguments | {"name": name, "path": path})
-    return fit(run, image_data(run, None if name or path else data), trainer, network).model
+    inputs = given if isinstance(given, str | os.PathLike) else None
+    run = _plan(defaults, arguments | {"name": name, "path": path, "given": inputs})
+    images = image_data(run, None if name or path else data, None if inputs else given)
+    return fitting.fit(run, images, trainer, network).model
 
 
 def learn_reversal(
@@ -158,11 +169,11 @@ def learn_reversal(
             arguments |= {"out": stack.enter_context(tempfile.TemporaryDirectory()), "previews": 0}
             stack.enter_context(contextlib.redirect_stdout(io.StringIO()))  # It names the folder.
         run = _plan(VECTOR_DEFAULTS, arguments)
-        return fit(run, path_data(run, systems, initial), trainer).model.chain(systems)
+        return fitting.fit(run, path_data(run, systems, initial), trainer).model.chain(systems)
 
 
-def image_data(run: Run, images: Any = None) -> ImageDataModule:
-    """The data module that a run's settings describe, on `images` if they are in memory."""
+def image_data(run: Run, images: Any = None, given: Any = None) -> ImageDataModule:
+    """The data module that a run's settings describe, on `images` and `given` if in memory."""
     source = group(run.settings, "data")
     name, path = source.pop("name"), source.pop("path")
     if images is None:
@@ -172,6 +183,7 @@ def image_data(run: Run, images: Any = None) -> ImageDataModule:
                 f"was started, with the same data and resume={str(run.folder)!r}."
             )
         images = sources.from_keys(name, path, of_run=run.record.data is not None)
+    source["given"] = source.get("given") if given is None else given
     return ImageDataModule(images, seed=run.settings["seed"], **source)
 
 

@@ -7,16 +7,20 @@ from datetime import timedelta
 from pathlib import PureWindowsPath
 from typing import Any
 
+from revgen.data.tables import HUB
 from revgen.errors import RevgenError, name_of
 from revgen.storage.output import as_path
 from revgen.storage.runs import GROUPS
 
 Settings = dict[str, Any]
 
-PATHS = ("data.path", "data.root", "data.cache", "init")
+PATHS = ("data.path", "data.given", "data.root", "data.cache", "init")
 SOURCE = ("data.name", "data.path")
 LIMITS = ("minutes", "trainer.max_steps", "trainer.max_epochs", "trainer.max_time")
-FIXED = ("seed", "init", "model.", "data.size", "data.channels", "data.labels", "data.flip")
+FIXED = (
+    *("seed", "init", "model.", "data.size", "data.channels", "data.labels", "data.flip"),
+    *("data.fit", "data.split", "data.crop"),
+)
 
 
 def flatten(config: Mapping[str, Any]) -> Settings:
@@ -27,7 +31,7 @@ def flatten(config: Mapping[str, Any]) -> Settings:
         settings |= _plain(inner)
     for key in PATHS:
         if isinstance(path := settings.get(key), str):
-            settings[key] = str(as_path(path).absolute())
+            settings[key] = path if path.startswith(HUB) else str(as_path(path).absolute())
         elif path is not None:
             raise RevgenError(f"{key} must be the path of a folder.")
     return settings

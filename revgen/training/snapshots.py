@@ -184,5 +184,6 @@ def _calibrate(average: ImageModel, state: checkpoint.Checkpoint, data: ImageDat
     """Fit the temperature of the model that a run leaves behind. Training never reads it."""
     model = copy.deepcopy(average)
     model.load_state_dict(weights := chosen_weights(state))
-    fitted = model.calibrated(few_of(data.images.train, 2)).temperature
+    some = few_of(data.examples[0], 2)
+    fitted = model.on_latents().calibrated(some[:], given=some.inputs()).temperature
     weights["temperature"].copy_(fitted)  # in the state, and in `average` if that is chosen

@@ -6,6 +6,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from revgen.data import sources
+from revgen.data.form import Request
+
 
 def noise(seed=0, shape=(6, 10, 3)):
     """uint8 (H, W, ...), different for each seed."""
@@ -54,3 +57,8 @@ def linear_profile(space):
     header = struct.pack(">I4xI", start + len(body), 0x02100000) + f"mntr{space}XYZ ".encode()
     header = (header.ljust(36, b"\0") + b"acsp").ljust(68, b"\0") + white[8:]
     return header.ljust(128, b"\0") + struct.pack(">I", len(tags)) + table + body
+
+
+def read(data, **keys):
+    """The set that training would get with these `data` keys."""
+    return sources.read(data, Request(**keys))

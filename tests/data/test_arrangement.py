@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from revgen.data.arrangement import hold_out
-from revgen.data.sources import read
-from tests.data.folders import noise, save
+from tests.data.folders import noise, read, save
 
 IMAGES = noise(0, (2000, 3, 4, 4))
 

@@ -8,8 +8,7 @@ from torch.utils.data import Subset, TensorDataset
 from torchvision.datasets import ImageFolder
 
 from revgen import RevgenError
-from revgen.data.sources import read
-from tests.data.folders import noise, ramps, save
+from tests.data.folders import noise, ramps, read, save
 
 COLOUR = noise(0, (60, 3, 6, 8))
 LAST = COLOUR.transpose(0, 2, 3, 1)

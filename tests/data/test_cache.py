@@ -13,8 +13,7 @@ import pytest
 import revgen
 from revgen import RevgenError, read_images
 from revgen.data import files
-from revgen.data.sources import read
-from tests.data.folders import noise, save
+from tests.data.folders import noise, read, save
 
 PIXELS = noise(0, (12, 16, 16, 3))
 READER = """

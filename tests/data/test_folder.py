@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 
 from revgen import RevgenError, read_images
-from revgen.data.sources import read
-from tests.data.folders import noise, ramps, save
+from tests.data.folders import noise, ramps, read, save
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs links and pipes")
 

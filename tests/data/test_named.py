@@ -16,7 +16,7 @@ from torchvision import datasets
 
 from revgen import RevgenError
 from revgen.data.named import _download
-from revgen.data.sources import read
+from tests.data.folders import read
 from tests.models import random_images
 
 TRAIN, TEST = random_images(30, (1, 28, 28)), random_images(10, (1, 28, 28), seed=1)
