@@ -134,7 +134,7 @@ def _build(
             return files.decode(file, form, format_1)
         images = earlier.pixels.array[ends[i] - earlier.facts["counts"][i] : ends[i]]
         return Decoded(
-            list(with_channels(images, form.channels)), earlier.facts["converted"][i] > 0
+            list(with_channels(images, form.channels)), bool(earlier.facts["converted"][i])
         )
 
     tally = _Tally()

@@ -130,6 +130,7 @@ class ReversalModule(LightningModule):
         if network is not None and self.model.architecture["network"]["name"] != network["name"]:
             for model in self.model, self.average:  # A user's script has built today's networks.
                 model.set_networks(network, None, None)
+                model.frequencies = ()
             self.average.requires_grad_(False)
         checkpoint.update(migrations.checkpoint(checkpoint))
 

@@ -39,7 +39,7 @@ def test_the_split_survives_added_images_another_order_and_other_channels():
     ],
 )
 def test_small_sets_keep_enough_on_each_side(keys, labels, expected):
-    held = hold_out(np.array(keys, np.uint64), np.array(labels))
+    held = hold_out(np.array(keys, np.uint64), np.array(labels), len(set(keys)))
     assert np.flatnonzero(held).tolist() == expected
 
 

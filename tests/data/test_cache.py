@@ -48,7 +48,7 @@ def images():
 
 
 def stored():
-    return [path.stat().st_size for path in Path("kept").glob("*/*.pixels*")]
+    return [path.stat().st_size for path in Path("kept").glob("*/*/*.pixels*")]
 
 
 def reader(dies_at=""):
@@ -110,7 +110,7 @@ def test_two_runs_at_once_decode_once():
     assert np.array_equal(images(), PIXELS)
 
 
-@pytest.mark.parametrize("pattern", ["*/*.pixels", "*/index.npz"])
+@pytest.mark.parametrize("pattern", ["*/*/*.pixels", "*/*/index.npz", "*/survey.json"])
 @pytest.mark.parametrize("length", [0, 100])
 def test_a_damaged_cache_is_built_again(pattern, length):
     images()
@@ -118,10 +118,21 @@ def test_a_damaged_cache_is_built_again(pattern, length):
     assert np.array_equal(images(), PIXELS)
 
 
+@pytest.mark.parametrize("row", [0, 1, 40])
+def test_a_cache_that_has_lost_any_image_to_zeros_is_built_again(row):
+    pixels = noise(1, (50, 4, 4, 3))
+    np.save("a.npy", pixels)
+    read("a.npy", cache="kept")
+    with next(Path("kept").glob("*/*/*.pixels")).open("r+b") as file:
+        file.seek(48 * row)
+        file.write(bytes(48))
+    assert np.array_equal(read("a.npy", cache="kept").rows, pixels.transpose(0, 3, 1, 2))
+
+
 def test_a_passing_failure_is_not_remembered():
     with (
         mock.patch("PIL.Image.open", side_effect=OSError(errno.EIO, "Input/output error")),
-        pytest.raises(RevgenError, match=r"00\.bmp: Input/output error"),
+        pytest.raises(RevgenError, match=r"\d\d\.bmp: Input/output error"),
     ):
         images()
     assert np.array_equal(images(), PIXELS)

@@ -65,6 +65,29 @@ def test_a_validation_folder_is_never_trained_on_nor_are_copies_of_it(held, capl
     assert "copies" in caplog.text
 
 
+@pytest.mark.parametrize(
+    "folders", [("valid", "invalid"), ("cat", "dog", "test"), ("bus", "train", "Test")]
+)
+@pytest.mark.parametrize("pattern", ["{}/1.png", "all/{}/june/1.png"])
+def test_a_folder_that_may_be_a_class_or_a_split_is_refused_until_a_key_settles_it(
+    folders, pattern
+):
+    for folder in folders:
+        save(pattern.format(folder))
+    if "train" not in folders or "june" not in pattern:  # train/june and test/june are a split.
+        with pytest.raises(RevgenError, match=r"data\.split=content.*data\.split=folders"):
+            read("pics")
+    assert read("pics", split="content").classes == tuple(sorted(folders))
+    assert len(read("pics", split="folders").val) == 1
+
+
+def test_a_test_folder_that_repeats_the_classes_beside_it_is_a_split():
+    for name in "cat/1.png", "dog/1.png", "test/cat/1.png":
+        save(name)
+    found = read_images("pics")
+    assert (found.labels, found.splits) == (["cat", "dog", "cat"], ["train", "train", "val"])
+
+
 def test_clutter_and_own_output_are_ignored_in_silence(caplog):
     save("a.png")
     for name in (
@@ -98,7 +121,7 @@ def test_unusable_files_are_counted_and_named_with_the_cause(caplog):
         "zero.png": (b"", "empty"),
         "page.jpg": (b"<html>", "not an image"),
         "huge.png": (png[:12] + huge + struct.pack(">I", zlib.crc32(huge)) + png[33:], "limit"),
-        "more.zip": (b"PK\3\4", "extract"),
+        "more.7z": (b"PK\3\4", "extract"),
         "shot.nef": (png, "camera raw"),
     }
     if not importlib.util.find_spec("pillow_heif"):
@@ -141,7 +164,7 @@ def test_a_folder_linked_as_val_is_held_out_under_its_own_name_too():
     save("a/1.png")
     save("b/1.png")
     Path("pics/val").symlink_to("b")
-    assert len(read("pics").train) == 1
+    assert len(read("pics", split="folders").train) == 1
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems allow only text in names")
@@ -162,8 +185,18 @@ def test_names_that_are_not_text_can_be_printed():
         ({".keep": b""}, "pics", "no images in pics"),
         ({"a.mp4": b"film"}, "pics", r"only other files \(1 \.mp4\)"),
         ({"a.png": b""}, "pics", r"no readable images in pics.*a\.png \(an empty"),
-        ({"a.zip": b"PK"}, "pics/a.zip", "Extract it"),
-        ({"a.png": None}, "pics/a.png", "one file"),
+        ({"a.zip": b"PK"}, "pics/a.zip", "Cannot read the archive"),
+        ({"a.png": None}, "pics/a.png", "one image"),
+        (
+            {"cover.png": None, "all.h5": bytes(9000)},
+            "pics",
+            r"cover\.png.*all\.h5 \(a file of arrays",
+        ),
+        (
+            {"cover.png": None} | {f"{i}.dcm": b"x" for i in range(5)},
+            "pics",
+            r"Most of pics.*0\.dcm",
+        ),
         ({"val/a.png": None}, "pics", "no images to train on in pics"),
     ],
 )
@@ -174,7 +207,9 @@ def test_a_path_with_nothing_to_train_on_is_refused(files, path, message):
         read(path)
 
 
-@pytest.mark.parametrize("options", [{"size": 1025}, {"size": [8]}, {"channels": 2}, {"cache": 1}])
+@pytest.mark.parametrize(
+    "options", [{"size": 1025}, {"size": [8]}, {"channels": 257}, {"fit": "stretch"}, {"cache": 1}]
+)
 def test_impossible_keys_are_refused_before_any_reading(options):
     with pytest.raises(RevgenError, match=f"data.{next(iter(options))}="):
         read("absent", **options)

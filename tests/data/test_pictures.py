@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, PngImagePlugin
 
 import revgen
 from tests.data.folders import linear_profile, noise, ramps, save
+from tests.data.sets import long_text
 
 RGB, GREY = noise(), noise(1, (6, 10))
 JPEG_ERROR = 3  # mean levels, for smooth pixels at quality 95
@@ -89,18 +90,57 @@ def test_an_embedded_profile_is_converted_to_srgb(space, stored):
 
 
 @pytest.mark.parametrize("colour", [RGB, GREY])
-def test_transparency_is_blended_with_white(colour):
+def test_transparency_is_kept_or_on_request_blended_with_white(colour):
     alpha = noise(2, (6, 10, 1))
     save("a.png", np.dstack([colour, alpha]))
     expected = 255 - (255 - np.atleast_3d(colour)) * (alpha / 255)
-    assert abs(seen() - expected.squeeze()).max() <= 1
+    assert abs(seen(channels=3) - expected).max() <= 1
+    assert np.array_equal(
+        seen(), np.dstack([np.broadcast_to(np.atleast_3d(colour), RGB.shape), alpha]) * (alpha > 0)
+    )
 
 
 def test_hidden_colours_do_not_bleed_when_a_picture_is_shrunk():
     pixels = np.full((45, 45, 4), 255, np.uint8)
     pixels[::2] = (255, 0, 0, 0)
     save("a.png", pixels)
-    assert (seen(size=10) == 255).all()
+    assert (seen(size=10, channels=3) == 255).all()
+    assert (seen(size=10)[..., :3] == 255).all()
+
+
+def test_alpha_is_kept_only_if_most_pictures_use_it_and_what_it_hides_is_dropped():
+    clear, opaque = (np.dstack([RGB, np.full_like(GREY, alpha)]) for alpha in (0, 255))
+    for name, pixels in {"a.png": clear, "b.png": opaque, "c.png": RGB}.items():
+        save(name, pixels)
+    assert (seen() == np.full_like(RGB, 255)).all()
+    for name in "d.png", "e.webp":
+        save(name, clear)
+    found = revgen.read_images("pics")
+    assert found.alpha
+    assert not found.images[0].any()
+    assert np.array_equal(found.images[2].transpose(1, 2, 0), opaque)
+
+
+def test_avif_keeps_its_alpha():
+    pixels = np.dstack([ramps(40, 48), ramps(40, 48)[..., 0]])
+    save("a.avif", pixels, quality=100, subsampling="4:4:4")
+    assert abs(seen() - pixels).mean() < JPEG_ERROR
+
+
+def test_a_png_may_hold_megabytes_of_text():
+    long_text()
+    assert len(revgen.read_images("pics").images) == 12
+    assert PngImagePlugin.MAX_TEXT_CHUNK == 2**20
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_jpeg_may_lack_its_end_marker_but_nothing_more(progressive):
+    content = save("a.jpg", noise(0, (64, 64, 3)), progressive=progressive).read_bytes()
+    save("b.jpg", content[:-2])
+    save("c.jpg", content[:-20])
+    found = revgen.read_images("pics")
+    assert found.files == ["a.jpg", "b.jpg"]
+    assert np.array_equal(*found.images)
 
 
 def test_a_palette_is_looked_up_in_the_first_frame_with_its_clear_colour():
@@ -109,45 +149,12 @@ def test_a_palette_is_looked_up_in_the_first_frame_with_its_clear_colour():
     later = [Image.fromarray(RGB)]
     save("a.gif", frame, save_all=True, append_images=later, transparency=int(GREY[0, 0]))
     palette[GREY[0, 0]] = 255
-    assert np.array_equal(seen(), palette[GREY])
-
-
-@pytest.mark.parametrize(
-    ("name", "stored"),
-    [
-        ("a.png", GREY.astype(np.uint16) * 257),
-        ("a.pgm", GREY.astype(np.uint16) * 257),
-        ("a.tif", (GREY.astype(np.uint16) * 257).astype(">u2")),
-        ("a.tif", GREY / np.float32(255)),
-    ],
-)
-def test_deep_values_are_scaled_and_not_clipped(name, stored):
-    save(name, stored)
-    assert np.array_equal(seen(), GREY)
+    assert np.array_equal(seen(channels=3), palette[GREY])
 
 
 def test_one_bit_is_black_or_white():
     save("a.png", GREY > 128)
     assert np.array_equal(seen(), 255 * (GREY > 128))
-
-
-def test_12_bit_data_is_scaled_alike_in_every_file(caplog):
-    for name, levels in ("a.png", GREY), ("dim.png", GREY // 32):
-        save(name, np.rint(levels * (4095 / 255)).astype(np.uint16))
-    assert np.array_equal(revgen.read_images("pics").images[:, 0], [GREY, GREY // 32])
-    assert "12-bit" in caplog.text
-
-    caplog.clear()
-    save("full.png", GREY.astype(np.uint16) * 257)
-    assert abs(seen() - GREY / 16).max() < 0.6
-    assert "nearly black" in caplog.text
-
-
-@pytest.mark.parametrize(("scale", "message"), [(3, r"from 0 to \d+"), (np.nan, "nan")])
-def test_floats_without_a_known_white_are_refused_with_their_range(scale, message):
-    save("a.tif", np.float32(scale) * (GREY - GREY.min()))
-    with pytest.raises(revgen.RevgenError, match=rf"a\.tif.*float values.*{message}.*0\.\.1"):
-        seen()
 
 
 def test_very_dark_images_get_a_remark(caplog):
@@ -191,8 +198,33 @@ def test_channels_follow_the_images_unless_set():
     assert abs(luma - RGB @ [0.299, 0.587, 0.114]).max() < 0.51
 
 
-@pytest.mark.parametrize(("size", "expected"), [(None, (32, 32)), (5, (5, 5)), ([4, 9], (4, 9))])
-def test_mixed_sizes_are_brought_to_one(size, expected):
-    save("a.png")
-    save("b.jpg", ramps(300, 200))
-    assert revgen.read_images("pics", size=size).images.shape == (2, 3, *expected)
+@pytest.mark.parametrize(
+    ("sizes", "expected"),
+    [
+        (19 * [(64, 64)] + [(64, 63)], (64, 64)),
+        (3 * [(32, 256)], (32, 256)),
+        (3 * [(1, 256)], (1, 256)),
+        (3 * [(300, 400)], (28, 36)),
+        ([(100, 400), (110, 440), (50, 200)], (16, 64)),
+        (4 * [(300, 400)] + 3 * [(400, 300)], (32, 32)),
+        ([(10, 10), (12, 12), (14, 14)], (12, 12)),
+    ],
+)
+def test_the_default_size_is_the_commonest_or_has_the_usual_proportions(sizes, expected):
+    for i, size in enumerate(sizes):
+        save(f"{i}.bmp", ramps(*size))
+    assert revgen.read_images("pics").images.shape[2:] == expected
+
+
+def test_much_cropping_is_remarked_on_and_padding_keeps_everything(caplog):
+    pixels = np.full((4, 16, 3), 7, np.uint8)
+    pixels[1:3, 1:-1] = noise(0, (2, 14, 3))
+    save("a.png", pixels)
+    seen(size=16)
+    assert "removes 75% of the average image" in caplog.text
+    caplog.clear()
+    assert np.array_equal(
+        seen(size=16, fit="pad"), np.pad(pixels, ((6, 6), (0, 0), (0, 0)), constant_values=7)
+    )
+    assert not seen(size=16, fit="pad", channels=4)[:6].any()
+    assert not caplog.text

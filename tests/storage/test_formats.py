@@ -3,13 +3,18 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
 from torch.utils.data import TensorDataset
 
 import revgen
+from revgen.data import seen, sources
+from revgen.data.form import Request
 from revgen.images import codebook
+from tests.data.folders import read, save
+from tests.data.sets import SETS
 from tests.fixtures.cases import (
     CASES,
     RUN,
@@ -22,6 +27,15 @@ from tests.fixtures.cases import (
 from tests.models import levels_apart
 from tests.training.runs import checkpoint, stop_after, train
 
+AS_RELEASED = {
+    "twelve_bits": (1, 4095, "660b1860988f237f"),
+    "sprites": (3, 0, "093cdcac4ae7a4d1"),
+    "saved_again": (1, 0, "bb58d060ea86ce3a"),
+    "stacks": (1, 0, "56c4e312ae614ebd"),
+    "labelled": (3, 0, "7209247c489a3f3a"),
+    "long_text": (3, 0, "637839999153bfe3"),
+}
+"""The channels, the white and the start of the fingerprint that release 0.1.0 gave each set."""
 each_case = pytest.mark.parametrize("case", CASES)
 
 
@@ -48,7 +62,9 @@ def test_a_model_computes_what_it_did(pinned, case):
 
 
 def test_a_model_keeps_its_white_and_its_classes(pinned):
-    assert revgen.load(pinned / "12_bit").white == 4095
+    model = revgen.load(pinned / "12_bit")
+    save("a.png", np.full(model.shape[1:], 1000, np.uint16))
+    assert (revgen.read_images("pics", like=model).images == round(255 * 1000 / 4095)).all()
     assert revgen.load(pinned / "colour").classes == ("cat", "dog")
 
 
@@ -81,6 +97,17 @@ def test_an_unfinished_run_ends_where_the_release_ended_it(pinned):
     finished = revgen.load(pinned / "finished", "cpu").state_dict()
     torch.testing.assert_close(resumed, finished, rtol=0, atol=2e-5)
     assert max((resumed[name] - before[name]).abs().max() for name in before) > 5e-4
+
+
+@pytest.mark.parametrize("name", SETS)
+def test_a_run_of_format_1_gets_the_pixels_classes_and_split_that_it_had(name):
+    SETS[name]()
+    channels, white, fingerprint = AS_RELEASED[name]
+    request = Request((6, 10), channels, dtype="uint8", alpha=False, white=white)
+    assert (
+        sources.read("pics", seen.as_in_run(request, Path("run"))).fingerprint[:16] == fingerprint
+    )
+    assert read("pics", split="content").fingerprint[:16] != fingerprint
 
 
 def test_a_finished_run_stays_as_it_is_or_is_extended(pinned):

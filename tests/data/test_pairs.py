@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+
+import revgen
+from revgen.data import sources
+from tests.data.folders import noise, save
+
+TARGETS = noise(0, (12, 6, 10, 3))
+
+
+def test_pairs_are_matched_by_name_and_files_without_a_partner_are_named():
+    for i, pixels in enumerate(TARGETS):
+        save(f"{i}.png", pixels)
+        save(f"scans/{i + 1}.tif", TARGETS[(i + 1) % 12, ..., 0].astype(np.uint16), folder="inputs")
+    images = sources.read("pics", given="inputs")
+    assert len(images.rows) == 11
+    assert np.array_equal(images.rows.inputs(), images.rows[:][:, :1])
+    assert images.skipped == (
+        "0.png (it has no input)",
+        "scans/12.tif (an input that has no target)",
+    )
+    save("scans/1.tif", TARGETS[0, ..., 0].astype(np.uint16), folder="inputs")
+    assert sources.read("pics", given="inputs").fingerprint != images.fingerprint
+
+
+def test_pairs_that_cannot_be_matched_are_refused():
+    with pytest.raises(revgen.RevgenError, match="12 images and 11 partners"):
+        sources.read(TARGETS, given=TARGETS[1:])
+    for i in range(2):
+        save(f"{i}.png")
+        save(f"{i}_noisy.png", folder="inputs")
+    with pytest.raises(revgen.RevgenError, match="No two files have the same name"):
+        sources.read("pics", given="inputs")
+
+
+def test_pairs_are_cropped_anew_and_mirrored_together():
+    y, x = np.indices((12, 20), np.int16)
+    images = np.array([[y, x, np.full_like(x, i)] for i in range(3)])
+    data = revgen.ImageDataModule(
+        images, given=-images[:, :2], crop=[4, 6], flip=True, batch_size=64
+    )
+    batches = list(data.train_dataloader())
+    crops, _, inputs = (np.concatenate(part) for part in zip(*batches, strict=True))
+    assert np.array_equal(inputs, -crops[:, :2])
+    assert 0.4 < (crops[:, 1, 0, 0] > crops[:, 1, 0, 1]).mean() < 0.6
+    assert (np.ptp(crops[:, :2], axis=(2, 3)) == [3, 5]).all()
+    assert [len(np.unique(crops[:, i].min((1, 2)))) for i in (0, 1)] == [9, 15]  # every place
