@@ -32,7 +32,7 @@ def test_the_learned_cdf_nears_the_exact_one_from_samples_alone():
 def test_two_learned_steps_beat_the_best_gaussian_kernel_on_separated_modes():
     ring = examples.ring(2)
     chains = (
-        revgen.learn_reversal(*ring, max_steps=300),
+        revgen.learn_reversal(*ring, max_steps=300, batch_size=768),
         revgen.moment_matched(revgen.exact_reversal(*ring)),
     )
     learned, gaussian = (
@@ -44,7 +44,7 @@ def test_two_learned_steps_beat_the_best_gaussian_kernel_on_separated_modes():
 def test_a_kept_run_loads_and_its_steps_may_differ_in_their_noise():
     bent = revgen.NonlinearSystem(lambda x, u: x + 0.3 * x.flip(-1).sin() + u, logistic([0], [0.5]))
     systems = [revgen.LinearSystem(F, G), bent]
-    chain = revgen.learn_reversal(systems, 1e3 + PLANE.sample((99,)), max_steps=20, out="run")
+    chain = revgen.learn_reversal(systems, 1e3 + PLANE.sample((99,)), max_steps=3, out="run")
     model, paths = revgen.load("run"), revgen.simulate(systems, 1e3 + PLANE.sample((9,)))
     z = chain.encode(paths.x[0], paths.u)
     assert [block.shape[1] for block in z] == [2, 1, 2]

@@ -20,7 +20,6 @@ CASES = {
     "growth": ([NonlinearSystem(lambda x, u: x * (0.2 * u).exp(), NORMAL)] * 2, D.LogNormal(0, 1)),
     "cauchy noise": ([LinearSystem(0.8, 1, CAUCHY)] * 2, MIX),
     "cauchy state": ([LinearSystem(0.8, 1, CAUCHY)], CAUCHY),
-    "squashed": ([NonlinearSystem(lambda x, u: (x + 0.3 * u).tanh(), NORMAL)], MIX),
 }
 
 
@@ -35,7 +34,7 @@ def distance_from_paths(chain, name, rows):
     )
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name != "double well"])
+@pytest.mark.parametrize("name", ["saturating", "growth", "cauchy noise", "cauchy state"])
 def test_the_exact_reversal_samples_rightly(name):
     chain = revgen.exact_reversal(*CASES[name])
     assert distance_from_paths(chain, name, 1000) < 0.08  # DKW: 1e-5

@@ -1,5 +1,6 @@
 """Exact chains: their paths, their gradients, and what they refuse."""
 
+import functools
 import math
 
 import pytest
@@ -14,6 +15,11 @@ from tests.vectors import NORMAL, PLANE, TWO_MODES, F, G, column, logistic, tens
 BENT = NonlinearSystem(
     lambda x, u: 0.8 * x + 0.3 * x.sin() * u.cos() + 0.7 * u, logistic([0], [0.5])
 )
+
+
+@functools.cache
+def shared_reversal(initial, *systems):
+    return exact_reversal(systems, initial)
 
 
 def cdf_of_two_modes(x):
@@ -41,7 +47,7 @@ def test_a_path_of_50_steps_replays_from_its_last_state_and_its_z(systems, initi
     "system", [LinearSystem(0.7, 0.8, TWO_MODES), BENT], ids=["closed", "quadrature"]
 )
 def test_codes_replay(system):
-    chain = exact_reversal([system] * 2, TWO_MODES)
+    chain = shared_reversal(TWO_MODES, system, system)
     x, u = revgen.simulate([system] * 2, TWO_MODES, 10)
     torch.testing.assert_close(chain.decode(chain.encode(x[0], u)), x[0], atol=1e-8, rtol=0)
 
@@ -64,7 +70,7 @@ def test_codes_replay(system):
 )
 @pytest.mark.parametrize("method", ["encode", "decode", "log_prob", "__call__"])
 def test_gradients_match_finite_differences(systems, initial, method):
-    step, n = exact_reversal(systems, initial)[-1], initial.event_shape[0]
+    step, n = shared_reversal(initial, *systems)[-1], initial.event_shape[0]
     inputs = [
         (0.2 + 0.6 * torch.rand(1, n, dtype=torch.float64)).requires_grad_() for _ in range(2)
     ]
