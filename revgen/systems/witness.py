@@ -34,8 +34,14 @@ class Witness(NamedTuple):
 
     @classmethod
     def of(cls, systems: Sequence[VectorSystem], paths: Paths, bounds: list[Tensor]) -> "Witness":
-        """From the paths that `probe` gave, and their `state_bounds`."""
-        x, u = [paths.x[0][:PATHS].double()], [noise[:PATHS].double() for noise in paths.u]
+        """From the paths that `probe` gave, and their `state_bounds`.
+
+        The first states are shuffled quantiles of each coordinate, so no user's row is given away.
+        """
+        first = paths.x[0].double()
+        chances = torch.rand(PATHS, first.shape[1], generator=torch.Generator())
+        quantiles = first.quantile((torch.arange(PATHS).to(first) + 0.5) / PATHS, 0)
+        x, u = [quantiles.gather(0, chances.argsort(0))], [n[:PATHS].double() for n in paths.u]
         for system, noise in zip(systems, u, strict=True):
             x.append(system.f(x[-1], noise))
         return cls(

@@ -30,12 +30,14 @@ class Run:
     Attributes:
         settings: Those in force. Automatic choices are None until they are made.
         given: The settings that the caller chose, as against defaults and saved ones.
+        kept: Whether the folder outlives the run. If not, the run does not name it.
     """
 
     folder: Path
     record: Record
     settings: Settings
     given: Settings
+    kept: bool = True
 
     def resume_command(self, *keys: str) -> str:
         """What to type to continue the run."""

@@ -48,9 +48,7 @@ class PathDataModule(LightningDataModule):
     ) -> None:
         super().__init__()
         self.systems, self.seed = as_systems(systems), seed
-        self.batch_size = (
-            max(32, BATCH_ROWS // (len(self.systems) + 1)) if batch_size is None else batch_size
-        )
+        self.batch_size = _default_batch(self.systems) if batch_size is None else batch_size
         check_integer("data.batch_size", self.batch_size, 1)
         self.paths = probe(self.systems, initial)[1]
         self.bounds = state_bounds(self.systems, initial, self.paths)
@@ -99,12 +97,14 @@ class PathDataModule(LightningDataModule):
         return Batches(functools.partial(self._batch, False), EPOCH_BATCHES, self.trainer)
 
     def val_dataloader(self) -> Batches:
-        """The same held-out paths each time."""
+        """The same held-out paths for every seed, batch size and rank, so that losses compare."""
         return Batches(functools.partial(self._batch, True), VALIDATION_BATCHES)
 
     def _batch(self, held_out: bool, number: int) -> Tensor:
-        rows = range(self.batch_size)[own_rows(self.trainer, self.batch_size)]
-        key = np.random.SeedSequence(self.seed, spawn_key=(held_out, number, rows.start))
+        seed, rows = self.seed, range(self.batch_size)[own_rows(self.trainer, self.batch_size)]
+        if held_out:
+            seed, rows = 0, range(_default_batch(self.systems))
+        key = np.random.SeedSequence(seed, spawn_key=(held_out, number, rows.start))
         with seeded(int(key.generate_state(1)[0])):
             source = self.sources[held_out]
             if isinstance(source, VectorLaw):
@@ -112,3 +112,7 @@ class PathDataModule(LightningDataModule):
             else:
                 x = source[torch.randint(len(source), (len(rows),))]
             return as_table(run_forward(self.systems, x))
+
+
+def _default_batch(systems: Sequence[VectorSystem]) -> int:
+    return max(32, BATCH_ROWS // (len(systems) + 1))

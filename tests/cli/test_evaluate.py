@@ -12,8 +12,8 @@ from PIL import Image, ImageDraw
 
 import revgen
 from revgen.cli import main
-from revgen.data import sources
 from revgen.evaluation import batches, features, origin, report
+from tests.data.folders import read
 from tests.models import random_images, random_model
 
 NAME = "$\\x$ ${oc.env:HOME} été, [1].npy"
@@ -39,7 +39,7 @@ def run(tmp_path):
     random_model(SHAPE).save("run/model")
     keys = {"name": None, "path": str(tmp_path / NAME)}
     Path("run/config.yaml").write_text(yaml.safe_dump({"data": keys}))
-    record = {"command": {}, "data": sources.read(NAME).fingerprint}
+    record = {"command": {}, "data": read(NAME).fingerprint}
     Path("run/run.json").write_text(json.dumps(record))
     return "model=run"
 
@@ -55,12 +55,12 @@ def scores_of(model, held_out, train=None, n=200):
 
 
 def rows(images):
-    found = sources.read(images)
+    found = read(images)
     return found.rows
 
 
 def test_a_run_is_scored_on_its_own_held_out_images(trained_run, trained, pixel_features, capsys):
-    data = sources.read("demo", size=12)
+    data = read("demo", size=12)
     scores = evaluate(f"model={trained_run / 'model'}", f"n={len(data.val)}")
     assert scores["data"]["is_the_runs_own"]
     assert scores["bits_per_dim"]["images"] == scores["quality"]["reference"] == len(data.val)
@@ -79,7 +79,7 @@ def test_a_run_is_scored_on_its_own_held_out_images(trained_run, trained, pixel_
 
 
 def test_an_untrained_model_is_flagged(capsys):
-    revgen.ImageModel.for_images(sources.read("demo", size=12).train, [8]).save("untrained")
+    revgen.ImageModel.for_images(read("demo", size=12).train, [8]).save("untrained")
     assert (
         "kolmogorov"
         in evaluate("model=untrained", "data=demo", "n=50", "features=none")["warnings"]

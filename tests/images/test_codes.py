@@ -10,12 +10,12 @@ from scipy import stats
 
 import revgen
 from revgen.core import noise
-from revgen.data import sources
+from tests.data.folders import read
 from tests.models import levels_apart, random_images, random_model
 
 
 def test_held_out_images_return_with_every_value_in_batches_of_any_size(trained):
-    images = sources.read("demo", size=12).val[torch.arange(200).numpy()]
+    images = read("demo", size=12).val[torch.arange(200).numpy()]
     z = trained.encode(images, batch_size=64)
     assert z.shape == (200, 6, 1, 12, 12)
     assert trained.decode(z, batch_size=37).equal(torch.tensor(images))
@@ -63,7 +63,7 @@ def test_the_bound_stays_above_a_known_entropy_and_nears_it_with_training():
 
 
 def test_variations_drift_with_their_strength(trained):
-    images = torch.tensor(sources.read("demo", size=12).val[torch.arange(32).numpy()])
+    images = torch.tensor(read("demo", size=12).val[torch.arange(32).numpy()])
     drift = [
         (revgen.vary(trained, images, s) - images.float()).abs().mean() for s in (0, 0.3, 0.6, 1)
     ]

@@ -126,3 +126,17 @@ def test_each_experiment_trains_from_the_command_line(name):
     assert list(Path("run/previews").glob("*.png"))
     with pytest.raises(SystemExit, match="draws no images"):
         main(["sample", "model=run"])
+
+
+def test_the_held_out_paths_follow_from_the_systems_alone():
+    one, other = (revgen.PathDataModule([A], NORMAL, batch_size=n, seed=n) for n in (8, 16))
+    assert all(map(torch.equal, one.val_dataloader(), other.val_dataloader()))
+
+
+def test_a_model_holds_no_row_of_its_data():
+    rows, system = (
+        torch.randn(200, 2),
+        revgen.LinearSystem(torch.eye(2), torch.eye(2), NORMAL.expand([2])),
+    )
+    kept = revgen.PathDataModule([system], rows).new_model().describe()["witness"]["x"][0]
+    assert torch.cdist(torch.tensor(kept), rows).min() > 1e-4

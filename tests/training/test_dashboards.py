@@ -66,7 +66,7 @@ def test_both_dashboards_get_the_same_right_things(monkeypatch):
     assert last == pytest.approx({tag: json.loads(remote[tag]) for tag in last}, rel=1e-5)
     assert b"max_steps: 10" in board.Tensors("config/text_summary")[0].tensor_proto.string_val[0]
 
-    bits = model.bits_per_dim(few_of(revgen.ImageDataModule(IMAGES).images.val)).mean()
+    bits = model.bits_per_dim(few_of(revgen.ImageDataModule(IMAGES).images.val)[:]).mean()
     bits = float(bits)
     assert last["val/bits_per_dim"] == pytest.approx(bits, rel=1e-4)
     assert sum(v for tag, v in last.items() if "by_noise_level" in tag) == pytest.approx(
@@ -105,7 +105,7 @@ def test_a_finished_run_exports_a_calibrated_model(trained):
 def test_a_stopped_run_does_too():
     stopped_run(2, max_steps=4, previews=0)
     model = revgen.load("run")
-    again = model.calibrated(few_of(revgen.ImageDataModule(runs.IMAGES).images.train, 2))
+    again = model.calibrated(few_of(revgen.ImageDataModule(runs.IMAGES).images.train, 2)[:])
     assert model.temperature.equal(again.temperature)
     assert (model.temperature != 1).any()
 
