@@ -261,7 +261,7 @@ def _train(
         print(f"Stopped at step {trainer.global_step}.")
         if snapshots.state:
             messages.report(run, snapshots.state)
-        if snapshots.checkpoints:
+        if snapshots.checkpoints and run.kept:
             print(f"Resume:    {run.resume_command()}")
         raise
     if not (snapshots.state and snapshots.state["finished"] == limits(run.settings)):

@@ -17,6 +17,8 @@ from revgen.training.module import LEARNING_RATE
 
 def announce(run: Run, summary: str, trainer: Trainer) -> None:
     """What is trained on, where, and how to follow it."""
+    if not run.kept:
+        return
     devices = f"{trainer.world_size} x " if trainer.world_size > 1 else ""
     print(
         f"{summary}, on {devices}{trainer.strategy.root_device.type} in precision "
@@ -28,6 +30,8 @@ def announce(run: Run, summary: str, trainer: Trainer) -> None:
 
 def report(run: Run, state: Checkpoint) -> None:
     """Where the results are, and what to do with them."""
+    if not run.kept:
+        return
     folder, best = run.folder, state["best"]
     if has_worsened(state):
         cause, cure = "a sign of memorising the data", "More data"

@@ -1,7 +1,6 @@
 """Training from Python, with the settings of `revgen train` as arguments."""
 
 import contextlib
-import io
 import os
 import tempfile
 from collections.abc import Sequence
@@ -161,14 +160,11 @@ def learn_reversal(
     """
     arguments = dict(locals())
     with contextlib.ExitStack() as stack:
-        if (
-            out is None
-            and resume is None
-            and logger in (None, "tensorboard", {"kind": "tensorboard"})
-        ):
+        local = logger in (None, "tensorboard", {"kind": "tensorboard"})
+        if not (kept := out is not None or resume is not None or not local):
             arguments |= {"out": stack.enter_context(tempfile.TemporaryDirectory()), "previews": 0}
-            stack.enter_context(contextlib.redirect_stdout(io.StringIO()))  # It names the folder.
         run = _plan(VECTOR_DEFAULTS, arguments)
+        run.kept = kept
         return fitting.fit(run, path_data(run, systems, initial), trainer).model.chain(systems)
 
 

@@ -13,7 +13,7 @@ from PIL import Image
 
 import revgen
 from revgen.cli import main
-from tests.models import random_images, random_model
+from tests.models import perturb, random_images, random_model
 
 pytest.importorskip("hydra")
 
@@ -127,7 +127,7 @@ def test_sample_draws_the_chain(saved_model):
     [
         ("encode model=saved", "Add images=PATH"),
         ("encode model=saved images=nowhere", "no folder nowhere"),
-        ("vary model=saved images=saved/model.json", "not an image"),
+        ("vary model=saved images=saved/model.json", "no images in saved/model.json"),
         ("decode", "Add codes=PATH"),
         ("decode codes=saved", "no codes at saved"),
         ("decode codes=saved/model.safetensors", "holds no codes"),
@@ -139,15 +139,20 @@ def test_a_mistake_gets_a_short_message(arguments, message, saved_model):
         main(arguments.split())
 
 
-@pytest.mark.parametrize("white", [4095, 65535])
-@pytest.mark.parametrize("given", ["dark", "dark/1.png"])
-def test_dark_16_bit_files_are_scaled_as_in_training(white, given):
-    for folder, peak in ("bright", white), ("dark", 1000):
-        Path(folder).mkdir()
-        Image.fromarray(np.full((4, 4), peak, np.uint16)).save(f"{folder}/1.png")
-    revgen.train("bright", widths=[4], max_steps=1, previews=0).save("alone")
-    main(["vary", "model=alone", f"images={given}", "strength=0", "n=1", "out=same"])
-    assert (pixels("same") == round(255 * 1000 / white)).all()
+@pytest.mark.parametrize(
+    ("dtype", "channels", "suffix"), [("u2", 1, ".png"), ("i2", 3, ".tif"), ("f4", 5, ".tif")]
+)
+def test_measurements_come_back_in_their_own_type_and_units(dtype, channels, suffix):
+    images = (29_000 + random_images(12, (channels, 4, 4)) / 0.7).astype(dtype)
+    images[0, 0, 0, 0] = 0
+    np.save("field.npy", images)
+    perturb(revgen.ImageModel.for_images(images, [8])).save("saved")
+    main(["encode", "model=saved", "images=field.npy", "steps=1", "out=codes"])
+    main(["decode", "codes=codes", "out=same"])
+    assert {path.suffix for path in Path("same/images").iterdir()} == {suffix}
+    found = revgen.read_images("same").images
+    assert found.dtype == images.dtype
+    np.testing.assert_allclose(found, images, rtol=0, atol=1e-4)
 
 
 def test_a_damaged_record_of_the_run_does_not_stop_encoding(prepared):

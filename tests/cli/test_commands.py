@@ -160,7 +160,7 @@ def test_every_shipped_config_composes(group, pytestconfig, capsys):
         ("train trainer.max_steps=0", "max_steps=0 is not possible"),
         ("train seed=-1", "seed=-1 is not possible"),
         ("train data.size=5000", "from 1 to 1024"),
-        ("train data.channels=2", "Choose from: 1, 3"),
+        ("train data.channels=0", "from 1 to 256"),
         ("train model.widths=32", "Give a list"),
         ("train optimizer.lr=0", "optimizer.lr=0 is not possible"),
         ("train trainer.precision=8", "Lightning refused"),

@@ -20,6 +20,8 @@ def test_the_report_counts_images_classes_and_skipped_files(capsys):
     main(["data", "data.path=my pics, (1)", "data.size=[4,5]", "data.cache=2024", "out=look"])
     assert json.loads(Path("look/revgen_data.json").read_text(encoding="utf-8")) == {
         "shape": [3, 4, 5],
+        "dtype": "uint8",
+        "alpha": False,
         "train": 3,
         "val": 1,
         "classes": {name: {"train": 1, "val": int(name == "007")} for name in CLASSES},

@@ -13,7 +13,7 @@ from PIL import Image, ImageDraw
 import revgen
 from revgen.cli import main
 from revgen.evaluation import batches, features, origin, report
-from tests.data.folders import read
+from tests.data.folders import read, save
 from tests.models import random_images, random_model
 
 NAME = "$\\x$ ${oc.env:HOME} été, [1].npy"
@@ -103,7 +103,10 @@ def test_a_model_that_copies_is_flagged_unless_held_out_images_match_as_well(mon
     assert scores_of(model, unseen, rows(train), n=20)["memorisation"]["copies"] == 0
     monkeypatch.setattr(model, "sample", lambda n, **_: torch.tensor(train ^ 15))
     assert "100%" in scores_of(model, unseen, rows(train), n=20)["warnings"]["memorisation"]
-    assert "memorisation" not in scores_of(model, rows(train ^ 7), rows(train), n=20)["warnings"]
+    alike = rows(np.concatenate([train[:10] ^ 7, unseen[:10]]))
+    assert "memorisation" in scores_of(model, alike, rows(train), n=20)["warnings"]
+    monkeypatch.setattr(model, "sample", lambda n, **_: torch.tensor(alike[:] ^ 1))
+    assert "memorisation" not in scores_of(model, alike, rows(train), n=20)["warnings"]
 
 
 def test_training_images_that_cost_far_fewer_bits_are_flagged_before_any_copy():
@@ -166,7 +169,7 @@ def test_no_batch_is_kept_and_progress_is_shown(monkeypatch, capsys):
         (["model=bare"], "Which images"),
         (["model=run", "split=all"], "was trained on"),
         (["model=run", "split=train"], "Choose from: held_out, all"),
-        (["model=run", "data.size=8"], "the model's shape"),
+        (["model=run", "data.size=8"], "prepared in that shape"),
         (["model=run", "data=demo", "data.path=x"], "two sets"),
         (["model=run", "data.path=few.npy"], "too small"),
         (["model=run", "features=vgg"], "Choose from: resnet18"),
@@ -209,23 +212,18 @@ def test_a_label_scores_that_class_on_its_own_images():
         main(["evaluate", "model=model", "data.path=photos", "label=z"])
 
 
-def test_16_bit_files_keep_the_scale_of_training_so_that_seen_ones_are_known(capsys):
-    for i, pixels in enumerate(np.random.default_rng(0).integers(1000, size=(24, 4, 4))):
-        (folder := Path("all", "bright" if i % 2 else "dark")).mkdir(parents=True, exist_ok=True)
-        Image.fromarray((pixels * (1 + 3 * (i % 2))).astype(np.uint16)).save(folder / f"{i}.png")
-    found = revgen.read_images("all")
-    unseen = list(zip(found.labels, found.splits, strict=True)).count(("dark", "val"))
-    Path("new/test").mkdir(parents=True)
-    shutil.copytree("all/dark", "new/test/dark")
-    Image.fromarray(np.full((4, 4), 7, np.uint16)).save("new/test/other.png")
-    Image.fromarray(np.full((4, 4), 5000, np.uint16)).save("new/test/beyond.png")
+def test_16_bit_files_that_were_trained_on_and_their_near_duplicates_are_not_scored():
+    pixels = np.random.default_rng(0).integers(1000, 2000, (25, 4, 4), np.uint16)
+    for i in range(24):
+        save(f"{i}.png", pixels[i], folder="all")
+        save(f"{i}.png", pixels[i], folder="new")
+        save(f"again/{i}.png", pixels[i] + np.eye(4, dtype=np.uint16), folder="new")
+    save("other.png", pixels[24], folder="new")
+    unseen = revgen.read_images("all").splits.count("val")
     revgen.train("all", widths=[4], max_steps=1, previews=0, out="run")
     scores = evaluate("model=run", "data.path=new", "split=all", "features=none")
-    assert scores["bits_per_dim"]["images"] == unseen + 1
-    assert "Skipped 1 file: test/beyond.png" in "".join(capsys.readouterr())
-
-    revgen.train("all/dark", init="run", max_steps=1, previews=0, out="tuned")
-    assert revgen.train(resume="tuned", max_steps=2).white == 4095
+    assert scores["bits_per_dim"]["images"] == 2 * unseen + 1
+    assert scores["channels"]["samples"]["mean"][0] == pytest.approx(1500, abs=100)
 
 
 def test_a_config_without_its_data_is_damaged(run):

@@ -54,7 +54,7 @@ def test_a_hub_that_never_answers_is_given_up(monkeypatch):
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setattr("huggingface_hub.hf_hub_url", lambda *_: url)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(features, "PATIENCE", 0.1)
+        monkeypatch.setattr("revgen.storage.hub.PATIENCE", 0.1)
         with pytest.raises(features.UnavailableError, match="Timeout"):
             features.load("dinov2", (3, 8, 8), CPU)
 

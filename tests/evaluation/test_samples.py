@@ -9,8 +9,6 @@ from scipy.spatial.distance import cdist
 from revgen.evaluation import memorisation, quality
 from tests.models import random_images
 
-CPU = torch.device("cpu")
-
 
 def test_the_scores_follow_their_definitions():
     """The samples are too narrow, so that precision and recall cannot change places unseen."""
@@ -36,18 +34,21 @@ def test_the_scores_follow_their_definitions():
     assert expected["precision"] > 0.9 > 0.5 > expected["recall"]
 
 
-def test_the_neighbours_are_the_nearest_in_any_batches_and_duplicates_do_not_hide_a_copy(
+def test_the_neighbours_are_the_nearest_in_any_batches_and_near_duplicates_do_not_hide_a_copy(
     monkeypatch,
 ):
     monkeypatch.setattr(memorisation, "ENTRIES", 1)
     distinct = random_images(30, (3, 5, 4))
     images = random_images(6, (3, 5, 4), seed=1)
     images[0], images[1] = distinct[29] ^ 7, distinct[20, ..., ::-1]
-    found = memorisation.neighbours(torch.tensor(images), np.tile(distinct, (2, 1, 1, 1)), CPU)
+    again = np.concatenate([distinct, distinct, distinct ^ 1])
+    found, ratios = memorisation.neighbours(
+        images, again, lambda x: torch.as_tensor(x.copy()).double()
+    )
 
     both, rows = np.concatenate([distinct, distinct[..., ::-1]]), distinct.reshape(30, -1)
     distances = cdist(images.reshape(6, -1), both.reshape(60, -1))
     spacing = np.sort(cdist(rows, rows))[distances.argmin(1) % 30, 1]
-    assert np.array_equal(found.images, both[distances.argmin(1)])
-    np.testing.assert_allclose(found.ratios, distances.min(1) / spacing)
-    assert (found.ratios < memorisation.COPY).tolist() == [True, True, False, False, False, False]
+    assert np.array_equal(found // 2, both[distances.argmin(1)] // 2)
+    np.testing.assert_allclose(ratios, distances.min(1) / spacing, atol=0.015)
+    assert (ratios < memorisation.COPY).tolist() == [True, True, False, False, False, False]

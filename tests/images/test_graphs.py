@@ -47,22 +47,28 @@ def _meta(monkeypatch):
 
 
 @pytest.mark.usefixtures("_meta")
-@pytest.mark.parametrize("options", [{"exact": True}, {"label": "a", "class_guidance": 1}], ids=str)
-def test_a_sample_reads_no_value_and_copies_nothing_from_the_host(options):
-    model, sampling = random_model((3, 5, 6), classes=CLASSES).to("meta"), Sampling(2, **options)
+@pytest.mark.parametrize("options", [{"exact": True}, {"class_guidance": 1}], ids=str)
+@pytest.mark.parametrize("repair", [0, 0.5])
+def test_a_sample_reads_no_value_and_copies_nothing_from_the_host(options, repair):
+    model = random_model((4, 5, 6), [8], classes=CLASSES, repair=repair).to("meta")
+    sampling = Sampling(2, **options)
     z = torch.empty(2, *model.noise_shape(2, sampling.exact), device="meta")
+    condition = model.condition("a", 2)._replace(known=z[:, 0], missing=z[:, 0, :1])
     with Launches():
-        assert model.render(z, model.condition(sampling.label, 2), sampling).shape == (2, 3, 5, 6)
+        assert model.render(z, condition, sampling).shape == (2, 4, 5, 6)
 
 
 @pytest.mark.usefixtures("_meta")
 def test_nor_does_an_update(monkeypatch):
-    model, average = (random_model((3, 5, 6), [16], classes=CLASSES, dropout=0.1) for _ in range(2))
+    model, average = (
+        random_model((3, 5, 6), [16], classes=CLASSES, dropout=0.1, repair=0.5) for _ in range(2)
+    )
     fused = []  # This one operation has no form for the meta device.
     monkeypatch.setattr(torch, "_fused_adam_", lambda *_, **options: fused.append(options["lr"]))
     model.to("meta").network.requires_grad_(True)
     optimizer = MuonAdam(model, 0.01, 0.1, average.to("meta"), bfloat16=True)
     images, labels = torch.empty(8, 3, 5, 6, device="meta").byte(), torch.empty(8, device="meta")
+    model.loss_inputs(images, None, labels)  # The first call puts the data's scale on the device.
     with Launches() as launches:
         for of_guide in False, True:
             inputs = model.loss_inputs(images, None, labels)
@@ -97,7 +103,7 @@ def launch_nothing(kernel, rows, like, *inputs, **constants):
 
 
 def test_the_objective_traces_as_one_graph():
-    model = random_model((3, 3, 4), classes=CLASSES, dropout=0.1).requires_grad_(True)
+    model = random_model((3, 3, 4), classes=CLASSES, dropout=0.1, repair=0.5).requires_grad_(True)
     inputs = model.loss_inputs(torch.tensor(random_images(8, (3, 3, 4))), None, torch.arange(8) % 2)
     state = torch.get_rng_state()
     assert torch.compile(model, fullgraph=True, backend="eager")(*inputs).equal(model(*inputs))
@@ -128,13 +134,13 @@ def _replays(monkeypatch):
 def test_one_graph_serves_every_seed_and_each_images_label():
     model = random_model((3, 4, 5), classes=CLASSES, components=1)
     model.network.labels.weight *= 30
-    sampling, labels = Sampling(label="a", class_guidance=1), torch.tensor([1, 0, 0, 1])
+    sampling, labels = Sampling(class_guidance=1), torch.tensor([1, 0, 0, 1])
     for _ in range(2):
         model.sample(4, label="a", class_guidance=1)
     z = normal.quantile(noise.uniform(5, range(4), model.noise_shape()))
-    (mixed,) = sampler.draw(model, sampling, 4, [(z, Condition(labels))])
+    (mixed,) = sampler.draw(model, sampling, [(z, Condition(labels))])
     each = [model.sample(4, seed=5, label=name, class_guidance=1) for name in CLASSES]
-    assert sampler.renderer(model, sampling, 4).replays == 3
+    assert sampler.renderer(model, sampling, Condition(labels)).replays == 3
     assert levels_apart(*each) > 1
     assert mixed.equal(torch.stack(each)[labels, range(4)])
     assert each[1].equal(as_bytes(model.render(z, model.condition("b", 4), sampling)))
@@ -144,7 +150,7 @@ def test_one_graph_serves_every_seed_and_each_images_label():
 def test_a_graph_follows_changed_and_moved_weights_and_dies_with_its_model():
     model = random_model((1, 4, 4), components=1)
     before = model.sample(14, batch_size=4)
-    assert sampler.renderer(model, Sampling(), 4).replays == 1
+    assert sampler.renderer(model, Sampling(), model.condition(None, 4)).replays == 1
     model.network.tail_head.bias += 1
     changed = model.sample(14, batch_size=4)
     assert levels_apart(changed, before) > 1

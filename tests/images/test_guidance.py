@@ -14,7 +14,7 @@ from tests.models import levels_apart, random_model
 
 
 def first_prediction(model, network, step, x_next):
-    inputs = Levels.of(step.system, x_next).inputs(model.basis, x_next, model.condition(None))
+    inputs = Levels.of(step.system, x_next).inputs(model.basis, x_next, model.condition(None), None)
     return next(network(inputs))[1]
 
 
@@ -41,7 +41,7 @@ def test_the_last_mean_moves_away_from_the_guides():
     model = random_model((3, 4, 5)).double()
     step, (x_next, z) = model.chain()[0], torch.randn(2, 3, 3, 4, 5).double()
     levels = Levels.of(step.system, x_next)
-    inputs = levels.inputs(model.basis, x_next, model.condition(None))
+    inputs = levels.inputs(model.basis, x_next, model.condition(None), None)
     y = step.conditioner.to_entries(
         inputs.x - model.basis.centre - step.decode(x_next, z) / levels.slope
     )

@@ -112,7 +112,7 @@ def test_an_image_depends_on_its_seed_and_number_alone(trained, exact, first, n,
 
 def test_sample_is_reverse_of_the_seeds_streams(trained):
     v = noise.uniform(7, range(5), trained.noise_shape())
-    assert torch.equal(trained.sample(5, seed=7), trained.reverse(v))
+    assert torch.equal(trained.sample(5, seed=7, label="Bag"), trained.reverse(v, label="Bag"))
 
 
 def test_batches_hold_nothing_in_proportion_to_n(trained):

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch import Callback
 from scipy import stats
 from torch import distributions as D
 
@@ -57,6 +58,15 @@ def test_a_kept_run_loads_and_its_steps_may_differ_in_their_noise():
         model.chain(systems[::-1])
     with pytest.raises(revgen.RevgenError, match=r"must be \(\.\.\., 1\)"):
         model.chain(systems)(torch.rand(3, 5, 2))
+
+
+def test_what_a_user_prints_during_training_is_shown(capsys):
+    class Speak(Callback):
+        def on_train_batch_end(self, *_):
+            print("Mine.")
+
+    revgen.learn_reversal([A], NORMAL, max_steps=2, callbacks=[Speak()], enable_progress_bar=False)
+    assert capsys.readouterr().out == "Mine.\n" * 2
 
 
 def untrained(systems, initial=NORMAL):
@@ -134,9 +144,7 @@ def test_the_held_out_paths_follow_from_the_systems_alone():
 
 
 def test_a_model_holds_no_row_of_its_data():
-    rows, system = (
-        torch.randn(200, 2),
-        revgen.LinearSystem(torch.eye(2), torch.eye(2), NORMAL.expand([2])),
-    )
+    noise = torch.distributions.Normal(torch.zeros(2), torch.ones(2))
+    rows, system = torch.randn(200, 2), revgen.LinearSystem(torch.eye(2), torch.eye(2), noise)
     kept = revgen.PathDataModule([system], rows).new_model().describe()["witness"]["x"][0]
     assert torch.cdist(torch.tensor(kept), rows).min() > 1e-4

@@ -212,3 +212,21 @@ def test_a_name_that_is_also_a_folder_is_refused():
 def test_a_mistyped_argument_is_refused():
     with pytest.raises(RevgenError, match="Did you mean minutes"):
         revgen.train("demo", minuts=1)
+
+
+def test_a_run_ends_by_saying_that_its_samples_are_copies_with_or_without_held_out_images(
+    monkeypatch, caplog
+):
+    revgen.train(IMAGES[:8], widths=[4], max_steps=1, previews=0)
+    assert "copies" not in caplog.text
+    monkeypatch.setattr(revgen.ImageModel, "sample", lambda *_, **__: torch.tensor(IMAGES[:8] ^ 3))
+    revgen.train(IMAGES[:8], widths=[4], max_steps=1, previews=0)
+    assert "copies its training images, in 100% of samples" in caplog.text
+
+
+def test_a_resumed_run_keeps_its_split_whatever_the_rule_would_now_say(monkeypatch):
+    revgen.train(IMAGES, widths=[4], max_steps=1, previews=0, out="run")
+    before = np.load("run/trained_on.npy")
+    monkeypatch.setattr("revgen.data.arrangement.HELD_OUT_BELOW", np.uint64(2**63))
+    revgen.train(IMAGES, resume="run", max_steps=2)
+    assert np.array_equal(np.load("run/trained_on.npy"), before)
