@@ -97,8 +97,8 @@ def test_a_model_of_format_1_keeps_to_what_is_known():
     hole = np.zeros((12, 12), bool)
     hole[1::4, 2::4] = True
     dark, light = (
-        revgen.inpaint(model, np.full((1, 3, 12, 12), level, np.uint8), hole, n=8)[..., hole]
-        .float()
+        revgen.inpaint(model, np.full((1, 3, 12, 12), level, np.uint8), hole, n=8)
+        .numpy()[..., hole]
         .mean()
         for level in (30, 220)
     )

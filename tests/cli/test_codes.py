@@ -55,7 +55,7 @@ def test_codes_decode_after_their_run_has_trained_further(prepared):
         (lambda data: data[:-8] + np.float64(3).tobytes(), "saved", "checksum"),
         (lambda data: data[:-100], "saved", "damaged"),
         (
-            lambda data: data.replace(b'"format_version":"1"', b'"format_version":"9"'),
+            lambda data: data.replace(b'"format_version":"2"', b'"format_version":"9"'),
             "saved",
             "Upgrade",
         ),

@@ -66,7 +66,9 @@ def test_a_model_draws_latents_and_finds_its_autoencoder_by_its_hash(vae):
         levels_apart(model.decode(model.encode(IMAGES[:2])), decoded(latents(vae, IMAGES[:2]))) <= 1
     )
     hole = np.eye(8, dtype=bool)
-    assert np.array_equal(revgen.inpaint(model, IMAGES[:1], hole)[..., ~hole], IMAGES[:1, :, ~hole])
+    assert np.array_equal(
+        revgen.inpaint(model, IMAGES[:1], hole).numpy()[..., ~hole], IMAGES[:1, :, ~hole]
+    )
     assert revgen.upscale(model, IMAGES[:1, :, :4, :4]).shape == (1, 3, 8, 8)
 
     autoencoder._network.cache_clear()

@@ -48,8 +48,8 @@ def test_what_lies_under_a_mask_is_never_read(repair):
     model = random_model(SHAPE, repair=repair)
     drawn = model.sample(4, known=IMAGES, mask=HOLE)
     assert drawn.equal(model.sample(4, known=IMAGES * ~HOLE, mask=HOLE))
-    assert np.array_equal(drawn[..., ~HOLE], IMAGES[..., ~HOLE])
-    assert levels_apart(drawn[..., HOLE], model.sample(4, known=~IMAGES, mask=HOLE)[..., HOLE]) > 1
+    assert np.array_equal(drawn.numpy()[..., ~HOLE], IMAGES[..., ~HOLE])
+    assert (drawn != model.sample(4, known=~IMAGES, mask=HOLE)).numpy()[..., HOLE].mean() > 0.5
 
 
 def test_a_model_that_can_repair_draws_the_same_when_nothing_is_known():
