@@ -75,13 +75,20 @@ def peer(source: dict[str, Any], minutes: float, folder: Path) -> list[Family]:
     """diffusers with Adam, under revgen's schedule of the learning rate and average of weights."""
     from benchmarks import unet
 
+    model = trained_unet(source, minutes, folder)
+    return [Family("diffusers", model.sample, (4, 10, 20), unet.OPTIONS, unet.CPU_PIXELS)]
+
+
+def trained_unet(source: dict[str, Any], minutes: float, folder: Path) -> Any:
+    """The peer's network, which is trained unless the folder has it."""
+    from benchmarks import unet
+
     batch_size = unet.CPU_BATCH if choose_device().type == "cpu" else None
     data = revgen.ImageDataModule(**source, labels=False, batch_size=batch_size)
     module = revgen.ReversalModule(
         unet.UNet(data.images.train.shape[1:]), unet.LEARNING_RATE, muon=False
     )
-    model = _trained(module, data, minutes, folder)
-    return [Family("diffusers", model.sample, (4, 10, 20), unet.OPTIONS, unet.CPU_PIXELS)]
+    return _trained(module, data, minutes, folder)
 
 
 CONTENDERS = {"revgen": ours, "denoiser": denoiser, "diffusers": peer}

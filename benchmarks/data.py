@@ -2,7 +2,7 @@
 
     python -m benchmarks.data FOLDER [--photos 10000] [--only write|first|step|scaling]
 
-Synthetic photos are written to FOLDER on the first run (about 100 MB), and kept for the next.
+Synthetic photos are written to FOLDER on the first run (1.5 GB with the archives), and kept for the next.
 Every reading is timed in a new process. The memory figures need Linux.
 """
 
@@ -10,6 +10,8 @@ import argparse
 import contextlib
 import multiprocessing
 import os
+import shutil
+import tarfile
 import tempfile
 import threading
 import time
@@ -22,8 +24,9 @@ import numpy as np
 from PIL import Image
 
 import revgen
-from revgen.data.folder import WORKERS
+from revgen.data.form import Request
 from revgen.data.sources import read
+from revgen.data.workers import WORKERS
 
 SIDE = 64
 DISTINCT = 200
@@ -51,6 +54,17 @@ def write_folder(parent: Path, count: int, size: tuple[int, int]) -> Path:
         elif not path.exists():
             os.link(paths[i % DISTINCT], path)
     return folder
+
+
+def archived(folder: Path, kind: str) -> Path:
+    """The folder as a zip or a tar file, with its links stored as files."""
+    if not (path := folder.with_suffix(f".{kind}")).exists():
+        if kind == "zip":
+            shutil.make_archive(str(folder), kind, folder)
+        else:
+            with tarfile.open(path, "w", dereference=True) as archive:
+                archive.add(folder, ".")
+    return path
 
 
 def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -81,7 +95,7 @@ def time_revgen(folder: Path, cache: str) -> tuple[np.ndarray, float]:
     """The seconds until there is a first batch, and the most memory."""
     with unmapped_memory() as samples:
         start = clocks()
-        read(folder, size=SIDE, cache=cache).train[:64]
+        read(folder, Request(SIDE, cache=cache)).train[:64]
         return clocks() - start, max(samples)
 
 
@@ -169,7 +183,7 @@ def main() -> None:
     if options.only in (None, "step"):
         share_of_step(small[0])
     if options.only in (None, "scaling"):
-        scaling(small)
+        scaling([*small, *(archived(folder, kind) for kind in ("zip", "tar") for folder in small)])
 
 
 if __name__ == "__main__":

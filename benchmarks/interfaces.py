@@ -26,6 +26,7 @@ from torch.distributions import Laplace
 
 import revgen
 from benchmarks.timing import seconds
+from revgen.core.devices import reuse_freed_memory
 
 Calls = dict[str, Callable[[], Any]]
 IMAGES = {"small": (16, 20, 24), "large": (24, 72, 88)}
@@ -166,4 +167,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    reuse_freed_memory()  # as the commands do
     main()

@@ -14,7 +14,7 @@ from torch import Tensor
 
 import revgen
 from benchmarks.judge import NETWORKS
-from revgen.core.devices import choose_device
+from revgen.core.devices import choose_device, reuse_freed_memory
 from revgen.data.pixels import evenly
 from revgen.evaluation import features, quality
 
@@ -59,4 +59,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    reuse_freed_memory()  # as the commands do
     main()

@@ -13,7 +13,7 @@ import yaml
 
 import revgen
 from benchmarks.timing import report, seconds
-from revgen.core.devices import choose_device
+from revgen.core.devices import choose_device, reuse_freed_memory
 from revgen.training.optimizer import MuonAdam
 
 PRESETS = Path(__file__).parents[1] / "configs/experiment"
@@ -59,4 +59,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    reuse_freed_memory()  # as the commands do
     main()

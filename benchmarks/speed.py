@@ -22,6 +22,7 @@ from torch import Tensor
 
 import revgen
 from benchmarks.timing import eager_sample, report, seconds
+from revgen.core.devices import reuse_freed_memory
 from revgen.core.mixture import Mixture
 
 Problem = tuple[Mixture, Tensor]
@@ -128,4 +129,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    reuse_freed_memory()  # as the commands do
     main()

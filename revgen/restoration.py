@@ -111,7 +111,7 @@ def upscale(
 
 
 def translate(model: ImageModel, given: Any, *, n: int | None = None, **options: Any) -> Tensor:
-    """What a model of pairs makes of inputs of any height and width, as an array, a file or a folder."""
+    """What a model of pairs draws for inputs of any size: an array, a file or a folder."""
     inputs: Any = paired(model, _arrays(model, given, True), any_size=True)
     size = inputs.shape[2:]
     blank = torch.from_numpy(np.zeros((1, model.shape[0], *size), model.values.dtype))

@@ -1,4 +1,4 @@
-"""What `inpaint`, `upscale` and `sample given=` share: draws for each input, written as they come."""
+"""What `inpaint`, `upscale` and `sample given=` share: writing the draws for each input."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -69,10 +69,10 @@ def write(
             progress.update(len(batch))
         write_png(scratch / "grid.png", stacked(rows))
         write_json(scratch / "samples.json", settings | {"label": label, "files": names})
-    more = f"\nEach pixel's mean and spread: {folder / 'mean'}, {folder / 'spread'}" * (n > 1)
-    print(
-        f"Wrote {len(names) * n:,} images to {folder / 'images'}{more}\nTogether: {folder / 'grid.png'}"
-    )
+    print(f"Wrote {len(names) * n:,} images to {folder / 'images'}")
+    if n > 1:
+        print(f"Each pixel's mean and spread: {folder / 'mean'}, {folder / 'spread'}")
+    print(f"Together: {folder / 'grid.png'}")
 
 
 def _batches(cases: Iterable[Case], n: int) -> Iterator[list[Any]]:

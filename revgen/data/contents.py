@@ -61,7 +61,7 @@ def on_the_hub(address: str) -> Contents:
 
 
 def on_disk(path: Path, loose_only: bool) -> Contents:
-    """The files of a folder, or one file. Its archives and tables count if little lies beside them."""
+    """The files of a folder, or one file. Archives and tables count if few images are loose."""
     listing, is_folder = list_files(path), path.is_dir()
     containers = [] if loose_only else [name for name in listing.names if CONTAINER.search(name)]
 

@@ -117,7 +117,7 @@ def image_suffixes() -> tuple[str, ...]:
 
 @contextlib.contextmanager
 def decoder_settings(long_text: bool) -> Iterator[None]:
-    """Let a PNG hold much text, as image generators write it, and hush remarks that name no file."""
+    """Let a PNG hold the long text that generators write, and hush remarks that name no file."""
     limit, log = PngImagePlugin.MAX_TEXT_CHUNK, logging.getLogger("tifffile")
     level = log.level
     try:

@@ -41,7 +41,7 @@ def label_column(columns: Iterable[str]) -> str | None:
 
 
 def from_files(contents: dict[str, bytes], names: Sequence[str]) -> list[str | None] | None:
-    """The class of each named image by these label files, or None if they say nothing of classes."""
+    """The class of each named image by these label files, or None if they hold no labels."""
     table: dict[str, str | None] = {}
     speaking = []
     for path, content in contents.items():

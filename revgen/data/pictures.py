@@ -51,9 +51,10 @@ def pixel_art_notes(pictures: Iterable[Image.Image], size: tuple[int, int]) -> l
     height, width = (side // block for side in max(sizes, default=(0, 0))) if block else (0, 0)
     if min(height, width) < SMALLEST_ART or size == (height, width):
         return []
+    key = command_line(f"data.size={as_key((height, width))}".replace(" ", ""))
     return [
         f"The images look like pixel art of {height}x{width}, enlarged {block} times. To train on "
-        f"its own pixels, set {command_line(f'data.size={as_key((height, width))}'.replace(' ', ''))}."
+        f"its own pixels, set {key}."
     ]
 
 

@@ -99,7 +99,7 @@ def neighbours(
 def _nearest(
     queries: Tensor, beyond: Any, train: Images, vectors: Callable[[Any], Tensor], title: str
 ) -> tuple[Tensor, Tensor]:
-    """The distance and the row of each query's nearest training image that is `beyond` a distance."""
+    """The distance and the row of each query's nearest training image `beyond` a distance."""
     best = queries.new_full((len(queries),), math.inf)
     rows, first = torch.zeros_like(best, dtype=torch.int64), 0
     batches = chosen(train, len(train), max(16, ENTRIES // max(queries.shape)))

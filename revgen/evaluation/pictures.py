@@ -102,7 +102,7 @@ def grid(images: ArrayLike, columns: int | None = None, values: Values = BYTES) 
 
 
 def beside(*columns: np.ndarray) -> Image.Image:
-    """A row for each case, from columns of `visible` images that may differ in channels and width."""
+    """A row for each case, from columns of `visible` images of any channels and width."""
     width = max(column.shape[-1] for column in columns)
     cells = [np.pad(x, ((0, 0),) * 3 + ((0, width - x.shape[-1]),)) for x in columns]
     rows = np.stack(np.broadcast_arrays(*cells), 1)

@@ -29,8 +29,8 @@ MOST_CLASSES = 10
 def preview(model: ImageModel, examples: Rows) -> Image.Image:
     """Samples of a fixed seed. `examples` are real images, for those that need a condition.
 
-    A model of pairs has a row for each input: the input, some draws, and the truth. One with classes
-    has a row for each class. One that can repair has two more rows, for a hole and a small image.
+    A model of pairs has a row for each input: the input, some draws, and the truth. One with
+    classes has a row for each class. One that can repair adds rows for holes and small images.
     """
     side = max(2, math.isqrt(PREVIEW_PIXELS // math.prod(model.shape[1:])))
     side = min(side, max(1, math.isqrt(grid_capacity(model.shape))))

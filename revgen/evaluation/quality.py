@@ -40,10 +40,14 @@ def measure(
     }
 
 
+def frechet(drawn: Tensor, target: Tensor) -> float:
+    """The Frechet distance between two sets of features (N, D)."""
+    moments = (metric_fid.fid_features_to_statistics(x.double()) for x in (drawn, target))
+    return metric_fid.fid_statistics_to_metric(*moments, verbose=False)[metric_fid.KEY_METRIC_FID]
+
+
 def compare(drawn: Tensor, target: Tensor, gives_fid: bool = False) -> dict[str, float]:
     """The Frechet distance, KID, precision and recall of two sets of features (N, D)."""
-    moments = (metric_fid.fid_features_to_statistics(x.double()) for x in (drawn, target))
-    frechet = metric_fid.fid_statistics_to_metric(*moments, verbose=False)
     size = min(KID_SUBSET_SIZE, len(drawn), len(target))
     kernel = metric_kid.kid_features_to_metric(
         drawn.double(),
@@ -56,7 +60,7 @@ def compare(drawn: Tensor, target: Tensor, gives_fid: bool = False) -> dict[str,
         drawn, target, prc_batch_size=ROWS, save_cpu_ram=True, verbose=False
     )
     return {
-        "fid" if gives_fid else "frechet": frechet[metric_fid.KEY_METRIC_FID],
+        "fid" if gives_fid else "frechet": frechet(drawn, target),
         "kid": kernel[metric_kid.KEY_METRIC_KID_MEAN],
         "precision": cover[metric_prc.KEY_METRIC_PRECISION],
         "recall": cover[metric_prc.KEY_METRIC_RECALL],

@@ -58,7 +58,7 @@ class Scoring:
 def evaluate(
     model: ImageModel, data: Evidence, scoring: Scoring
 ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """The scores, and `visible` images to show: the "nearest" pairs, and the columns of the "task"."""
+    """The scores, and `visible` images to show: the "nearest" pairs, and the "task" in columns."""
     n, size = scoring.n or default_count(model), scoring.batch_size or model.batch_size
     keys = "steps", "guidance", "class_guidance", "seed"
     options: dict[str, Any] = {key: getattr(scoring, key) for key in keys} | {"batch_size": size}

@@ -70,7 +70,7 @@ def calibration(scores: dict[str, Any]) -> Figure:
 
 
 def nearest(scores: dict[str, Any], pairs: np.ndarray) -> Figure:
-    """Each of the `visible` pairs (N, 2, C, H, W): a sample, and on its right the nearest training image."""
+    """`visible` pairs (N, 2, C, H, W): each sample, with its nearest training image on the right."""
     found, rows = scores["memorisation"], math.ceil(len(pairs) / 4)
     figure = Figure((9, 0.6 + 1.3 * rows), 110, layout="constrained")
     axis, (height, width) = figure.add_subplot(), pairs.shape[-2:]

@@ -28,8 +28,8 @@ def table(scores: dict[str, Any]) -> str:
     if task := scores["task"]:
         parts.append(
             f"{task['name'].capitalize()}, on the unknown values of {task['images']:,} images\n"
-            f"  PSNR of one draw: {task['psnr_of_one']:.2f} dB, and of the mean of {task['draws']}: "
-            f"{task['psnr_of_mean']:.2f} dB\n"
+            f"  PSNR of one draw: {task['psnr_of_one']:.2f} dB, and of the mean of "
+            f"{task['draws']}: {task['psnr_of_mean']:.2f} dB\n"
             f"  The truth lies in the exact chain's 90% interval for {task['coverage']:.1%} of them"
         )
     parts.append(_channels(scores["channels"]))

@@ -56,7 +56,7 @@ class Codes(NamedTuple):
 
 
 def checksum(model: ImageModel, images: Any, z: Tensor) -> str:
-    """The SHA-256 of images of integers. Floats and latents return only to rounding, so that of z."""
+    """The SHA-256 of the images, or of z if they are floats or latents, which decode inexactly."""
     return hashlib.sha256(
         np.asarray(images if model.space.values.is_integer else z).tobytes()
     ).hexdigest()

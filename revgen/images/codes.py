@@ -22,7 +22,7 @@ class Trace(NamedTuple):
 
     Attributes:
         z: Their codes, (N, blocks, C, H, W), as Haar coefficients.
-        x_next: The state that each block is conditioned on, in the channels of z. The first is zero.
+        x_next: The state that each block is conditioned on, on `Basis.turned` axes. The first is 0.
         bits: Each block's share of the bound on the bits per dimension, (N, blocks).
     """
 

@@ -1,4 +1,4 @@
-"""The conditions that a user gives for a set of images, and the `Condition` of each batch of them."""
+"""The conditions that a user gives for some images, and the `Condition` of each batch."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -100,7 +100,7 @@ class Conditions:
         if (autoencoder := model.space.autoencoder) is None:
             known = model.space.states(known, like).masked_fill(missing == NOTHING_KNOWN, 0)
             return condition._replace(known=finite(known), missing=missing)
-        # A latent is known if all its pixels are. Of a small image's latents, the finest level is not.
+        # A latent is known if all its pixels are. A small image's latents lack their finest level.
         known = model.space.states(known.masked_fill(self.missing == NOTHING_KNOWN, 128), like)
         missing = F.max_pool2d(missing, autoencoder.factor)
         is_reduced = (missing > 0) & (missing < NOTHING_KNOWN)

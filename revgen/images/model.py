@@ -214,7 +214,7 @@ class ImageModel(nn.Module):
         self.repair = float(share)
 
     def on_latents(self) -> "ImageModel":
-        """A view of the model, with the same weights, whose images are its autoencoder's latents."""
+        """A view of the model that shares its weights, and has its latents for images."""
         view = copy.copy(self)
         view.space = dataclasses.replace(self.space, autoencoder=None)
         return view
@@ -267,7 +267,7 @@ class ImageModel(nn.Module):
         *,
         like: Tensor | None = None,
     ) -> tuple[Tensor, Condition, Noise]:
-        """The arguments of `forward` for a batch, with new noise. They are made `like` the weights."""
+        """The arguments of `forward` for a batch, with new noise, placed `like` the weights."""
         are_latents = self.space.autoencoder is not None and images.is_floating_point()
         space = self.on_latents().space if are_latents else self.space
         x = space.states(images, self.temperature if like is None else like)

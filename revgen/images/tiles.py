@@ -116,7 +116,7 @@ def complete(
 def _ready(
     missing: np.ndarray, axes: list[list[Span]], turn: tuple[int, ...], is_paired: bool
 ) -> Iterator[Job]:
-    """The tiles of this turn that lack something and see something, so holes fill from their rims."""
+    """This turn's tiles that lack something and see something, so holes fill from their rims."""
     is_free = is_paired | (missing.min((1, 2, 3)) == NOTHING_KNOWN)
     rows, columns = (list(enumerate(axis))[i::2] for axis, i in zip(axes, turn, strict=True))
     for (i, down), (j, across) in itertools.product(rows, columns):

@@ -47,10 +47,11 @@ def sample(
     batch_size: int | None = None,
     **options: Any,
 ) -> Tensor:
-    """Images number `first` to `first + n - 1` of a seed: (n, C, H, W) in the data's type and units.
+    """Images number `first` to `first + n - 1` of a seed, as (n, C, H, W) on the CPU.
 
-    They are on the CPU. In float32 an image depends on its seed, number and conditions alone, to
-    within rounding. With no condition, a model with classes draws each image's class too.
+    They have the data's type and units. In float32 an image depends on its seed, number and
+    conditions alone, to within rounding. With no condition, a model with classes draws each image's
+    class too.
     """
     return gather(n, batches(model, n, seed=seed, first=first, batch_size=batch_size, **options))
 

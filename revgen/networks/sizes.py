@@ -93,7 +93,7 @@ def guide_layers(widths: Sequence[int]) -> Layers:
 
 
 def area_for(device_type: str, minutes: float, factor: int = 1) -> int:
-    """How many pixels of each image a run can learn, if they are `factor` times its states' side."""
+    """How many pixels a run's images can have, if an autoencoder divides sides by `factor`."""
     work = minutes * (GPU_SPEED if device_type == "cuda" else 1)
     side = max(side for side, least in SIDES.items() if work >= least)
     return min(factor * side, max(side, LARGEST_SIDE)) ** 2

@@ -13,7 +13,7 @@ class UnavailableError(RevgenError):
 
 
 def fetch(repository: str, file: str, as_user: bool = False) -> str:
-    """The file's path in the hub's cache. Only `as_user` is the user's token sent, if there is one."""
+    """The file's path in the hub's cache. The user's token is sent only with `as_user`."""
     import huggingface_hub as hub
 
     token = None if as_user else False

@@ -48,7 +48,7 @@ class ImageDataModule(LightningDataModule):
         labels: Whether to use the classes, if the data have any.
         flip: Whether to mirror half of the training images, left to right.
         batch_size: Of all devices together. By default it follows the devices and the size.
-        autoencoder: The name or the folder of a diffusers `AutoencoderKL`. Batches are then latents.
+        autoencoder: The name or folder of a diffusers `AutoencoderKL`. Batches are then latents.
         seed: For the order of the images, their crops and their mirroring.
     """
 
@@ -124,7 +124,7 @@ class ImageDataModule(LightningDataModule):
         return self._described(model)
 
     def adapt(self, model: ImageModel) -> ImageModel:
-        """A copy of a model to fine-tune. The images take its shape; it takes their classes and units."""
+        """A copy of a model to fine-tune. It keeps its shape, and takes the data's classes and units."""
         if "cropped_from" in model.preparation and self.request.size is self.request.crop is None:
             self.request = dataclasses.replace(self.request, crop=as_key(model.shape[1:]))
         self.follow(model)
@@ -190,7 +190,7 @@ class ImageDataModule(LightningDataModule):
         classes = f" in {len(self.classes):,} classes" if self.classes else ""
         return (f"{summarise(images.skipped)}\n" if images.skipped else "") + (
             f"Training on {part}{count:,} {kind} images of {height}x{width} pixels{classes}"
-            f"{', with their inputs' * (self.given is not None)} ({len(images.val):,} more held out)"
+            f"{'' if self.given is None else ', with inputs'} ({len(images.val):,} more held out)"
         )
 
     def preview(self, model: ImageModel) -> Image.Image:

@@ -80,7 +80,7 @@ def few_of(images: Rows, batches: int = 1) -> Rows:
 
 
 def check_copies(data: ImageDataModule, model: ImageModel, trained_on: int) -> None:
-    """Warn if the model's samples are copies. No more images are searched than it has trained on."""
+    """Warn if the samples are copies. It searches no more images than the run has trained on."""
     model, (train, val) = model.on_latents(), data.examples
     if train.given is not None and len(val) == 0:
         return  # For the inputs of training, the images of training are the right answers.
