@@ -2,7 +2,7 @@
 
     python -m benchmarks.data FOLDER [--photos 10000] [--only write|first|step|scaling]
 
-Synthetic photos are written to FOLDER on the first run (1.5 GB with the archives), and kept for the next.
+Synthetic photos are written to FOLDER on the first run (1.5 GB), and kept for the next.
 Every reading is timed in a new process. The memory figures need Linux.
 """
 

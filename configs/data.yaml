@@ -14,7 +14,7 @@ data:
   root: null # a copy on disk of the named set
   size: null # a side, or [height, width]; follows the images
   channels: null # follows the images
-  fit: null # crop, or pad, for images of other proportions
+  fit: null # crop, pad or tiles, for images of another size
   split: null # folders or content: whether folders such as test/ are held out, or are classes
   crop: null # a side, or [height, width], to train on random crops
   cache: null # ~/.cache/revgen

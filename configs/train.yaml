@@ -25,7 +25,7 @@ data:
   cache: null # where decoded images are kept; the user's cache folder
   size: null # a side, or [height, width]; follows the images
   channels: null # follows the images
-  fit: null # crop, or pad, for images of other proportions
+  fit: null # crop, pad or tiles, for images of another size
   split: null # folders or content: whether folders such as test/ are held out, or are classes
   crop: null # a side, or [height, width], to train on random crops
   labels: true # learn the classes, if the data have any

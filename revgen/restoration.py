@@ -5,7 +5,6 @@ attributes of `Sampling`, such as `steps`, `guidance` and `exact`. Each returns 
 in the model's type and units, or with `n` that many draws for each input, (N, n, C, H, W).
 """
 
-import itertools
 import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,6 +17,8 @@ from torch import Tensor
 from revgen.core import noise
 from revgen.core.devices import host_memory
 from revgen.data import whole
+from revgen.data.arrays import Arrays
+from revgen.data.form import Request
 from revgen.data.frames import MAX_PIXELS
 from revgen.errors import RevgenError, check_choice, check_integer
 from revgen.images import tiles, uses
@@ -28,6 +29,10 @@ from revgen.networks.interface import NOTHING_KNOWN
 from revgen.storage.output import PathLike
 
 MAX_DRAWS = 1024
+NOTHING_TO_DRAW = (
+    "There is nothing to draw. Give a mask that is white or true where to draw, an image with "
+    "clear pixels, or extend."
+)
 COPIES_HELD = 5
 """Of the results, while they are drawn."""
 
@@ -47,33 +52,36 @@ def inpaint(
         model: Any model. One that was trained with `repair` does far better.
         images: An array (N, C, H, W) of any height and width, or a file or a folder.
         mask: (H, W) for all images or (N, H, W), or a file or a folder. By default the holes are
-            the clear pixels of files, and the NaN of arrays.
+            the clear pixels of files, and NaN.
         extend: How many pixels to draw beyond each edge, or (top, bottom, left, right).
     """
-    edges: list[Any] = (
-        list(extend) if isinstance(extend, Sequence) and len(extend) == 4 else 4 * [extend]
-    )
-    for edge in edges:
-        check_integer("extend", edge, 0, math.isqrt(MAX_PIXELS))
+    has_mask = mask is not None
     if _is_path(images):
-        _, images, mask = zip(*with_holes(model, images, mask), strict=True)
-        images, mask = _stacked(images), _stacked(mask)
+        is_array = mask is not None and not _is_path(mask)
+        _, images, found = zip(*with_holes(model, images, mask), strict=True)
+        images, found = _stacked(images), _stacked(found)
+        mask = as_mask(mask, found.shape[1:]).numpy()[:, 0] if is_array else found
+        mask = mask | found if len(mask) in (1, len(found)) and not model.values.alpha else mask
     elif _is_path(mask):
         mask = _stacked(whole.each_mask(mask))
     known = model.space.checked(images, any_size=True).cpu()
     holes = as_mask(known.isnan().any(1) if mask is None else mask, known.shape[2:])
-    if not holes.any() and not any(edges):
-        raise RevgenError(
-            "There is nothing to draw. Give a mask that is white or true where to draw, an image "
-            "with clear pixels, or extend."
-        )
-    _check_size(
-        len(known), n, known, [known.shape[2] + sum(edges[:2]), known.shape[3] + sum(edges[2:])]
-    )
-    margins: Any = (0, 0), (0, 0), edges[:2], edges[2:]
+    (top, bottom, left, right), (height, width) = edges_of(extend), known.shape[2:]
+    if not has_mask and not holes.any() and not top + bottom + left + right:
+        raise RevgenError(NOTHING_TO_DRAW)
+    _check_size(len(known), n, known, (top + height + bottom, left + width + right))
+    margins = (0, 0), (0, 0), (top, bottom), (left, right)
     known = torch.from_numpy(np.pad(known.numpy(), margins))
     missing = np.pad(NOTHING_KNOWN * holes.to(torch.uint8), margins, constant_values=NOTHING_KNOWN)
     return _drawn(model, known, torch.from_numpy(missing), 1, n, **options)
+
+
+def edges_of(extend: Any) -> list[int]:
+    """(top, bottom, left, right), from those or from one number for all."""
+    edges = list(extend) if isinstance(extend, Sequence) and len(extend) == 4 else 4 * [extend]
+    for edge in edges:
+        check_integer("extend", edge, 0, math.isqrt(MAX_PIXELS))
+    return edges
 
 
 def upscale(
@@ -91,7 +99,9 @@ def upscale(
         images: An array (N, C, H, W) of any height and width, or a file or a folder.
         factor: 2, 4 or 8. It may be left out if it brings the images to the model's size.
     """
-    small = model.space.checked(_arrays(model, images), any_size=True).cpu()
+    if _is_path(images):
+        images = _stacked(x for _, x, _ in whole.each_picture(images, model))
+    small = model.space.checked(images, any_size=True).cpu()
     own = factor_of(small.shape[2:], model.shape[1:])
     if factor is None and own is None:
         raise RevgenError(
@@ -111,8 +121,16 @@ def upscale(
 
 
 def translate(model: ImageModel, given: Any, *, n: int | None = None, **options: Any) -> Tensor:
-    """What a model of pairs draws for inputs of any size: an array, a file or a folder."""
-    inputs: Any = paired(model, _arrays(model, given, True), any_size=True)
+    """What a model of pairs draws for its inputs, which are an array, a file or a folder.
+
+    They are prepared as in training. So a model of crops takes any size, and any other resizes.
+    """
+    return from_inputs(model, inputs_of(model, given), n=n, **options)
+
+
+def from_inputs(model: ImageModel, given: Any, *, n: int | None, **options: Any) -> Tensor:
+    """`translate`, of inputs that are prepared already."""
+    inputs: Any = paired(model, given, any_size=True)
     size = inputs.shape[2:]
     blank = torch.from_numpy(np.zeros((1, model.shape[0], *size), model.values.dtype))
     _check_size(len(inputs), n, blank, size)
@@ -126,21 +144,35 @@ def with_holes(
     model: ImageModel, images: PathLike, mask: Any
 ) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
     """The name, the pixels and the mask of each image at a path."""
-    found = whole.each_image(images, whole.form_for(model))
-    if mask is None and model.values.alpha:
-        return ((name, x, x[3] == 0) for name, x in found)
-    if mask is None and not (
-        model.shape[0] in (1, 3) and model.values.dtype in ("uint8", "uint16")
-    ):
-        return ((name, x, np.zeros(x.shape[1:], bool)) for name, x in found)
-    if mask is None:  # A pixel that is only partly clear has been laid on white, so it is redrawn.
-        both = zip(found, whole.each_image(images, whole.RGBA, quiet=True), strict=True)
-        return ((name, x, rgba[3] < 255) for (name, x), (_, rgba) in both)
-    if _is_path(mask):
-        partner = whole.partners(mask, whole.each_mask)
-        return ((name, x, partner(name)) for name, x in found)
-    masks = itertools.cycle(np.asarray(mask).reshape(-1, *np.shape(mask)[-2:]))
-    return ((name, x, next(masks)) for name, x in found)
+    found = whole.each_picture(images, model, holes=True)
+    if not _is_path(mask):
+        return found
+    partner = whole.partners(mask, whole.each_mask)
+    return (
+        (name, x, _joined(name, partner(name), clear & (not model.values.alpha)))
+        for name, x, clear in found
+    )
+
+
+def inputs_of(model: ImageModel, given: Any) -> Any:
+    """The inputs of a model of pairs, at the scale that it was trained at."""
+    if model.given_space is None or given is None:
+        return given  # `paired` says what is amiss.
+    if _is_path(given):
+        return _stacked(x for _, x in whole.each_input(given, model))
+    form, checked = whole.form_of_inputs(model), paired(model, given, any_size=True)
+    arrays = Arrays(checked, Request(channels=form.channels), "given")
+    return _stacked(x for x, _ in arrays.prepared(form))
+
+
+def _joined(name: str, mask: np.ndarray, clear: np.ndarray) -> np.ndarray:
+    """A file's mask, with the pixels that it does not have."""
+    if mask.shape != clear.shape:
+        raise RevgenError(
+            f"{name} is {clear.shape[0]}x{clear.shape[1]} pixels, and its mask is "
+            f"{mask.shape[0]}x{mask.shape[1]}. They must be the same."
+        )
+    return mask | clear
 
 
 def _drawn(
@@ -159,7 +191,7 @@ def _drawn(
     check_integer("seed", seed, 0, noise.MAX_KEY)
     check_integer("first", first, 0, tiles.STREAMS_OF_A_TILE // MAX_DRAWS)
     sampling = uses.sampling_of(options, has_classes=label is not None)
-    inputs = paired(model, _arrays(model, given, True), any_size=True)
+    inputs = paired(model, inputs_of(model, given) if _is_path(given) else given, any_size=True)
     if inputs is not None and inputs.shape[2:] != known.shape[2:]:
         raise RevgenError(
             f"given is {tuple(inputs.shape[2:])} pixels, and the result {tuple(known.shape[2:])}. "
@@ -190,13 +222,6 @@ def _check_size(count: int, n: int | None, like: Tensor, size: Sequence[int]) ->
 
 def _is_path(x: Any) -> bool:
     return isinstance(x, str | os.PathLike)
-
-
-def _arrays(model: ImageModel, images: Any, given: bool = False) -> Any:
-    """The images, read at their own size if they are a path."""
-    if not _is_path(images) or (given and model.given_space is None):
-        return images
-    return _stacked(x for _, x in whole.each_image(images, whole.form_for(model, given)))
 
 
 def _stacked(arrays: Iterable[np.ndarray]) -> np.ndarray:

@@ -90,6 +90,8 @@ def test_floats_are_enlarged_and_their_nan_are_filled():
     filled = revgen.inpaint(model, gappy, **FAST).numpy()
     assert np.array_equal(np.where(np.eye(4), np.nan, filled), gappy, equal_nan=True)
     assert abs(filled - 1013).max() < 0.1
+    np.save("gappy.npy", gappy)
+    assert np.array_equal(revgen.inpaint(model, "gappy.npy", **FAST), filled)
 
 
 def test_a_model_of_format_1_keeps_to_what_is_known():
@@ -113,19 +115,50 @@ def test_files_give_what_their_arrays_give(model):
     clear = save("clear.png", np.dstack([pixels, np.uint8(255) * ~hole]))
     white_on_clear = save("layer.png", np.dstack([np.full_like(pixels, 255), np.uint8(255) * hole]))
     np.save("hole.npy", hole)
-    for mask in save("mask.png", hole), white_on_clear, "hole.npy":
+    for mask in save("mask.png", hole), save("ones.png", hole.astype(np.uint16)), "hole.npy":
         assert revgen.inpaint(model, save("a.png", pixels), mask, **FAST).equal(expected)
     assert revgen.inpaint(model, clear, **FAST).equal(expected)
+    with pytest.raises(revgen.RevgenError, match="may be the hole or all the rest"):
+        revgen.inpaint(model, "pics/a.png", white_on_clear)
 
 
-def test_a_model_of_pairs_translates_a_picture_of_any_size():
-    images = random_images(64, (1, 4, 4))
-    model = revgen.ImageModel.for_images(
-        images, [8], given=255 - images.repeat(2, 1).astype(np.int16)
+@pytest.mark.parametrize(
+    ("pixels", "loss"),
+    [
+        (noise(0, (4, 4, 3)), "colour"),
+        (noise(0, (4, 4, 2)), "transparency"),
+        (noise(0, (4, 4)).astype(np.uint16), "more than 8 bits"),
+    ],
+)
+def test_a_file_that_would_lose_what_it_has_is_refused(pixels, loss):
+    with pytest.raises(revgen.RevgenError, match=rf"a\.png has {loss}"):
+        revgen.upscale(random_model((1, 4, 4)), save("a.png", pixels), 2)
+
+
+def test_a_model_too_narrow_for_margins_still_finishes():
+    images = random_images(1, (1, 3, 8))
+    assert revgen.inpaint(random_model((1, 3, 8)), images, extend=(0, 4, 0, 0), **FAST).shape == (
+        1,
+        1,
+        7,
+        8,
     )
-    picture = random_images(2, (1, 9, 14), seed=1)
-    drawn = revgen.translate(model, 255 - picture.repeat(2, 1).astype(np.int16))
-    assert abs(drawn.numpy().astype(int) - picture).mean() < 8
+
+
+def test_a_model_of_crops_translates_any_size_at_the_scale_of_its_training():
+    """The inputs are negatives at half the size, of pictures whose sizes all differ."""
+
+    def pair(seed, height, width):
+        small = noise(seed, (height, width))
+        return small.repeat(2, 0).repeat(2, 1), 255 - small
+
+    for i in range(12):
+        for pixels, folder in zip(pair(i, 8 + i, 30 - i), ("targets", "inputs"), strict=True):
+            save(f"{i}.png", pixels, folder=folder)
+    model = revgen.ImageDataModule("targets", given="inputs", crop=4).new_model(widths=[8])
+    target, given = pair(99, 5, 7)
+    drawn = revgen.translate(model, given[None, None], n=4).float().mean(1)[0, 0].numpy()
+    assert np.corrcoef(drawn.ravel(), target.ravel())[0, 1] > 0.8
 
 
 @pytest.mark.parametrize(

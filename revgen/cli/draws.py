@@ -7,14 +7,13 @@ from typing import Any
 
 import numpy as np
 
-import revgen
 from revgen.cli import shared
 from revgen.errors import RevgenError, check_integer
-from revgen.storage.output import unused_folder, whole_folder, write_json
+from revgen.storage.output import whole_folder, write_json
 from revgen.values import Values
 
 SETTINGS = "n", "seed", "steps", "guidance", "exact", "precision", "class_guidance"
-PIXELS_AT_A_TIME = 2**20
+PIXELS_AT_A_TIME = 2**18
 ROWS_SHOWN, DRAWS_SHOWN, SIDE_SHOWN = 8, 4, 512
 SPREAD_GAIN = 4
 """In the grid, the spread is shown this many times brighter than it is."""
@@ -24,48 +23,57 @@ Case = tuple[Any, ...]
 
 
 def write(
-    config: dict[str, Any], cases: Callable[[Any], Iterable[Case]], task: str, **own: Any
+    config: dict[str, Any],
+    folder: Path,
+    model: Any,
+    cases: Callable[[], Iterable[Case]],
+    function: Callable[..., Any],
+    show: Callable[..., np.ndarray],
+    **own: Any,
 ) -> None:
     """Write `images/`, `grid.png` and `samples.json`, and for several draws `mean/` and `spread/`.
 
     Args:
-        cases: From the model to the inputs.
-        task: The name of the function in `revgen` that draws for a batch of their arrays.
-        own: Its further arguments.
+        cases: Reads the inputs. It is called twice, so that a bad one is met before any drawing.
+        function: Draws for the model and a batch of the inputs' arrays.
+        show: From the arrays of one input to its `visible` image.
+        own: Further arguments of `function`.
     """
-    check_integer("n", n := config["n"], 1, 1024)
-    folder, model = unused_folder(config["out"], "samples"), shared.image_model(config)
-
     from tqdm import tqdm
 
     from revgen.data import whole
     from revgen.evaluation.pictures import stacked, write_png
 
+    check_integer("n", n := config["n"], 1, 1024)
     settings = {key: config[key] for key in SETTINGS} | own
-    label, given = shared.label_of(config, model), config["given"]
+    names, label, given = (
+        [case[0] for case in cases()],
+        shared.label_of(config, model),
+        config["given"],
+    )
+    if isinstance(label, list) and len(label) not in (1, len(names)):
+        raise RevgenError(
+            f"There are {len(label)} labels for {len(names)} images. Give one, or one each."
+        )
+    labels = np.resize(np.array(label, object), len(names))
     if given is not None and model.given_space is not None:
-        form = whole.form_for(model, given=True)
-        partner = whole.partners(given, lambda path: (x for _, x in whole.each_image(path, form)))
-    names: list[str] = []
-    rows: list[Any] = []
-    with whole_folder(folder) as scratch, tqdm(unit="image", delay=2, mininterval=1) as progress:
-        for batch, *arrays in _batches(cases(model), n):
-            places = range(len(names), len(names) + len(batch))
-            options = settings | {"first": places.start, "batch_size": config["batch_size"]}
-            options["label"] = (
-                [label[i % len(label)] for i in places] if isinstance(label, list) else label
-            )
+        partner = whole.partners(given, lambda path: (x for _, x in whole.each_input(path, model)))
+    rows, first = [], 0
+    with whole_folder(folder) as scratch, tqdm(total=len(names), unit="image", delay=2) as progress:
+        for batch, *arrays in _batches(cases(), n):
+            options = settings | {"first": first, "batch_size": config["batch_size"]}
+            options["label"] = label and labels[first : first + len(batch)]
             if given is not None:
                 options["given"] = np.stack([*map(partner, batch)]) if model.given_space else given
             try:
-                drawn = getattr(revgen, task)(model, *arrays, **options).numpy()
+                drawn = function(model, *arrays, **options).numpy()
             except RevgenError as error:
                 raise RevgenError(f"{batch[0]}: {error}") from error
-            for place, draws, *inputs in zip(places, drawn, *arrays, strict=True):
+            for place, (draws, *inputs) in enumerate(zip(drawn, *arrays, strict=True), first):
                 results = _write_draws(scratch, place, draws, model.values)
                 if place < ROWS_SHOWN:
-                    rows.append(_row(model, task, inputs, results))
-            names += batch
+                    rows.append(_row(show(*inputs), results))
+            first += len(batch)
             progress.update(len(batch))
         write_png(scratch / "grid.png", stacked(rows))
         write_json(scratch / "samples.json", settings | {"label": label, "files": names})
@@ -75,10 +83,19 @@ def write(
     print(f"Together: {folder / 'grid.png'}")
 
 
+def remark_if_unprepared(model: Any) -> None:
+    """Say how to get better results, if the model has not been trained to repair."""
+    if not model.repair:
+        print(
+            "The model was not trained to repair, so its results are rough. For far better ones, "
+            "train or fine-tune with model.repair=0.3."
+        )
+
+
 def _batches(cases: Iterable[Case], n: int) -> Iterator[list[Any]]:
     """The names and the stacked arrays of a few cases at a time, which have the same shapes."""
     for shapes, alike in itertools.groupby(cases, lambda case: [x.shape for x in case[1:]]):
-        count = max(1, PIXELS_AT_A_TIME // (n * shapes[0][1] * shapes[0][2] * 16))
+        count = max(1, PIXELS_AT_A_TIME // (n * shapes[0][1] * shapes[0][2]))
         while batch := list(itertools.islice(alike, count)):
             names, *arrays = zip(*batch, strict=True)
             yield [list(names), *map(np.stack, arrays)]
@@ -105,14 +122,10 @@ def _write_draws(folder: Path, place: int, draws: np.ndarray, values: Values) ->
     return [*shown, *small, *visible(levels.clip(0, 255).astype(np.uint8))]
 
 
-def _row(model: Any, task: str, inputs: list[np.ndarray], results: list[np.ndarray]) -> Any:
-    """The input, at the size of its results, and then those."""
-    from revgen.evaluation.pictures import beside, visible, with_grey_holes
+def _row(given: np.ndarray, results: list[np.ndarray]) -> Any:
+    """The input, at the height of its results, and then those."""
+    from revgen.evaluation.pictures import beside
 
-    values = model.given_space.values if task == "translate" else model.values
-    x = with_grey_holes(inputs[0], inputs[1], values) if task == "inpaint" else inputs[0]
-    zoom = results[0].shape[1] / x.shape[1]
-    rows, columns = ((np.arange(round(side * zoom)) / zoom).astype(int) for side in x.shape[1:])
-    return beside(
-        visible(x[None][..., rows[:, None], columns], values), *(y[None] for y in results)
-    )
+    zoom = results[0].shape[1] / given.shape[2]
+    rows, columns = ((np.arange(round(side * zoom)) / zoom).astype(int) for side in given.shape[2:])
+    return beside(given[..., rows[:, None], columns], *(y[None] for y in results))

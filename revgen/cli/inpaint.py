@@ -22,18 +22,36 @@ Examples:
   revgen inpaint model=runs/photos images=scratched.jpg mask=scratches.png n=8
 """
 
+import functools
 from typing import Any
 
+import numpy as np
+
 from revgen.cli import draws, shared
+from revgen.errors import RevgenError
+from revgen.storage.output import unused_folder
 
 
 def run(config: dict[str, Any]) -> None:
     """Write the draws for each image."""
     images = shared.required(config["images"], "images=PATH", "an image file or a folder of them")
+    folder, model = unused_folder(config["out"], "samples"), shared.image_model(config)
 
-    def cases(model: Any) -> Any:
-        from revgen.restoration import with_holes
+    from revgen import restoration
+    from revgen.evaluation.pictures import visible, with_grey_holes
 
-        return with_holes(model, images, config["mask"])
+    top, bottom, left, right = edges = restoration.edges_of(config["extend"])
+    shares = [mask.mean() for *_, mask in restoration.with_holes(model, images, config["mask"])]
+    if not any([*shares, *edges]):
+        raise RevgenError(restoration.NOTHING_TO_DRAW)
+    without = f" {shares.count(0):,} of the images have none." * (0 in shares and any(shares))
+    print(f"The holes are {np.mean(shares):.1%} of the pixels.{without}")
+    draws.remark_if_unprepared(model)
 
-    draws.write(config, cases, "inpaint", extend=config["extend"])
+    def show(image: np.ndarray, mask: np.ndarray) -> np.ndarray:
+        margins = (0, 0), (0, 0), (top, bottom), (left, right)
+        image, mask = np.pad(image[None], margins), np.pad(mask, margins[2:], constant_values=True)
+        return visible(with_grey_holes(image, mask, model.values), model.values)
+
+    cases = functools.partial(restoration.with_holes, model, images, config["mask"])
+    draws.write(config, folder, model, cases, restoration.inpaint, show, extend=config["extend"])

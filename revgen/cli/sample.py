@@ -25,6 +25,7 @@ Examples:
 """
 
 import dataclasses
+import functools
 import itertools
 import re
 from typing import Any
@@ -32,6 +33,7 @@ from typing import Any
 import revgen
 from revgen.cli import draws, ranges, shared
 from revgen.errors import RevgenError, check_choice, check_integer
+from revgen.storage.output import unused_folder
 from revgen.storage.runs import public_name
 
 
@@ -84,25 +86,21 @@ def run(config: dict[str, Any]) -> None:
 
 
 def _from_inputs(config: dict[str, Any]) -> None:
-    """A model of crops takes its inputs at their own size, and any other at its own."""
     for key, default in {"first": 0, "shard": None, "strip": False}.items():
         if config[key] != default:
             raise RevgenError(f"{key} is for images that are drawn from nothing. Leave it out.")
 
-    def cases(model: Any) -> Any:
-        from revgen.data import whole
-        from revgen.images.conditions import paired
+    folder, model = unused_folder(config["out"], "samples"), shared.image_model(config)
 
-        if model.given_space is None:
-            paired(model, config["given"])  # It refuses.
-        if "cropped_from" in model.preparation:
-            return whole.each_image(config["given"], whole.form_for(model, given=True))
-        inputs, names = shared.read_pictures(config["given"], model, given=True)
-        return zip(names, inputs, strict=True)
+    from revgen.data.whole import each_input
+    from revgen.evaluation.pictures import visible
+    from revgen.restoration import from_inputs
 
-    draws.write(
-        config | {"given": None, "n": 1 if config["n"] is None else config["n"]}, cases, "translate"
-    )
+    if (space := model.given_space) is None:
+        raise RevgenError("The model was not trained on pairs, with data.given. Leave out given.")
+    cases = functools.partial(each_input, config["given"], model)
+    keys = config | {"given": None, "n": 1 if config["n"] is None else config["n"]}
+    draws.write(keys, folder, model, cases, from_inputs, lambda x: visible(x[None], space.values))
 
 
 def _indices(config: dict[str, Any]) -> range:

@@ -67,7 +67,8 @@ def run_id(source: str) -> str | None:
 
 def label_of(config: dict[str, Any], model: "ImageModel") -> Any:
     """The class that `label` names, or the list that it spells as [a,b] or a,b."""
-    if not isinstance(label := config["label"], str) or label in model.classes or "," not in label:
+    label = config["label"]
+    if not isinstance(label, str) or label in model.classes or not {",", "["} & set(label):
         return label
     return [name.strip() for name in label.removeprefix("[").removesuffix("]").split(",")]
 

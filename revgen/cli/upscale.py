@@ -23,15 +23,23 @@ Examples:
 from typing import Any
 
 from revgen.cli import draws, shared
+from revgen.storage.output import unused_folder
 
 
 def run(config: dict[str, Any]) -> None:
     """Write the draws for each image."""
     images = shared.required(config["images"], "images=PATH", "an image file or a folder of them")
+    folder, model = unused_folder(config["out"], "samples"), shared.image_model(config)
 
-    def cases(model: Any) -> Any:
-        from revgen.data import whole
+    from revgen.data.whole import each_picture
+    from revgen.evaluation.pictures import visible
+    from revgen.restoration import upscale
 
-        return whole.each_image(images, whole.form_for(model))
+    def cases() -> Any:
+        return (case[:2] for case in each_picture(images, model))
 
-    draws.write(config, cases, "upscale", factor=config["factor"])
+    def show(image: Any) -> Any:
+        return visible(image[None], model.values)
+
+    draws.remark_if_unprepared(model)
+    draws.write(config, folder, model, cases, upscale, show, factor=config["factor"])

@@ -7,7 +7,7 @@ Usage: revgen vary model=RUN images=PATH [key=value ...]
   strength=0.5        from 0, which returns the image, to 1, which forgets it
   n=8                 variations of each image
   guidance=1.5        in the steps that are redrawn
-  label=NAME          a class; by default none
+  label=NAME          a class, or a list with one for each image; by default none
   class_guidance=0    more pushes the redrawn steps towards that class
   steps=4  seed=0     of the forward path
   device=cpu          or cuda; by default a GPU, if there is one
@@ -36,6 +36,9 @@ def run(config: dict[str, Any]) -> None:
     settings = {key: config[key] for key in keys}
     given = shared.inputs_of(config, model, files)
     given = given.repeat(config["n"], 0) if model.given_space and given is not None else given
-    varied = vary(model, images.repeat(config["n"], 0), given=given, **settings)
+    label = shared.label_of(config, model)
+    if isinstance(label, list) and len(label) > 1:
+        label = [name for name in label for _ in range(config["n"])]
+    varied = vary(model, images.repeat(config["n"], 0), given=given, **settings | {"label": label})
     record = settings | {"n": config["n"], "files": files}
     shared.write_pictures(folder, model, varied, record, "grid.png", config["n"])

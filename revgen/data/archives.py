@@ -15,6 +15,7 @@ from revgen.data.listing import complaint, is_clutter
 from revgen.errors import RevgenError
 
 MAX_MEMBER_BYTES = 2**30
+MOST_PADDING = 2**17
 UTF_8_NAMES = 0x800
 DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError)
 
@@ -74,3 +75,8 @@ def _tar(path: Path) -> Iterator[Member]:
                 yield info.name, info.size, archive.extractfile(info).read
             elif not info.isdir():
                 yield info.name, 0, None
+        # tarfile takes a header that is cut short, or damaged, for the end.
+        is_whole = archive.fileobj.tell() - archive.offset == tarfile.BLOCKSIZE
+        rest = archive.fileobj.read(MOST_PADDING)
+        if not is_whole or len(rest) == MOST_PADDING or rest.strip(b"\0"):
+            raise tarfile.ReadError("it lacks its end")

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -35,6 +35,8 @@ class Collection:
         skipped: The files that could not be read, each with the cause.
         notes: Anything else that the user should hear of.
         label_fault: Why its labels cannot be used, if they cannot.
+        sizes: Each image's own (height, width), or zeros where that is not known.
+        usual_height: The median of those heights in the survey of files.
     """
 
     pixels: Pixels
@@ -47,6 +49,8 @@ class Collection:
     skipped: Sequence[str] = ()
     notes: Sequence[str] = ()
     label_fault: str = ""
+    sizes: np.ndarray = field(default_factory=lambda: np.zeros((0, 2)))
+    usual_height: float | None = None
 
 
 def arrange(found: Collection, request: Request, by_content: bool) -> ImageSet:

@@ -49,7 +49,15 @@ def read_arrays(items: Any, request: Request, near_duplicates: bool = True) -> C
         groups = group_keys(pixels, groups, np.zeros(1, int))
     held_out = np.zeros(len(images), bool)
     return Collection(
-        Pixels(pixels), form, traits, groups, names, held_out, notes=notes, label_fault=fault
+        Pixels(pixels),
+        form,
+        traits,
+        groups,
+        names,
+        held_out,
+        notes=notes,
+        label_fault=fault,
+        sizes=images.sizes(),
     )
 
 
@@ -66,7 +74,16 @@ def read_npy(path: Path, request: Request) -> Collection:
     cache = Cache.of(path, stamp(path.name, path.stat()), request.cache)
     pixels, facts = cache.images((*form, images.frame(images.items[0]).array.shape), build)
     names, held_out = [None] * len(images), np.zeros(len(images), bool)
-    return Collection(pixels, form, facts["traits"], facts["groups"], names, held_out, notes=notes)
+    return Collection(
+        pixels,
+        form,
+        facts["traits"],
+        facts["groups"],
+        names,
+        held_out,
+        notes=notes,
+        sizes=images.sizes(),
+    )
 
 
 def load_npy(path: Path) -> np.ndarray:
@@ -109,12 +126,17 @@ class Arrays:
     def form(self) -> tuple[Form, list[str]]:
         """The form that suits them, and any remarks."""
         survey: Counter[Any] = Counter()
-        looks_8_bit = self.request.dtype is None
+        looks_8_bit, has_greys = self.request.dtype is None, False
         for frame in self._some(SURVEYED):
             survey[frames.header(frame)] += 1
             looks_8_bit = looks_8_bit and _is_8_bit_as_floats(frame)
-        request = dataclasses.replace(self.request, dtype="uint8") if looks_8_bit else self.request
-        form, notes = choose_form(request, survey)
+            has_greys = has_greys or (looks_8_bit and bool(np.any(frame[0] % 1)))
+        request = (
+            dataclasses.replace(self.request, dtype="uint8")
+            if looks_8_bit and has_greys
+            else self.request
+        )
+        form, notes = choose_form(request, survey, can_tile=False)
         is_grey = isinstance(self.items, np.ndarray) and next(iter(survey)).channels == 1
         if is_grey and (form.channels, form.dtype) == (3, "uint8"):
             form = form._replace(channels=1)
@@ -147,7 +169,7 @@ class Arrays:
             try:
                 frame = self.frame(image)
                 if isinstance(frame, Planes) and frame.array.shape == (*form.size, form.channels):
-                    yield converted(frame.array, form.dtype, form.white).transpose(2, 0, 1), label
+                    yield converted(frame.array, form).transpose(2, 0, 1), label
                 else:
                     yield frames.prepare(frame, form), label
             except UnfitError as error:
@@ -166,7 +188,14 @@ class Arrays:
             items = items.transpose(0, 3, 1, 2)
         return items if items.shape[1:] == form.shape else None
 
-    def _some(self, most: int) -> Iterator[Frame]:
+    def sizes(self) -> np.ndarray:
+        """Each image's own (height, width), if that is known without reading them all."""
+        is_alike = isinstance(self.items, np.ndarray)
+        return np.broadcast_to(
+            frames.size_of(next(self._some(1))) if is_alike else 0, (len(self), 2)
+        )
+
+    def _some(self, most: int) -> Iterator[Any]:
         return (self.frame(_unpack(self.items[i])[0]) for i in evenly(len(self), most).tolist())
 
     def _has_channels_first(self, shape: tuple[int, ...]) -> bool:

@@ -1,6 +1,6 @@
 """The cache of prepared images: a private folder for each source, and in it one for each form.
 
-    images-KEY/survey.json        what a sample of the source's images is like
+    images-KEY/survey-KEY.json    what a sample of the source's images is like
     images-KEY/FORM/NAME.pixels   the images as bare bytes, to be memory-mapped
     images-KEY/FORM/index.npz     that file's name and shape, its version, and facts on each image
 
@@ -69,13 +69,14 @@ class Cache:
             )
         return cls(home / f"images-{_name(str(source))}", f"{RECIPE}, {version}")
 
-    def survey(self, make: Callable[[], Any]) -> Any:
-        """What `make` returns for this version, as JSON gives it back."""
+    def survey(self, key: object, make: Callable[[], Any]) -> Any:
+        """What `make` returns for this version and key, as JSON gives it back."""
+        path = self.folder / f"survey-{_name(key)}.json"
         with self._locked():
             with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
-                return json.loads((self.folder / "survey.json").read_bytes())[self.version]
+                return json.loads(path.read_bytes())[self.version]
             text = json.dumps({self.version: make()})
-            with _private_file(self.folder / "survey.json") as file:
+            with _private_file(path) as file:
                 file.write(text.encode())
             return json.loads(text)[self.version]
 

@@ -38,29 +38,34 @@ class Contents(NamedTuple):
 
     Attributes:
         version: Changes with any of them.
-        survey: Looks at a sample.
+        survey: Looks at a sample, given how many channels are expected.
         files: Given `is_packed`, yields the files, and adds what it cannot read to the list.
     """
 
     version: object
-    survey: Callable[[], Survey]
+    survey: Callable[[int | None], Survey]
     files: Callable[[bool, list[str]], Iterator[File]]
 
 
-def on_the_hub(address: str) -> Contents:
+def of(source: Path | str, loose_only: bool = False) -> Contents:
+    """Those of a path, or of an address on the hub."""
+    return _on_disk(source, loose_only) if isinstance(source, Path) else _on_the_hub(source)
+
+
+def _on_the_hub(address: str) -> Contents:
     """The rows of a Hugging Face data set."""
     splits = tables.from_hub(address)
 
-    def survey() -> Survey:
+    def survey(channels: int | None) -> Survey:
         some = {name: x.select(evenly(len(x), SURVEYED)) for name, x in splits.items() if len(x)}
-        headers = _survey(tables.hub_rows(address, some), 1, True).headers
+        headers = _survey(tables.hub_rows(address, some), 1, True, channels).headers
         return Survey(headers, sum(map(len, splits.values())), True)
 
     version = [(name, split._fingerprint) for name, split in splits.items()]
     return Contents(version, survey, lambda *_: tables.hub_rows(address, splits))
 
 
-def on_disk(path: Path, loose_only: bool) -> Contents:
+def _on_disk(path: Path, loose_only: bool) -> Contents:
     """The files of a folder, or one file. Archives and tables count if few images are loose."""
     listing, is_folder = list_files(path), path.is_dir()
     containers = [] if loose_only else [name for name in listing.names if CONTAINER.search(name)]
@@ -76,17 +81,23 @@ def on_disk(path: Path, loose_only: bool) -> Contents:
         read = tables.parquet_rows if name.lower().endswith(".parquet") else archives.members
         return read(path / name, f"{name}/", skipped) if is_folder else read(path, "", skipped)
 
-    def survey() -> Survey:
+    def survey(channels: int | None) -> Survey:
         suffixes, places = files.image_suffixes(), range(len(listing.names))
         claiming = [i for i in places if listing.names[i].lower().endswith(suffixes)] or places
         some = heapq.nsmallest(SURVEYED, claiming, key=lambda i: _rank(listing.names[i]))
-        found = _survey(loose(some), len(claiming) / max(1, len(some)), False)
-        if found.images > ODD_PICTURES or not containers:
+        found = _survey(loose(some), len(claiming) / max(1, len(some)), False, channels)
+        packed_bytes = (
+            listing.lengths[[bool(CONTAINER.search(x)) for x in listing.names]].sum()
+            if containers
+            else 0
+        )
+        is_few = found.images <= ODD_PICTURES or packed_bytes > 2 * listing.lengths[claiming].sum()
+        if not (containers and is_few):
             return found
         shards = [containers[i] for i in evenly(len(containers), SURVEYED_CONTAINERS)]
         members = (file for name in shards for file in inside(name, []))
-        packed = _survey(members, len(containers) / len(shards), True)
-        return packed if packed.images > found.images or not is_folder else found
+        packed = _survey(members, len(containers) / len(shards), True, channels)
+        return packed if packed.images > 2 * found.images or not is_folder else found
 
     def all_files(is_packed: bool, skipped: list[str]) -> Iterator[File]:
         skipped += listing.skipped
@@ -107,10 +118,12 @@ def on_disk(path: Path, loose_only: bool) -> Contents:
 
 
 def _rank(name: str) -> int:
-    return digest(name.encode(errors="replace"))
+    return digest(
+        name.rsplit(".", 1)[0].encode(errors="replace")
+    )  # Pairs differ in their suffixes.
 
 
-def _survey(found: Iterable[File], share: float, is_packed: bool) -> Survey:
+def _survey(found: Iterable[File], share: float, is_packed: bool, channels: int | None) -> Survey:
     """Of a random sample of the files that hold images. They are one in `share` of all."""
     ranks: list[int] = []  # the negatives of the lowest so far
     count = 0
@@ -124,7 +137,10 @@ def _survey(found: Iterable[File], share: float, is_packed: bool) -> Survey:
                 if push(ranks, rank) != rank:
                     yield file
 
-    looked = [(-_rank(file.name), kinds) for file, kinds in in_parallel(files.headers, sampled())]
+    looked = [
+        (-_rank(file.name), kinds)
+        for file, kinds in in_parallel(lambda x: files.headers(x, channels), sampled())
+    ]
     headers: Counter[Header] = sum((kinds for rank, kinds in looked if rank >= ranks[0]), Counter())
     images = round(headers.total() * share * count / max(1, len(ranks)))
     return Survey(list(headers.items()), images, is_packed)

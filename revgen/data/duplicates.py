@@ -13,9 +13,10 @@ from revgen.data.pixels import PIECE_ENTRIES
 from revgen.values import Values
 
 CELLS = 64
-NEAR = (0.25, 0.12, 0.06)
-"""Thumbnails are near if they differ by less than the first of these times their contrast. If that
-links most of a set into one chain, as in a film, the next is tried."""
+LOOSE, NEAR, NEARER = 0.25, 0.12, 0.06
+"""Differences between thumbnails, over their contrast, below which they may be linked."""
+LONGEST_BURST = 12
+"""Loose links count only where they join at most so many groups. More is a kind of image."""
 ROUNDS, BITS, NEIGHBOURS = 16, 32, 3
 LARGE_SHARE = 1 / 20
 ROWS = 4096
@@ -41,12 +42,18 @@ def group_keys(images: np.ndarray, digests: np.ndarray, files: np.ndarray) -> np
         return csgraph.connected_components(graph, directed=False)[1]
 
     pairs, ratios = _near_pairs(*_thumbnails(images, firsts))
-    for near in NEAR:
-        if 2 * np.bincount(groups(linked := pairs[:, ratios < near])).max() <= count:
-            break
+    tight = groups(linked := pairs[:, ratios < NEAR])
+    if 2 * np.bincount(tight).max() > count:  # Most of the set is one chain, as in a film.
+        tight = groups(linked := pairs[:, ratios < NEARER])
+    loose = groups(pairs)
+    joined = np.bincount(loose[np.unique(tight, return_index=True)[1]])
+    is_burst = (joined <= LONGEST_BURST) & (2 * np.bincount(loose) <= count)
+    linked = np.hstack([linked, pairs[:, is_burst[loose[pairs[0]]]]])
     if files[0] != files[-1]:  # The pages of a set's only file must be split.
-        same_file = np.stack([places[:-1], places[1:]])[:, files[:-1] == files[1:]]
-        linked = np.hstack([linked, same_file])
+        # A page that several files share, such as a blank one, must not join them all.
+        homes = np.bincount(np.unique(files * count + places) % count)
+        own, owners = (x[homes[places] == 1] for x in (places, files))
+        linked = np.hstack([linked, np.stack([own[:-1], own[1:]])[:, owners[:-1] == owners[1:]]])
     group = groups(linked)
     # The least digest would make a group's chance of being held out grow with its size.
     by_chance = np.argsort(distinct.byteswap())
@@ -103,7 +110,7 @@ def _near_pairs(thumbnails: np.ndarray, contrast: np.ndarray) -> tuple[np.ndarra
                 a, b, apart = rows[:-gap], rows[gap:], x[:-gap] - x[gap:]
                 difference = np.sqrt(np.einsum("ij,ij->i", apart, apart) / x.shape[1])
                 scale = np.minimum(contrast[a], contrast[b])
-                is_near = difference < NEAR[0] * scale
+                is_near = difference < LOOSE * scale
                 pair = np.minimum(a, b) * count + np.maximum(a, b)
                 new.append((pair[is_near], difference[is_near] / scale[is_near]))
         found, ratios = map(np.concatenate, zip(*new, strict=True))

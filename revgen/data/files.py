@@ -35,6 +35,7 @@ TIFF_MARKS, JPEG_MARK, JPEG_END = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"), b"\x
 
 ARCHIVE = "an archive that cannot be read in place; extract it"
 ARRAYS = "a file of arrays; save the images as one .npy file, and give its path"
+INSTRUMENT = "an instrument's own format; export it as TIFF"
 HEIC = "HEIC; run `pip install pillow-heif`, or export it as JPEG"
 RAW = "camera raw; export it as JPEG"
 HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftypmif1")
@@ -46,8 +47,8 @@ CURES = {
         ".tfrecord .tfrecords",
         HEIC: ".heic .heif .hif",
         RAW: ".arw .cr2 .cr3 .dng .nef .orf .pef .raf .rw2",
-        "a format that revgen does not decode; export it as PNG or TIFF": ".czi .dcm .eps .exr "
-        ".hdr .jxl .lif .mrc .nd2 .nii .nrrd .svg",
+        INSTRUMENT: ".czi .dcm .lif .mrc .nd2 .nii .nrrd",
+        "a format that revgen does not decode; export it as PNG": ".eps .exr .hdr .jxl .svg",
     }.items()
     for suffix in suffixes.split()
 }
@@ -92,10 +93,11 @@ class File(NamedTuple):
 
 
 class Decoded(NamedTuple):
-    """A file's prepared images, and whether they were stored in another type than the set's."""
+    """A file's prepared images, its own size, and whether it has another type than the set."""
 
     images: list[np.ndarray]
-    converted: bool = False
+    size: tuple[int, ...]
+    converted: bool
 
 
 @functools.cache
@@ -131,9 +133,9 @@ def decoder_settings(long_text: bool) -> Iterator[None]:
         log.setLevel(level)
 
 
-def headers(file: File) -> Counter[Header]:
-    """What the file's images are like. It has none if it cannot be read."""
-    found = _read(file, lambda found: Counter(map(frames.header, found)), blank=True)
+def headers(file: File, channels: int | None = None) -> Counter[Header]:
+    """What the file's images are like, if it can be read. So many `channels` are expected."""
+    found = _read(file, lambda found: Counter(map(frames.header, found)), True, channels)
     return Counter() if isinstance(found, str) else found
 
 
@@ -144,17 +146,19 @@ def decode(file: File, form: Form, format_1: bool = False) -> Decoded | str:
     """
 
     def prepare(found: Iterator[Frame]) -> Decoded:
-        images, dtypes = [], set()
+        images, dtypes, size = [], set(), (0, 0)
         for frame in found:
-            if isinstance(frame, Image.Image) and form.size != OWN_SIZE:
+            size = frames.size_of(frame)
+            if isinstance(frame, Image.Image) and form.size != OWN_SIZE and form.fit != "tiles":
                 frame.draft(None, (math.ceil(DRAFT_MARGIN * max(form.size)),) * 2)
-            size = frame.size if isinstance(frame, Image.Image) else frame.array.shape[:2]
-            with _one_at_a_time if math.prod(size) > LARGE_PIXELS else contextlib.nullcontext():
-                images.append(frames.prepare(frame, form))
+            is_large = math.prod(frames.size_of(frame)) > LARGE_PIXELS
+            with _one_at_a_time if is_large else contextlib.nullcontext():
+                image = frames.prepare(frame, form)
+                images += frames.tiles(image, form.size) if form.fit == "tiles" else [image]
                 dtypes.add(frames.dtype_of(frame))
-        return Decoded(images, dtypes != {form.dtype})
+        return Decoded(images, size, dtypes != {form.dtype})
 
-    decoded = _read(file, prepare, by_pillow=format_1)
+    decoded = _read(file, prepare, False, form.channels, format_1)
     if isinstance(decoded, str) and "truncated" in decoded and not format_1:
         with file.open() as opened:
             content = opened.read()
@@ -180,7 +184,11 @@ def picture(file: File) -> Image.Image | None:
 
 
 def _read(
-    file: File, use: Callable[[Iterator[Frame]], T], blank: bool = False, by_pillow: bool = False
+    file: File,
+    use: Callable[[Iterator[Frame]], T],
+    blank: bool = False,
+    channels: int | None = None,
+    by_pillow: bool = False,
 ) -> T | str:
     """What `use` makes of the file's images, or the cause of its failure."""
     if CURES.get(file.suffix) == RAW:
@@ -190,7 +198,7 @@ def _read(
         with file.open() as opened:
             head = opened.read(12)
             opened.seek(0)
-            with contextlib.closing(_frames(opened, head, blank, by_pillow)) as found:
+            with contextlib.closing(_frames(opened, head, blank, channels, by_pillow)) as found:
                 return use(found)
     except Image.DecompressionBombError:
         return TOO_LARGE
@@ -205,12 +213,12 @@ def _read(
 
 
 def _frames(
-    opened: BinaryIO, head: bytes, blank: bool, by_pillow: bool
+    opened: BinaryIO, head: bytes, blank: bool, channels: int | None, by_pillow: bool
 ) -> Generator[Frame, None, None]:
     if head[:4] in TIFF_MARKS and not by_pillow:
         from revgen.data import tiff  # tifffile takes a tenth of a second to import.
 
-        found = tiff.pages(opened, blank)
+        found = tiff.pages(opened, blank, channels)
     else:
         found = _first_frame(opened, by_pillow)
     with contextlib.closing(found):

@@ -4,6 +4,7 @@ import array
 import dataclasses
 import functools
 import json
+import math
 import posixpath
 from collections import Counter
 from collections.abc import Sequence
@@ -19,7 +20,7 @@ from revgen.data.arrangement import Collection
 from revgen.data.cache import Cache, Entry, check_room
 from revgen.data.contents import ODD_PICTURES, Contents, Survey
 from revgen.data.files import Decoded, File
-from revgen.data.form import Form, Header, Request, choose_form
+from revgen.data.form import Form, Header, Request, choose_form, usual_height
 from revgen.data.layout import splits_and_classes
 from revgen.data.listing import complaint
 from revgen.data.pictures import pixel_art_notes
@@ -27,26 +28,33 @@ from revgen.data.pixels import with_channels
 from revgen.data.workers import in_parallel
 from revgen.errors import RevgenError
 
+UNREAD_DATA = files.ARRAYS, files.ARCHIVE, files.INSTRUMENT
 LOOKED_AT = 8
 """How many files are examined for pixel art."""
 
 
 def read_files(source: Path | str, request: Request) -> Collection:
     """The images at a path, in the order of their files, or at an address on the hub."""
-    if isinstance(source, Path):
-        found = contents.on_disk(source, loose_only=request.format_1)
-    else:
-        found = contents.on_the_hub(source)
+    found = contents.of(source, loose_only=request.format_1)
     cache = Cache.of(source, (found.version, request.format_1), request.cache)
     with files.decoder_settings(long_text=not request.format_1):
-        survey = Survey(*cache.survey(found.survey))
-        form, notes = choose_form(request, Counter({Header(*h): n for h, n in survey.headers}))
+        bands = None if request.channels in (1, 3) else request.channels
+        survey = Survey(*cache.survey(bands, lambda: found.survey(bands)))
+        headers = Counter({Header(*h): n for h, n in survey.headers})
+        form, notes = choose_form(request, headers)
+        if form.fit == "tiles":
+            area = sum(n * h.height * h.width for h, n in headers.items()) / max(1, headers.total())
+            survey = survey._replace(
+                images=round(survey.images * area * form.zoom**2 / math.prod(form.size))
+            )
         build = functools.partial(_build, source, found, survey, form, request.format_1)
         entry = cache.images((*form, request.format_1), build)
 
     told, counts = json.loads(entry.facts["told"].tobytes()), entry.facts["counts"]
     names = told["names"]
-    held_out, classes = splits_and_classes(names, request.split, told["classes"] is not None)
+    held_out, classes = splits_and_classes(
+        names, request.split, told["classes"] is not None, survey.is_packed
+    )
     classes = classes if told["classes"] is None else told["classes"]
     if (counts > 1).any():
         classes = np.array(classes, object).repeat(counts).tolist()
@@ -63,6 +71,8 @@ def read_files(source: Path | str, request: Request) -> Collection:
         skipped=told["skipped"],
         notes=notes + told["notes"],
         label_fault=told["label_fault"],
+        sizes=entry.facts["sizes"].repeat(counts, 0),
+        usual_height=usual_height(headers),
     )
 
 
@@ -71,15 +81,16 @@ class _Tally:
     """What a build has met so far.
 
     Attributes:
-        names, counts, stamps, converted, labels: Of each file that gave images.
+        names, counts, sizes, stamps, converted, labels: Of each file that gave images.
         label_files: The content of each, by its name.
         examined: A few of the files that gave images, from all over the set.
         kinds: How many files of each suffix gave no image.
-        lengths: The bytes of the files that gave images, and of the files of arrays.
+        lengths: The bytes of the files that gave images, and of those of UNREAD_DATA, as "arrays".
     """
 
     names: list[str] = dataclasses.field(default_factory=list)
     counts: array.array = dataclasses.field(default_factory=lambda: array.array("i"))
+    sizes: array.array = dataclasses.field(default_factory=lambda: array.array("i"))
     stamps: array.array = dataclasses.field(default_factory=lambda: array.array("Q"))
     converted: bytearray = dataclasses.field(default_factory=bytearray)
     labels: list[object] = dataclasses.field(default_factory=list)
@@ -95,17 +106,18 @@ class _Tally:
                 self.examined = [*self.examined[: LOOKED_AT - 1], file]
             self.names.append(file.name)
             self.counts.append(len(result.images))
+            self.sizes.extend(result.size)
             self.stamps.append(file.stamp)
             self.converted.append(result.converted)
             self.labels.append(file.label)
             self.lengths["images"] += file.length
-        elif posixpath.basename(file.name) in labels.LABEL_FILES:
+        elif posixpath.basename(file.name) in labels.LABEL_FILES or file.suffix == ".cls":
             with file.open() as opened:
                 self.label_files[file.name] = opened.read()
         else:
             self.kinds[file.suffix or "unmarked"] += 1
             self.skipped += [complaint(file.name, result)] if result else []
-            self.lengths["arrays"] += file.length * (result == files.ARRAYS)
+            self.lengths["arrays"] += file.length * (result in UNREAD_DATA)
 
 
 def _build(
@@ -134,7 +146,9 @@ def _build(
             return files.decode(file, form, format_1)
         images = earlier.pixels.array[ends[i] - earlier.facts["counts"][i] : ends[i]]
         return Decoded(
-            list(with_channels(images, form.channels)), bool(earlier.facts["converted"][i])
+            list(with_channels(images, form.channels)),
+            tuple(earlier.facts["sizes"][i]),
+            bool(earlier.facts["converted"][i]),
         )
 
     tally = _Tally()
@@ -167,6 +181,7 @@ def _build(
         "shape": (sum(tally.counts), *form.shape),
         "dtype": form.dtype,
         "counts": tally.counts,
+        "sizes": np.reshape(tally.sizes, (-1, 2)),
         "stamps": tally.stamps,
         "converted": np.frombuffer(tally.converted, np.uint8),
         "told": np.frombuffer(json.dumps(told | {"notes": notes}).encode(), np.uint8),
@@ -177,7 +192,7 @@ def _classes(tally: _Tally, notes: list[str]) -> list[str | None] | None:
     """Each file's class by its row or by a label file, or None if folders are to give them."""
     if any(label is not None for label in tally.labels):
         return [labels.class_name(label) for label in tally.labels]
-    classes = labels.from_files(tally.label_files, tally.names)
+    classes = labels.from_files(tally.label_files, tally.names, notes)
     if classes and 0 < (unlabelled := classes.count(None)) < len(classes):
         notes.append(f"The label files give no class to {unlabelled:,} of {len(classes):,} images.")
     return classes

@@ -39,7 +39,13 @@ class Header(NamedTuple):
 
 
 class Form(NamedTuple):
-    """What every image of a set is turned into. The fields are as in `Request`."""
+    """What every image of a set is turned into. The first fields are as in `Request`.
+
+    Attributes:
+        zoom: How many times an image is enlarged before it is cut into tiles, or keeps its size.
+        widens: Whether 8-bit pictures belong to a set of 16 bits, or are strays.
+        holes: Whether NaN may stay, as pixels to draw.
+    """
 
     size: tuple[int, int]
     channels: int
@@ -47,6 +53,9 @@ class Form(NamedTuple):
     alpha: bool
     fit: str
     white: int
+    zoom: float = 1.0
+    widens: bool = True
+    holes: bool = False
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -70,6 +79,7 @@ class Request:
         white: The value in deeper files that becomes 255, if it is not their type's greatest.
             Only models of format 1 have one.
         area: About how many pixels large images are reduced to.
+        usual_height: For inputs that are cut into tiles, that of the images they are paired with.
         multiple: What a size that is chosen must be a multiple of.
         held_out: The digests of the images to hold out, if a run has settled them.
         format_1: Whether to read only what a run of format 1 was given, and to split it as that
@@ -88,6 +98,7 @@ class Request:
     alpha: bool | None = None
     white: int = 0
     area: int = DEFAULT_AREA
+    usual_height: float | None = None
     multiple: int = 1
     held_out: np.ndarray | None = None
     format_1: bool = False
@@ -98,7 +109,7 @@ class Request:
                 check_integer(f"data.{key}", 1 if size is None else side, 1, most)
         if self.channels is not None:
             check_integer("data.channels", self.channels, 1, MAX_CHANNELS)
-        check_choice("data.fit", self.fit or "crop", ("crop", "pad"))
+        check_choice("data.fit", self.fit or "crop", ("crop", "pad", "tiles"))
         check_choice("data.labels", self.labels, (True, False))
         if self.split is not None:
             check_choice("data.split", self.split, ("folders", "content"))
@@ -135,7 +146,8 @@ class Request:
                 "are prepared in that shape. Leave out those keys."
             )
         own: dict[str, Any] = {key: size, "dtype": values.dtype, "alpha": values.alpha}
-        own |= {"fit": self.fit or model.preparation["fit"], "channels": channels}
+        fit = self.fit or model.preparation["fit"]
+        own |= {"fit": "crop" if fit == "tiles" and not crops else fit, "channels": channels}
         return dataclasses.replace(self, **own, white=model.preparation.get("white", 0))
 
 
@@ -151,18 +163,29 @@ def as_key(size: Sequence[int]) -> int | list[int]:
     return size[0] if size[0] == size[1] else list(size)
 
 
-def choose_form(request: Request, survey: Counter[Header]) -> tuple[Form, list[str]]:
+def choose_form(
+    request: Request, survey: Counter[Header], can_tile: bool = True
+) -> tuple[Form, list[str]]:
     """The form for images like those surveyed, and any remarks on it."""
     survey = survey or Counter([Header(32, 32, 3, "uint8", False)])  # Reading will say why.
     dtype = request.dtype or _dtype(survey)
     channels, alpha = _channels(request, survey, dtype)
-    size = request.sides or _size(request, survey)
+    is_alike = _commonest(survey, lambda header: header[:2])[1] == 1
+    fit = request.fit or ("tiles" if request.crop and not (request.size or is_alike) else "crop")
+    if fit == "tiles" and not can_tile:
+        raise RevgenError(
+            "Only files are cut into tiles. Save the images as files, or give data.size."
+        )
+    size = request.sides or (_tile_size if fit == "tiles" else _size)(request, survey)
     if (window := request.window) and (window[0] > size[0] or window[1] > size[1]):
         raise RevgenError(
             f"data.crop is {window[0]}x{window[1]} pixels, and the images are {size[0]}x{size[1]}. "
             "Lower data.crop, or raise data.size."
         )
-    form = Form(size, channels, dtype, alpha, request.fit or "crop", request.white)
+    widens = _each(survey, lambda header: header.dtype == "uint8").mean() > 1 - NEARLY_ALL
+    zoom = (request.usual_height or usual_height(survey)) / usual_height(survey)
+    zoom = 1 if fit != "tiles" else round(zoom) if zoom >= 1 else 1 / round(1 / zoom)
+    form = Form(size, channels, dtype, alpha, fit, request.white, float(zoom), bool(widens))
     slants = np.exp(abs(_each(survey, lambda h: math.log(h.height * size[1] / h.width / size[0]))))
     if form.fit == "crop" and (cropped := 1 - (1 / slants).mean()) > MUCH_CROPPED:
         return form, [
@@ -170,6 +193,11 @@ def choose_form(request: Request, survey: Counter[Header]) -> tuple[Form, list[s
             "all of it, set data.fit=pad, or a data.size=[HEIGHT,WIDTH] in its proportions."
         ]
     return form, []
+
+
+def usual_height(survey: Counter[Header]) -> float:
+    """The median height."""
+    return float(np.median(_each(survey, lambda header: header.height))) if survey else 1.0
 
 
 def _commonest(survey: Counter[Header], field: Callable[[Header], Hashable]) -> tuple[Any, float]:
@@ -200,10 +228,12 @@ def _channels(request: Request, survey: Counter[Header], dtype: str) -> tuple[in
         0
     ]
     asked, alpha = request.channels, request.alpha
+    is_mixed = _commonest(survey, lambda header: header.dtype)[1] < NEARLY_ALL
     if alpha is None:
         is_used = _each(survey, lambda header: header.uses_alpha).mean() > 0.5
         alpha = not bands and dtype in ("uint8", "uint16") and (asked or 4 * is_used) == 4
-    channels = 4 if alpha else asked or bands or (3 if any(h.channels == 3 for h in survey) else 1)
+    is_colour = any(h.channels == 3 and (h.dtype == dtype or is_mixed) for h in survey)
+    channels = 4 if alpha else asked or bands or (3 if is_colour else 1)
     if channels > MAX_CHANNELS:
         raise RevgenError(
             f"The images have {channels} channels, and the limit is {MAX_CHANNELS}. Save fewer."
@@ -211,10 +241,18 @@ def _channels(request: Request, survey: Counter[Header], dtype: str) -> tuple[in
     return 3 if (channels, dtype) == (1, "uint8") else int(channels), bool(alpha)
 
 
+def _tile_size(request: Request, survey: Counter[Header]) -> tuple[int, int]:
+    """Room for a crop to move in, if the smallest image has it."""
+    window = request.window or (math.isqrt(request.area),) * 2
+    roomy = [max(4 * side, 128) if request.window else side for side in window]
+    height, width = min(h.height for h in survey), min(h.width for h in survey)
+    return max(window[0], min(roomy[0], height)), max(window[1], min(roomy[1], width))
+
+
 def _size(request: Request, survey: Counter[Header]) -> tuple[int, int]:
     """The images' own size if it is small and shared, or else their usual proportions."""
     own, share = _commonest(survey, lambda header: header[:2])
-    area = request.area if request.crop is None else MAX_SIDE**2
+    area = request.area
     is_small = request.crop is not None or math.prod(own) <= max(KEPT_AREA, area)
     if share >= NEARLY_ALL and is_small and max(own) <= request.most:
         sides, multiple = own, request.multiple

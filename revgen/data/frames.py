@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image
 
-from revgen.data.form import OWN_SIZE, Form, Header
+from revgen.data.form import OWN_SIZE, Form, Header, as_key
 from revgen.data.pictures import prepare_picture, turn_upright
 from revgen.data.pixels import with_channels
 from revgen.data.planes import Planes, UnfitError, converted, prepare_planes
@@ -25,11 +25,29 @@ def header(frame: Frame) -> Header:
         x = frame.array
         uses_alpha = frame.alpha and x[..., -1].min() < np.iinfo(x.dtype).max
         return Header(x.shape[0], x.shape[1], frame.channels, x.dtype.name, bool(uses_alpha))
+    size = size_of(frame)
+    uses_alpha = frame.has_transparency_data and np.array(frame.convert("RGBA"))[..., 3].min() < 255
+    return Header(*size, 1 if frame.mode[0] in "1L" else 3, "uint8", bool(uses_alpha))
+
+
+def size_of(frame: Frame) -> tuple[int, int]:
+    """(height, width), once it is upright."""
+    if isinstance(frame, Planes):
+        return frame.array.shape[0], frame.array.shape[1]
     # Pillow gives a TIFF's size upright already.
     is_sideways = frame.format != "TIFF" and orientation(frame) in (5, 6, 7, 8)
-    height, width = frame.size if is_sideways else frame.size[::-1]
-    uses_alpha = frame.has_transparency_data and np.array(frame.convert("RGBA"))[..., 3].min() < 255
-    return Header(height, width, 1 if frame.mode[0] in "1L" else 3, "uint8", bool(uses_alpha))
+    return frame.size if is_sideways else frame.size[::-1]
+
+
+def tiles(image: np.ndarray, size: tuple[int, int]) -> list[np.ndarray]:
+    """Pieces of this size that cover an image (C, H, W), and overlap no more than they must."""
+    if image.shape[1] < size[0] or image.shape[2] < size[1]:
+        raise UnfitError(f"it is smaller than the tiles, of data.size={as_key(size)}")
+    tops, lefts = (
+        np.linspace(0, own - side, -(-own // side)).astype(int)
+        for own, side in zip(image.shape[1:], size, strict=True)
+    )
+    return [image[:, y : y + size[0], x : x + size[1]] for y in tops for x in lefts]
 
 
 def orientation(picture: Image.Image) -> int | None:
@@ -68,23 +86,25 @@ def prepare(frame: Frame, form: Form) -> np.ndarray:
     """
     profile = frame.info.get("icc_profile") if isinstance(frame, Image.Image) else None
     if isinstance(frame, Image.Image) and _is_deep(frame):
-        frame = _as_planes(frame)
+        frame = _as_planes(frame, form.white or 2**16 - 1)
     if isinstance(frame, Planes):
         if frame.array.shape[0] * frame.array.shape[1] > MAX_PIXELS:
             raise UnfitError(f"it has {TOO_LARGE}")
-        frame = frame._replace(array=converted(frame.array, form.dtype, form.white))
+        frame = frame._replace(array=converted(frame.array, form))
         frame = (form.is_picture and as_picture(frame)) or frame
 
     if isinstance(frame, Image.Image):
         turn_upright(frame)
-    own: Any = frame.array.shape[:2] if isinstance(frame, Planes) else frame.size[::-1]
-    form = form._replace(size=own) if form.size == OWN_SIZE else form
+    own = frame.array.shape[:2] if isinstance(frame, Planes) else frame.size[::-1]
+    if form.size == OWN_SIZE or form.fit == "tiles":
+        zoomed: Any = tuple(max(1, round(side * form.zoom)) for side in own)
+        form = form._replace(size=zoomed, fit="crop")
     if isinstance(frame, Planes):
         x = prepare_planes(frame, form._replace(size=_inner_size(own, form)))
     elif form.is_picture:
         x = prepare_picture(frame, _inner_size(own, form), profile, form.alpha)
         x = with_channels(x.transpose(2, 0, 1), form.channels).transpose(1, 2, 0)
-        x = converted(x, form.dtype)
+        x = converted(x, form)
     else:
         raise UnfitError(f"it is a picture, and the set has {form.channels} channels")
     if form.alpha:
@@ -96,15 +116,17 @@ def _is_deep(picture: Image.Image) -> bool:
     return picture.mode[0] in "IF"
 
 
-def _as_planes(picture: Image.Image) -> Planes:
+def _as_planes(picture: Image.Image, white: int = 2**16 - 1) -> Planes:
     """A grey picture of more than 8 bits."""
     turn_upright(picture)
     x = np.atleast_3d(np.asarray(picture))
     if picture.format == "PPM" and picture.mode == "I":  # Pillow widens its 16 bits to 32.
         x = x.astype(np.uint16)
+    if getattr(picture, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0:
+        x = white - x  # Pillow inverts only 8 bits. Only runs of format 1 read a TIFF this way.
     if (clear := picture.info.get("transparency")) is None or x.dtype != np.uint16:
         return Planes(x)
-    return Planes(np.dstack([x, np.uint16(2**16 - 1) * (x != clear)]), alpha=True)
+    return Planes(np.dstack([x, np.uint16(white) * (x != clear)]), alpha=True)
 
 
 def _inner_size(found: tuple[int, ...], form: Form) -> tuple[int, int]:

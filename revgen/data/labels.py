@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 LABEL_FILES = ("dataset.json", "metadata.jsonl", "metadata.csv")
-LABEL_COLUMNS = ("label", "labels", "class", "category")
-DECIMAL = re.compile(r"-1|[-+]?\d*\.\d+(e[-+]?\d+)?|[-+]?\d+e-\d+", re.IGNORECASE)
+LABEL_COLUMNS = ("label", "labels", "class", "cls", "category")
+NOT_LABELS = ("file_name", "text", "caption", "prompt", "")
+DECIMAL = re.compile(r"-1|[-+]?\d*[.,]\d+(e[-+]?\d+)?|[-+]?\d+e-\d+", re.IGNORECASE)
 
 
 class LabelError(ValueError):
@@ -40,13 +41,19 @@ def label_column(columns: Iterable[str]) -> str | None:
     return next((found[name] for name in LABEL_COLUMNS if name in found), None)
 
 
-def from_files(contents: dict[str, bytes], names: Sequence[str]) -> list[str | None] | None:
+def from_files(
+    contents: dict[str, bytes], names: Sequence[str], notes: list[str]
+) -> list[str | None] | None:
     """The class of each named image by these label files, or None if they hold no labels."""
     table: dict[str, str | None] = {}
+    by_stem: dict[str, str | None] = {}
     speaking = []
     for path, content in contents.items():
         try:
-            entries = _entries(posixpath.basename(path), content)
+            if path.endswith(".cls"):  # WebDataset's, for the image with the same stem
+                by_stem[path[:-4]] = class_name(_number(content.decode().strip()))
+                continue
+            entries = _entries(path, content, notes)
             for name, label in entries or ():
                 key, given = _key(posixpath.dirname(path), name), class_name(label)
                 if table.setdefault(key, given) != given:
@@ -56,50 +63,56 @@ def from_files(contents: dict[str, bytes], names: Sequence[str]) -> list[str | N
         except (ValueError, TypeError, AttributeError, csv.Error) as error:
             raise LabelError(f"in {path}, {error}") from error
         speaking += [] if entries is None else [path]
-    classes = [table.get(_key("", name)) for name in names]
+    classes = [table.get(_key("", name), by_stem.get(name.rpartition(".")[0])) for name in names]
     if any(table.values()) and not any(classes):
         raise LabelError(f"{speaking[0]} names none of the images, but {next(iter(table))}")
-    return classes if speaking else None
+    return classes if speaking or by_stem else None
 
 
-def _entries(kind: str, content: bytes) -> list[tuple[str, Any]] | None:
+def _entries(path: str, content: bytes, notes: list[str]) -> list[tuple[str, Any]] | None:
     """(file, label) for each image, or None if this file is about something else."""
-    if kind == "dataset.json":  # StyleGAN's, in which null says that the folders are no classes.
+    if path.endswith(".json"):  # StyleGAN's, in which null says that the folders are no classes.
         found = json.loads(content)
         labels = found.get("labels", {}) if isinstance(found, dict) else {}
         is_table = isinstance(labels, list) and all(isinstance(row, list) for row in labels)
         return list(labels or []) if labels is None or is_table else None
-    text = content.decode("utf-8-sig")
-    if kind == "metadata.csv":
-        rows = list(_csv_rows(text))
+    text = content.decode("utf-8-sig", "replace").replace("\0", "")
+    if path.endswith(".csv"):
+        columns, rows = _csv_rows(text)
     else:
-        rows = [json.loads(line) for line in text.split("\n") if line.strip()]
-    if not (column := label_column(key for row in rows for key in row)):
+        rows = iter(found := [json.loads(line) for line in text.split("\n") if line.strip()])
+        columns = list(dict.fromkeys(key for row in found for key in row))
+    if not (column := label_column(columns)):
+        if others := [name for name in columns if name not in NOT_LABELS]:
+            notes.append(f"{path} gives no classes. If {others[0]!r} holds them, call it 'label'.")
         return None
-    if not any("file_name" in row for row in rows):
+    content.decode()  # Only now does a wrong encoding matter.
+    if "file_name" not in columns:
         raise LabelError("there is no column file_name beside the labels")
-    labels = [row.get(column) for row in rows]
-    if kind == "metadata.csv":
-        labels = [float(x) if x and DECIMAL.fullmatch(x) else x for x in labels]
-    return [
-        (row["file_name"], x) for row, x in zip(rows, labels, strict=True) if row.get("file_name")
-    ]
+    pairs = [(row["file_name"], row.get(column)) for row in rows if row.get("file_name")]
+    return [(name, _number(x) if path.endswith(".csv") else x) for name, x in pairs]
 
 
-def _csv_rows(text: str) -> Iterator[dict[str, str]]:
-    """Spreadsheets separate cells by commas, semicolons or tabs, depending on their language."""
-    lines = text.lstrip().partition("\n")
-    text, heading = (
-        (lines[2], lines[2].partition("\n")[0]) if text[:4] == "sep=" else (text, lines[0])
-    )
-    reader = csv.reader(
-        io.StringIO(text.lstrip(), newline=""), delimiter=max(",;\t", key=heading.count)
-    )
+def _number(text: str | None) -> Any:
+    """A cell, which stays text unless it is -1 or has a fraction."""
+    return float(text.replace(",", ".")) if text and DECIMAL.fullmatch(text) else text
+
+
+def _csv_rows(text: str) -> tuple[list[str], Iterator[dict[str, str]]]:
+    """The columns and the rows. Spreadsheets may add a title, and use semicolons or tabs."""
+    heading = re.search(r"(?im)^.*\bfile_name\b.*", text) or re.search(r".*", text.lstrip())
+    assert heading is not None
+    table = io.StringIO(heading.string[heading.start() :], newline="")
+    reader = csv.reader(table, delimiter=max(",;\t", key=heading[0].count))
     columns = [column.strip().lower() for column in next(reader, [])]
-    for cells in reader:
-        if any(cells[len(columns) :]):
-            raise LabelError(f"line {reader.line_num} has more cells than there are columns")
-        yield dict(zip(columns, map(str.strip, cells), strict=False))
+
+    def rows() -> Iterator[dict[str, str]]:
+        for cells in reader:
+            if any(cells[len(columns) :]):
+                raise LabelError(f"the row of {cells[0]} has more cells than there are columns")
+            yield dict(zip(columns, map(str.strip, cells), strict=False))
+
+    return columns, rows()
 
 
 def _key(folder: str, name: str) -> str:

@@ -14,11 +14,13 @@ SPLIT_NAMES = {"testing", *TRAINING_NAMES, *HELD_OUT_NAMES}
 CONTAINER = re.compile(r"\.(zip|tar|tgz|tar\.(gz|bz2|xz)|parquet)$", re.IGNORECASE)
 """The endings of the files that hold other files, and count as folders."""
 
+SHARD = re.compile(r"(^|[-_. ]|shard|part|chunk|batch|data|images?)\d.*", re.IGNORECASE)
+
 Parts = tuple[str, ...]
 
 
 def splits_and_classes(
-    names: Sequence[str], split: str | None, are_labelled: bool
+    names: Sequence[str], split: str | None, are_labelled: bool, are_packed: bool
 ) -> tuple[np.ndarray, list[str | None]]:
     """Whether each file is held out, and its folder at the first depth where the others' differ.
 
@@ -27,8 +29,11 @@ def splits_and_classes(
         split: "folders" or "content", which says whether folders such as val/ are held out. By
             default they are, and a layout in which they may be classes is refused.
         are_labelled: Whether the classes are known by other means.
+        are_packed: Whether they are in archives or tables.
     """
-    folders = {path: _parts(path) for path in {name.rpartition("/")[0] for name in names}}
+    folders = {
+        path: _parts(path, are_packed) for path in {name.rpartition("/")[0] for name in names}
+    }
     children = defaultdict(set)
     for parts in folders.values():
         for depth, part in enumerate(parts):
@@ -59,14 +64,16 @@ def splits_and_classes(
     return np.array([held for held, _ in each], bool), classes
 
 
-def _parts(path: str) -> Parts:
-    """An archive or a table is named by the split in its name, or else without its shard number."""
+def _parts(path: str, are_packed: bool) -> Parts:
+    """An archive or a table is named by the split in its name. Only an archive may name a class."""
 
     def name(part: str) -> str:
-        if (stem := CONTAINER.sub("", part)) == part:
+        if (stem := CONTAINER.sub("", part)) == part or not are_packed:
             return part
-        splits = SPLIT_NAMES.intersection(re.split(r"[^a-z]+", stem.lower()))
-        return splits.pop() if len(splits) == 1 else re.sub(r"[-_. ]*\d.*", "", stem)
+        words = {"val" if word == "dev" else word for word in re.split(r"[^a-z]+", stem.lower())}
+        if len(splits := words & SPLIT_NAMES) == 1:
+            return splits.pop()
+        return "" if part.lower().endswith(".parquet") else SHARD.sub("", stem)
 
     return tuple(filter(None, map(name, path.split("/"))))
 

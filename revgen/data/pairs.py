@@ -11,9 +11,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from revgen.data.arrangement import Collection
+from revgen.data.folder import summarise
 from revgen.data.images import ImageSet
 from revgen.data.listing import complaint
 from revgen.errors import RevgenError
+
+SLACK = 0.05
+"""How far the proportions of a pair's two images may differ."""
 
 
 def with_inputs(
@@ -29,6 +33,21 @@ def with_inputs(
     ]
     unused = np.setdiff1d(np.arange(len(found.traits)), places)
     lone += [complaint(found.files[i], "an input that has no target") for i in unused.tolist()]
+    own, other = targets.sizes, found.sizes[places]
+    ratios = own / np.maximum(other, 1e-9)
+    if inputs.form.fit == "tiles":
+        is_unlike = (own != np.rint(other * inputs.form.zoom)).any(1)
+    else:
+        is_unlike = own.all(1) & other.all(1) & (np.ptp(ratios, axis=1) > SLACK * ratios.min(1))
+    is_unlike &= places >= 0
+    cause = "its input has other proportions, or another scale than the others"
+    lone += [complaint(_name(targets, i), cause) for i in np.flatnonzero(is_unlike).tolist()]
+    places[is_unlike] = -1
+    if places.max() < 0:
+        raise RevgenError(f"No pair can be used. {summarise(lone)}")
+    zoom = inputs.form.zoom
+    if inputs.form.fit != "tiles" and other.all():
+        zoom = float(np.median((inputs.form.size / other[places >= 0]).max(1)))
     images = images.where(places[images.rows.indices] >= 0)
     given = inputs.rows.where(places[images.rows.indices])
     content = images.fingerprint.encode() + found.traits["digest"][given.indices].tobytes()
@@ -37,7 +56,7 @@ def with_inputs(
         rows=dataclasses.replace(images.rows, given=given),
         skipped=(*lone, *images.skipped, *inputs.skipped),
         fingerprint=hashlib.sha256(content).hexdigest(),
-        given_form=inputs.form,
+        given_form=inputs.form._replace(zoom=zoom),
     )
 
 
@@ -68,6 +87,10 @@ def partners(
             "Give as many of each."
         )
     return np.arange(count)
+
+
+def _name(found: Collection, place: int) -> str:
+    return found.files[place] if found.files else f"row {place}"
 
 
 def key_of(name: str) -> str:

@@ -1,5 +1,6 @@
 """Images that are arrays of numbers, of any type and with any number of channels."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +9,8 @@ from PIL import Image
 from revgen.data.form import Form
 
 FLOAT_SLACK = 1e-3
+FILL_ABOVE, CMIP_FILL = 1e35, 1e20
+"""netCDF, GDAL and climate models write such numbers where a value is missing."""
 LUMA = (0.299, 0.587, 0.114)
 
 
@@ -35,40 +38,43 @@ def upright(array: np.ndarray, orientation: int | None) -> np.ndarray:
     return array[::down, :: -1 if orientation in (2, 3, 6, 7) else 1]
 
 
-def converted(values: np.ndarray, dtype: str, white: int = 0) -> np.ndarray:
-    """Values in another type, with the meaning that they had.
+def converted(values: np.ndarray, form: Form) -> np.ndarray:
+    """Values in the form's type, with the meaning that they had.
 
     8 and 16 bits are two depths of a picture, and are scaled so that white stays white. Between
-    other types, values stay as they are.
-
-    Args:
-        white: On the way to 8 bits, the value that becomes 255. By default it is 65535, and for
-            floats always 1.
+    other types, values stay as they are, except that floats from 0 to 1 may be read as 8 bits.
 
     Raises:
         UnfitError: If they are not finite, or the type cannot hold them.
     """
-    own, is_float = values.dtype.name, values.dtype.kind == "f"
-    if is_float and not np.isfinite(values).all():
-        raise UnfitError("it holds NaN or infinite values; fill them in, as numpy.nan_to_num does")
+    own, dtype, is_float = values.dtype.name, form.dtype, values.dtype.kind == "f"
+    if is_float:
+        _check_present(np.nan_to_num(values, posinf=np.inf) if form.holes else values)
     if own == dtype:
         return values.astype(dtype, copy=False)
-    if (own, dtype) == ("uint8", "uint16"):
+    if (own, dtype) == ("uint8", "uint16") and form.widens:
         return values * np.uint16(257)
     if dtype == "uint8":
-        white = 1 if is_float else white or 2**16 - 1
+        white = 1 if is_float else form.white or 2**16 - 1
         if values.min() >= -FLOAT_SLACK and values.max() <= white + FLOAT_SLACK:
-            return np.rint(values * np.float32(255 / white)).astype(np.uint8)
+            return np.rint(values.astype(np.float32) * np.float32(255 / white)).astype(np.uint8)
         raise UnfitError(
             f"its {own} values run from {values.min():g} to {values.max():g}, and only 0 to "
             f"{white} can be read as 8 bits"
         )
     with np.errstate(all="ignore"):
         cast = values.astype(dtype)
-    is_held = np.isfinite(cast).all() if cast.dtype.kind == "f" else (cast == values).all()
+    is_held = not np.isinf(cast).any() if cast.dtype.kind == "f" else (cast == values).all()
     if own == "uint8" or not is_held:  # An 8-bit picture beside measurements is a preview.
         raise UnfitError(f"it holds {own}, and the set holds {dtype}")
     return cast
+
+
+def _check_present(values: np.ndarray) -> None:
+    if not np.isfinite(greatest := abs(values).max()):
+        raise UnfitError("it holds NaN or infinite values; fill them in, as numpy.nan_to_num does")
+    if float(greatest) > FILL_ABOVE or math.isclose(greatest, CMIP_FILL, rel_tol=1e-7):
+        raise UnfitError(f"it holds {greatest:g}, which stands for missing data; fill those in")
 
 
 def centre_box(

@@ -43,9 +43,11 @@ def as_in_run(request: Request, run: Path) -> Request:
     return dataclasses.replace(request, format_1=True, split="folders")
 
 
-def unseen(images: ImageSet, chosen: np.ndarray, seen: np.ndarray) -> np.ndarray:
-    """Which of the chosen images were not trained on, and have no near-duplicate that was."""
-    groups = images.rows.groups
+def unseen(
+    images: ImageSet, chosen: np.ndarray, seen: np.ndarray, exact: bool = False
+) -> np.ndarray:
+    """Which chosen images were not trained on, nor, unless `exact`, were their near-duplicates."""
+    groups = images.rows.digests if exact else images.rows.groups
     fresh = ~np.isin(groups[chosen], groups[np.isin(images.rows.digests, seen)])
     if not fresh.all():
         logging.getLogger(__name__).warning(
@@ -57,8 +59,8 @@ def unseen(images: ImageSet, chosen: np.ndarray, seen: np.ndarray) -> np.ndarray
     return fresh
 
 
-def hold_out_unseen(images: ImageSet, seen: np.ndarray) -> ImageSet:
+def hold_out_unseen(images: ImageSet, seen: np.ndarray, exact: bool) -> ImageSet:
     """The set without those held-out images that were trained on."""
     kept = ~images.held_out
-    kept[images.held_out] = unseen(images, images.held_out, seen)
+    kept[images.held_out] = unseen(images, images.held_out, seen, exact)
     return images.where(kept)

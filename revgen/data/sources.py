@@ -65,7 +65,7 @@ def read_images(
         channels: By default the images' own. 1 or 3 lays transparent pictures on white.
         like: A model, whose size, channels and type the images are given.
         given: Whether they are the inputs of that model of pairs.
-        fit: "crop", the default, or "pad".
+        fit: "crop", the default; "pad"; or "tiles", which cuts images up at their own scale.
         split: "folders" or "content": whether folders such as test/ are held out, or are classes.
         labels: Without it, labels that cannot be used are no error, and all are None.
         cache: Where the prepared images are kept. By default ~/.cache/revgen.
@@ -142,6 +142,7 @@ def read(
             "fit": found.form.fit,
         }
         shared |= {"split": "content", "labels": False, "cache": request.cache}
+        shared["usual_height"] = found.usual_height
         asked = dataclasses.replace(given_request or Request(), **shared)
         inputs = _collect(given, asked)
         images = with_inputs(images, found, arrange(inputs, asked, by_content=False), inputs)

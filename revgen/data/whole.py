@@ -11,63 +11,111 @@ from typing import Any
 import numpy as np
 
 from revgen.data import contents, files
+from revgen.data.arrangement import GREY_SLACK
 from revgen.data.arrays import Arrays, load_npy
 from revgen.data.files import Decoded
 from revgen.data.folder import summarise
 from revgen.data.form import OWN_SIZE, Form, Request
 from revgen.data.listing import complaint, list_files
 from revgen.data.pairs import key_of
-from revgen.data.pixels import with_channels
 from revgen.data.sources import is_npy, located
 from revgen.errors import RevgenError
 from revgen.storage.output import PathLike
 
-RGBA = Form(OWN_SIZE, 4, "uint8", True, "crop", 0)
 
+def each_picture(
+    source: PathLike, model: Any, holes: bool = False
+) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+    """The name, the image (C, H, W) and the clear or NaN pixels (H, W) of each file or page.
 
-def form_for(model: Any, given: bool = False) -> Form:
-    """The channels and the type of a model's images, or of its inputs, at any size."""
-    request: Any = Request().like(model, given)
-    return Form(OWN_SIZE, request.channels, request.dtype, request.alpha, "crop", request.white)
-
-
-def each_image(
-    source: PathLike, form: Form, quiet: bool = False
-) -> Iterator[tuple[str, np.ndarray]]:
-    """The name and the image (C, H, W) of each file or page at a path.
-
-    Nothing is cached. Unless it is `quiet`, files that cannot be read are named at the end.
+    Results must keep these pixels, so a file with more colour or depth than the model is refused.
+    So is one with clear pixels that the model cannot hold, unless they are wanted as `holes`.
     """
-    if is_npy(path := Path(located(source))):
-        images = Arrays(load_npy(path), Request(channels=form.channels), str(path)).prepared(form)
-        yield from ((f"{path.name}#{i}", image) for i, (image, _) in enumerate(images, 1))
+    request: Any = Request().like(model)
+    form = Form(OWN_SIZE, request.channels, request.dtype, request.alpha, "crop", request.white)
+    channels, form = form.channels, form._replace(holes=holes)
+    is_widened = form.is_picture and form.dtype in ("uint8", "uint16") and not _is_array(source)
+    wide = form._replace(channels=4, alpha=True) if is_widened else form
+    for name, x, converted in _each(source, wide):
+        clear, loss = np.isnan(x).any(0), ""
+        if converted and form.dtype == "uint8" and not form.white:
+            loss = "more than 8 bits"
+        elif is_widened:
+            top = np.iinfo(x.dtype).max
+            clear = x[3] <= (0 if form.alpha else top // 2)
+            if channels == 1 and np.ptp(x[:3], axis=0).max() > GREY_SLACK:
+                loss = "colour"
+            elif not (form.alpha or holes) and clear.any():
+                loss = "transparency"
+            x = x[1:2] if channels == 1 else x[:channels]
+        if loss:
+            raise RevgenError(
+                f"{name} has {loss}, which the model's {model.values.summary(channels)} images "
+                "would lose. Convert it first, or use a model that was trained on such images."
+            )
+        yield name, x, clear
+
+
+def form_of_inputs(model: Any) -> Form:
+    """How a model of pairs takes its inputs: at the scale of its crops, or else in its own size."""
+    request: Any = Request().like(model, given=True)
+    size = OWN_SIZE if "cropped_from" in model.preparation else request.sides
+    zoom = model.preparation.get("zoom", 1.0)
+    return Form(size, request.channels, request.dtype, request.alpha, request.fit, 0, zoom)
+
+
+def each_input(source: PathLike, model: Any) -> Iterator[tuple[str, np.ndarray]]:
+    """The name and the image (C, H, W) of each input of a model of pairs."""
+    return ((name, x) for name, x, _ in _each(source, form_of_inputs(model)))
+
+
+def each_mask(source: PathLike) -> Iterator[np.ndarray]:
+    """Each mask (H, W) at a path, which is true above half of its greatest value."""
+    if _is_array(source):
+        array = load_npy(Path(located(source)))
+        yield from (x > x.max() / 2 for x in array.reshape(-1, *array.shape[-2:]))
+        return
+    found = contents.of(located(source))
+    survey = found.survey(None)
+    if any(header.uses_alpha for header, _ in survey.headers):
+        raise RevgenError(
+            f"The mask {source} has clear pixels, which may be the hole or all the rest. Save it "
+            "as white on black, or give no mask and erase the hole in the image itself."
+        )
+    dtype = max(survey.headers, key=lambda pair: pair[1])[0].dtype if survey.headers else "uint8"
+    for _, x, _ in _each(source, Form(OWN_SIZE, 1, dtype, False, "crop", 0)):
+        yield x[0] > x.max() / 2
+
+
+def _is_array(source: PathLike) -> bool:
+    return is_npy(Path(located(source)))
+
+
+def _each(source: PathLike, form: Form) -> Iterator[tuple[str, np.ndarray, bool]]:
+    """Each image's name, its pixels, and whether it had another type. Nothing is cached."""
+    path = located(source)
+    if isinstance(path, Path) and is_npy(path):
+        arrays = Arrays(load_npy(path), Request(channels=form.channels), str(path))
+        converted = arrays.items.dtype.name not in ("bool", form.dtype)
+        yield from (
+            (f"{path.name}#{i}", x, converted) for i, (x, _) in enumerate(arrays.prepared(form), 1)
+        )
         return
     skipped: list[str] = []
-    count, found = 0, contents.on_disk(path, loose_only=False)
-    for file in found.files(found.survey().is_packed, skipped):
+    count, found = 0, contents.of(path)
+    for file in found.files(found.survey(form.channels).is_packed, skipped):
         with files.decoder_settings(long_text=True):
             result = files.decode(file, form)
         if isinstance(result, Decoded):
             count += 1
             for page, image in enumerate(result.images, 1):
-                yield file.name + f"#{page}" * (len(result.images) > 1), image
-        elif result or path.is_file():
+                yield file.name + f"#{page}" * (len(result.images) > 1), image, result.converted
+        elif result or Path(path).is_file():
             skipped.append(complaint(file.name, result or "not an image"))
     if not count:
         raise RevgenError(f"There are no readable images in {path}. {summarise(skipped)}")
-    if skipped and not quiet:
+    if skipped:
         logging.getLogger(__name__).warning(summarise(skipped))
-
-
-def each_mask(source: PathLike) -> Iterator[np.ndarray]:
-    """Each mask (H, W) at a path. A picture's is true where it is white and opaque."""
-    if is_npy(path := Path(located(source))):
-        array = load_npy(path)
-        levels = iter(array.reshape(-1, *array.shape[-2:]))
-    else:
-        pictures = (image for _, image in each_image(path, RGBA))
-        levels = (with_channels(x[:3], 1)[0] * x[3].astype(np.uint16) for x in pictures)
-    return (level > level.max() / 2 for level in levels)
 
 
 def partners(

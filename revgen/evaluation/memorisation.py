@@ -56,7 +56,8 @@ def copies(
 
 def warning(found: dict[str, Any]) -> str | None:
     """A sentence, if what `copies` found is beyond its limits."""
-    if found["copies"] <= min(MOSTLY_COPIES, found["held_out_copies"] + COPIES_LIMIT):
+    chance = found["held_out_copies"] if found["held_out"] else COPIES_LIMIT
+    if found["copies"] <= min(MOSTLY_COPIES, chance + COPIES_LIMIT):
         return None
     return (
         f"The model copies its training images, in {found['copies']:.0%} of samples. "

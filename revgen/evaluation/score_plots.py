@@ -70,7 +70,7 @@ def calibration(scores: dict[str, Any]) -> Figure:
 
 
 def nearest(scores: dict[str, Any], pairs: np.ndarray) -> Figure:
-    """`visible` pairs (N, 2, C, H, W): each sample, with its nearest training image on the right."""
+    """`visible` pairs (N, 2, C, H, W): each sample, and then its nearest training image."""
     found, rows = scores["memorisation"], math.ceil(len(pairs) / 4)
     figure = Figure((9, 0.6 + 1.3 * rows), 110, layout="constrained")
     axis, (height, width) = figure.add_subplot(), pairs.shape[-2:]

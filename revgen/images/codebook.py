@@ -97,6 +97,7 @@ def read(path: Path) -> Codes:
         header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
         facts = {key: json.loads(value) for key, value in dict(header["__metadata__"]).items()}
         check_version(path, facts.pop("format_version"), FORMAT_VERSION)
-        return Codes(**facts | safetensors.torch.load(content))
+        facts |= safetensors.torch.load(content)
+        return Codes(**facts)
     except (KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
         raise RevgenError(f"{path} is damaged, or holds no codes. Copy it again.") from error

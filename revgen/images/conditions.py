@@ -1,6 +1,7 @@
 """The conditions that a user gives for some images, and the `Condition` of each batch."""
 
 import dataclasses
+import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -93,13 +94,14 @@ class Conditions:
         label = torch.full((n,), -1, device=model.device)
         condition = Condition(label if self.labels is None else self.labels.to(label))
         if self.given is not None and model.given_space is not None:
-            condition = condition._replace(given=finite(model.given_space.states(self.given, like)))
+            condition = condition._replace(given=model.given_space.states(finite(self.given), like))
         if self.known is None or self.missing is None or self.missing.min() == NOTHING_KNOWN:
             return condition
         known, missing = self.known, self.missing.to(like)
         if (autoencoder := model.space.autoencoder) is None:
-            known = model.space.states(known, like).masked_fill(missing == NOTHING_KNOWN, 0)
-            return condition._replace(known=finite(known), missing=missing)
+            if known.is_floating_point():
+                known = finite(known.masked_fill(self.missing == NOTHING_KNOWN, 0))
+            return condition._replace(known=model.space.states(known, like), missing=missing)
         # A latent is known if all its pixels are. A small image's latents lack their finest level.
         known = model.space.states(known.masked_fill(self.missing == NOTHING_KNOWN, 128), like)
         missing = F.max_pool2d(missing, autoencoder.factor)
@@ -115,9 +117,7 @@ class Conditions:
         for level in (k for k in range(1, NOTHING_KNOWN) if (missing == k).any()):
             moved = _with_means(images, self.known, level, self.model.values)
             found = np.where(missing == level, moved.numpy(), found)
-        return torch.from_numpy(
-            np.where(missing == 0, self.known.numpy().astype(found.dtype), found)
-        )
+        return torch.from_numpy(np.where(missing == 0, self.known.numpy(), found))
 
 
 def drawn_labels(model: "ImageModel", seed: int, first: int, n: int) -> Tensor:
@@ -150,6 +150,8 @@ def paired(model: "ImageModel", given: Any, any_size: bool = False) -> Tensor | 
 
 def as_mask(mask: Any, size: Sequence[int]) -> Tensor:
     """A user's mask as booleans (N, 1, H, W). Numbers are true above half of the greatest."""
+    if isinstance(mask, str | os.PathLike):
+        raise RevgenError("Here the mask must be an array. For files, use revgen.inpaint.")
     mask = torch.as_tensor(mask if isinstance(mask, Tensor) else np.array(mask)).cpu()
     if mask.shape[-2:] != tuple(size) or mask.shape[1:-2] not in ((), (1,)):
         raise RevgenError(
@@ -167,8 +169,8 @@ def factor_of(small: Sequence[int], size: Sequence[int]) -> int | None:
 
 
 def finite(x: Tensor) -> Tensor:
-    """The states of a user's images, if they are all numbers."""
-    if not x.isfinite().all():
+    """A user's images or their states, if they are all numbers."""
+    if x.is_floating_point() and not x.isfinite().all():
         raise RevgenError("The images hold NaN or infinite values. Fill them in, or mask them.")
     return x
 

@@ -90,6 +90,8 @@ def interpolate(
             f"A strip needs two images or more, and has at most {MAX_FRAMES} frames. "
             f"There are {len(images)} images, with n={n}."
         )
+    if model.given_space is not None:
+        raise RevgenError("A model of pairs cannot interpolate, since each frame needs an input.")
     z = model.encode(images, steps=steps, seed=seed, label=label).to(model.temperature)
     sampling, count = Sampling(steps, exact=True), 1 + (len(z) - 1) * (n - 1)
 

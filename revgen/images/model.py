@@ -7,6 +7,7 @@ from typing import Any, cast
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from revgen.core.chain import Chain
@@ -202,7 +203,7 @@ class ImageModel(nn.Module):
         """Have this share of the training images come with a known part. New weights start at 0."""
         architecture.check_architecture(repair=share)
         if (share > 0) != self.spec.reads_known:
-            if self.architecture["network"]["name"] != "ladder" or self.spec.given or not share:
+            if self.architecture["network"]["name"] != "ladder" or not share:
                 raise RevgenError(
                     "This model's network cannot gain or lose its inputs for known pixels. Leave "
                     "out model.repair, or train a new model with it."
@@ -210,6 +211,9 @@ class ImageModel(nn.Module):
             weights, self.spec = self.state_dict(), self.spec._replace(reads_known=True)
             with torch.random.fork_rng(devices=[]):
                 self.set_networks(**self.architecture, own=None)
+            for name, new in self.state_dict().items():
+                if name.endswith(".hint") and name in weights:  # A pair's features come last.
+                    weights[name] = F.pad(weights[name], (new.shape[1] - weights[name].shape[1], 0))
             self.load_state_dict(weights, strict=False)
         self.repair = float(share)
 

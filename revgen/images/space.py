@@ -53,9 +53,12 @@ class Space:
     def checked(self, images: Any, name: str = "Images", any_size: bool = False) -> Tensor:
         """A user's images as a tensor (N, C, H, W), if they have this space's shape and type.
 
-        Any type of integers will do for wider ones than uint8, and any floats for floats.
+        Other integers are converted, except from or to uint8, and so are other floats.
         """
-        images = images if isinstance(images, Tensor) else np.array(images)
+        try:
+            images = images.detach() if isinstance(images, Tensor) else np.array(images)
+        except ValueError:
+            raise RevgenError(f"{name} must all have one size. Give them one at a time.") from None
         shape, dtype = self.image_shape, self.image_values.dtype
         own = str(images.dtype).removeprefix("torch.")
         is_alike = ("int" if self.image_values.is_integer else "float") in own
@@ -67,7 +70,10 @@ class Space:
                 f"{name} must be {dtype} with the shape {wanted}, but these are {images.dtype} "
                 f"with the shape {tuple(images.shape[1:])}. Use revgen.read_images(like=model)."
             )
-        return torch.as_tensor(images)
+        found = torch.as_tensor(images).to(getattr(torch, dtype))
+        if own != dtype and "int" in own and not found.long().equal(torch.as_tensor(images).long()):
+            raise RevgenError(f"{name} hold values beyond the range of the model's {dtype}.")
+        return found
 
     def states(self, images: Any, like: Tensor) -> Tensor:
         """The states of images, in the type of `like` and on its device."""

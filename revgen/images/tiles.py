@@ -5,10 +5,9 @@ margin shows it what is known around that, or what its neighbours drew, so no se
 turns like the four colours of a chequerboard, so that those of one turn can share a batch.
 """
 
-import dataclasses
 import itertools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,9 +19,6 @@ from revgen.images.masks import margin
 from revgen.images.sampling import Sampling
 from revgen.images.uses import draw
 from revgen.networks.interface import NOTHING_KNOWN
-
-if TYPE_CHECKING:
-    pass
 
 STREAMS_OF_A_TILE = 2**32
 """Tile t of picture i draws from stream t times this plus i, so one tile is one plain sample."""
@@ -83,30 +79,30 @@ def complete(
     axes = [spans(n, side, factor) for n, side in zip(pictures.shape[2:], sides, strict=True)]
     shape = model.noise_shape(sampling.steps, sampling.exact)
 
-    def inputs(
-        jobs: list[Job], known: np.ndarray, lacking: np.ndarray
-    ) -> tuple[Tensor, Conditions]:
+    def inputs(jobs: list[Job]) -> tuple[list[int], Conditions]:
         def cut(x: np.ndarray) -> Tensor:
             tiles = [x[job.picture, :, job.down.whole, job.across.whole] for job in jobs]
             return torch.from_numpy(np.stack(tiles))
 
+        labels = None if whole.labels is None else whole.labels[[job.picture for job in jobs]]
         streams = [job.tile * STREAMS_OF_A_TILE + first + job.picture for job in jobs]
-        v = torch.cat([noise.uniform(seed, run, shape, model.device) for run in _runs(streams)])
-        return normal.quantile(v), dataclasses.replace(
-            whole,
-            labels=None if whole.labels is None else whole.labels[[job.picture for job in jobs]],
-            given=None if given is None else cut(given),
-            known=cut(known),
-            missing=cut(lacking),
-        )
+        paired = None if given is None else cut(given)
+        return streams, Conditions(model, labels, paired, cut(pictures), cut(missing))
+
+    def z(streams: list[int]) -> Tensor:
+        runs = [noise.uniform(seed, run, shape, model.device) for run in _runs(streams)]
+        return normal.quantile(torch.cat(runs))
 
     turns = itertools.cycle(itertools.product((0, 1), repeat=2))
+    # A tile waits until it sees something, unless it has an input or no margin to see with.
+    is_free = given is not None or not all(margin(side, factor) for side in sides)
     while missing.any():
-        if not (jobs := list(_ready(missing, axes, next(turns), given is not None))):
+        if not (jobs := list(_ready(missing, axes, next(turns), is_free))):
             continue
-        before = pictures.copy(), missing.copy()  # No tile sees another of its own turn.
-        batches = (inputs(jobs[part], *before) for part in model.parts(len(jobs), batch_size))
-        drawn = itertools.chain.from_iterable(x.numpy() for x in draw(model, sampling, batches))
+        # All are cut before any is drawn, so that no tile sees another of its own turn.
+        parts = [inputs(jobs[part]) for part in model.parts(len(jobs), batch_size)]
+        batches = draw(model, sampling, ((z(streams), tiles) for streams, tiles in parts))
+        drawn = itertools.chain.from_iterable(x.numpy() for x in batches)
         for (_, picture, down, across), tile in zip(jobs, drawn, strict=True):
             pictures[picture, :, down.middle, across.middle] = tile[:, down.inner, across.inner]
             missing[picture, :, down.middle, across.middle] = 0
@@ -114,16 +110,17 @@ def complete(
 
 
 def _ready(
-    missing: np.ndarray, axes: list[list[Span]], turn: tuple[int, ...], is_paired: bool
+    missing: np.ndarray, axes: list[list[Span]], turn: tuple[int, ...], is_free: bool
 ) -> Iterator[Job]:
     """This turn's tiles that lack something and see something, so holes fill from their rims."""
-    is_free = is_paired | (missing.min((1, 2, 3)) == NOTHING_KNOWN)
+    are_free = is_free | (missing.min((1, 2, 3)) == NOTHING_KNOWN)
     rows, columns = (list(enumerate(axis))[i::2] for axis, i in zip(axes, turn, strict=True))
-    for (i, down), (j, across) in itertools.product(rows, columns):
-        if (lacks := missing[:, 0, down.middle, across.middle].any((1, 2))).any():
-            sees = missing[:, 0, down.whole, across.whole].min((1, 2)) < NOTHING_KNOWN
-            for picture in np.flatnonzero(lacks & (sees | is_free)).tolist():
-                yield Job(i * len(axes[1]) + j, picture, down, across)
+    for i, down in rows:
+        for j, across in columns if missing[:, 0, down.middle].any() else ():
+            if (lacks := missing[:, 0, down.middle, across.middle].any((1, 2))).any():
+                sees = missing[:, 0, down.whole, across.whole].min((1, 2)) < NOTHING_KNOWN
+                for picture in np.flatnonzero(lacks & (sees | are_free)).tolist():
+                    yield Job(i * len(axes[1]) + j, picture, down, across)
 
 
 def _runs(numbers: list[int]) -> Iterator[range]:

@@ -124,10 +124,13 @@ class ImageDataModule(LightningDataModule):
         return self._described(model)
 
     def adapt(self, model: ImageModel) -> ImageModel:
-        """A copy of a model to fine-tune. It keeps its shape, and takes the data's classes and units."""
+        """A copy of a model to fine-tune, with its shape and with the data's classes and units."""
         if "cropped_from" in model.preparation and self.request.size is self.request.crop is None:
             self.request = dataclasses.replace(self.request, crop=as_key(model.shape[1:]))
+        fit = self.request.fit
         self.follow(model)
+        if self.request.crop is not None:  # Whether to cut tiles depends on the new images.
+            self.request = dataclasses.replace(self.request, fit=fit)
         if self.autoencoder is None:
             self.request = dataclasses.replace(self.request, dtype=None, white=0)
             self.given_request = dataclasses.replace(self.given_request, dtype=None)
@@ -163,7 +166,7 @@ class ImageDataModule(LightningDataModule):
 
     def after(self, earlier: np.ndarray) -> dict[str, np.ndarray]:
         """Hold out no image with one of these digests. Returns the run's files of digests."""
-        images = seen.hold_out_unseen(self.images, earlier)
+        images = seen.hold_out_unseen(self.images, earlier, exact=self.request.format_1)
         if len(images.rows) < len(self.images.rows):
             self.images = images
             vars(self).pop("examples", None)
@@ -173,7 +176,12 @@ class ImageDataModule(LightningDataModule):
     def choices(self) -> dict[str, Any]:
         """The settings that follow the images and the devices unless they are given."""
         _, channels, *size = self.images.train.shape
-        chosen = {"size": as_key(size), "channels": channels, "batch_size": self._batch_size()}
+        chosen: dict[str, Any] = {
+            "size": as_key(size),
+            "channels": channels,
+            "batch_size": self._batch_size(),
+        }
+        chosen["fit"] = self.images.form.fit
         chosen |= {"crop": as_key(window)} if (window := self.request.window) else {}
         return {f"data.{key}": value for key, value in chosen.items()}
 
@@ -279,6 +287,8 @@ class ImageDataModule(LightningDataModule):
         model.preparation = {"fit": form.fit}
         if self.request.crop is not None:
             model.preparation["cropped_from"] = list(form.size)
+            if self.images.given_form is not None:
+                model.preparation["zoom"] = self.images.given_form.zoom
         return model
 
     def _on_gpu(self) -> bool:

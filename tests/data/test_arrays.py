@@ -67,6 +67,7 @@ def test_any_channels_and_type_are_kept_as_they_are(channels, dtype):
 
 def test_floats_stay_floats_unless_they_are_8_bit_levels():
     assert read(COLOUR / 255).form.dtype == "uint8"
+    assert read(np.zeros((3, 4, 4))).form.dtype == "float64"
     assert np.array_equal(everything(read(COLOUR / 256))[0], COLOUR / 256)
 
 

@@ -110,7 +110,7 @@ def test_two_runs_at_once_decode_once():
     assert np.array_equal(images(), PIXELS)
 
 
-@pytest.mark.parametrize("pattern", ["*/*/*.pixels", "*/*/index.npz", "*/survey.json"])
+@pytest.mark.parametrize("pattern", ["*/*/*.pixels", "*/*/index.npz", "*/survey*"])
 @pytest.mark.parametrize("length", [0, 100])
 def test_a_damaged_cache_is_built_again(pattern, length):
     images()

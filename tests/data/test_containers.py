@@ -62,10 +62,10 @@ def test_the_names_in_an_archive_write_nothing(tmp_path):
     assert not (tmp_path.parent / "up.png").exists()
 
 
-@pytest.mark.parametrize("kind", ["zip", "gztar"])
+@pytest.mark.parametrize("kind", ["zip", "gztar", "tar"])
 def test_an_archive_that_was_cut_short_is_refused(folder, kind):
     path = Path(shutil.make_archive("all", kind, "pics"))
-    path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
+    path.write_bytes(path.read_bytes()[: 4096 if kind == "tar" else path.stat().st_size * 2 // 3])
     with pytest.raises(RevgenError, match="Cannot read the archive"):
         read(path)
 
@@ -94,6 +94,15 @@ def test_parquet_files_and_the_hub_give_images_classes_and_splits(folder, monkey
     assert read("hf://owner/pets").fingerprint == folder.fingerprint
 
 
+def test_webdataset_labels_and_archives_that_are_named_after_classes_give_classes():
+    for kind in "n0144", "n0153":
+        save("1.png", noise(int(kind[1:])), folder=kind)
+        shutil.make_archive(f"by_name/{kind}", "tar", kind)
+        save("1.cls", kind[-1:].encode(), folder=kind)
+        shutil.make_archive(f"shards/{kind}", "tar", kind)
+    assert (read("by_name").classes, read("shards").classes) == (("n0144", "n0153"), ("3", "4"))
+
+
 def lines(pattern):
     return "".join(pattern.format(i % 3, i, label) for i, label in enumerate(CLASSES))
 
@@ -109,6 +118,7 @@ def unsorted():
     [
         ("dataset.json", '{"labels": [' + lines('["0{}/{}.png", "{}"],')[:-1] + "]}"),
         ("metadata.jsonl", lines('{{"file_name": "./0{}/{}.png", "label": "{}"}}\r\n') + "\n"),
+        ("metadata.csv", "My pets,\n,\nfile_name,label\n" + lines("0{}/{}.png,{}\n")),
         ("metadata.csv", "file_name,text,label\n" + lines('0{}/{}.png,"x, y",{}\n')),
         ("metadata.csv", "\ufeffFile_Name; Class\r\n" + lines("0{}\\{}.png; {}\r\n") + ";\r\n"),
     ],
@@ -128,7 +138,7 @@ def test_a_label_file_gives_the_classes_in_a_folder_and_in_an_archive(unsorted, 
     [
         ("dataset.json", '{"labels": null}', ()),
         ("dataset.json", '{"labels": {"background": 0}}', ("00", "01", "02")),
-        ("metadata.csv", "file_name,text\n00/0.png,a caption\n", ("00", "01", "02")),
+        ("metadata.csv", "file_name,text\n00/0.png,a caption, unquoted\n", ("00", "01", "02")),
         (
             "metadata.csv",
             "file_name,label\n00/0.png,1.0\n01/1.png,007\n02/2.png,-1\n",
@@ -147,6 +157,7 @@ def test_label_files_may_say_that_there_are_no_classes_or_say_nothing(
     ("name", "content", "cause"),
     [
         ("dataset.json", json.dumps({"labels": [["00/0.png", [0.2, 0.8]]]}).encode(), "a list"),
+        ("metadata.csv", b"file_name;label\n00/0.png;0,5\n", "a label is 0.5"),
         ("metadata.csv", b"file_name,label\n00/0.png,0.5\n", "a label is 0.5"),
         ("metadata.csv", b"file_name,label\n00/0.png,caf\xe9\n", "another encoding"),
         ("metadata.csv", b"file_name,label\n0.jpg,cat\n", "names none of the images"),

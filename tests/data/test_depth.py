@@ -89,7 +89,12 @@ def test_a_single_hyperstack_is_split_and_keeps_its_channels():
 
 @pytest.mark.parametrize(
     ("value", "options", "cause"),
-    [(np.nan, {}, "NaN"), (-9999, {"extratags": [(42113, "s", 0, "-9999")]}, "no-data value")],
+    [
+        (np.nan, {}, "NaN"),
+        (9.96921e36, {}, "missing data"),
+        (1e20, {}, "missing data"),
+        (-9999, {"extratags": [(42113, "s", 0, "-9999")]}, "no-data value"),
+    ],
 )
 def test_missing_values_are_named_with_their_file(value, options, cause):
     tiff("gap.tif", np.float32([[1, value], [2, 3]]), **options)
@@ -105,10 +110,40 @@ def test_8_and_16_bit_pictures_together_lose_no_depth(caplog):
     assert "1 of 2 files were converted" in caplog.text
 
 
-@pytest.mark.parametrize("array", [DEEP, DEEP[..., 0] / np.float32(3)])
+@pytest.mark.parametrize("array", [DEEP, DEEP[..., 0], DEEP[..., 0] / np.float32(3)])
 def test_a_preview_beside_measurements_is_skipped_and_named(array):
-    for i in range(3):
+    for i in range(12):
         tiff(f"{i}.tif", array + i, **BANDS if array.ndim == 3 else {})
-    save("preview.png", noise(0, (20, 24)))
+    save("preview.png", noise(0, (20, 24, 3)))
     found = read_images("pics")
-    assert (len(found.images), found.skipped[0][:11]) == (3, "preview.png")
+    assert (found.images.size, found.skipped[0][:11]) == (12 * array.size, "preview.png")
+
+
+def test_the_files_of_one_ome_set_give_each_plane_once():
+    planes = "".join(
+        f'<TiffData FirstT="{i}"><UUID FileName="{i}.ome.tif">urn:{i}</UUID></TiffData>'
+        for i in range(3)
+    )
+    sizes = 'SizeX="24" SizeY="20" SizeZ="1" SizeC="1" SizeT="3" DimensionOrder="XYZCT"'
+    for i in range(3):
+        image = f'<Image><Pixels {sizes} Type="uint16">{planes}</Pixels></Image>'
+        text = f'<OME UUID="urn:{i}">{image}</OME>'
+        tiff(f"{i}.ome.tif", DEEP[..., i], description=text, metadata=None, ome=False)
+    assert np.array_equal(read_images("pics").images[:, 0], DEEP[..., :3].transpose(2, 0, 1))
+
+
+def test_a_mask_page_is_no_image_and_a_page_that_all_files_share_does_not_join_them():
+    for i in range(4):
+        with tifffile.TiffWriter(save(f"{i}.tif", b"")) as file:
+            for page in *noise(i, (4, 8, 8)), np.zeros((8, 8), np.uint8):
+                file.write(page, metadata=None)
+            file.write(np.ones((8, 8), bool), subfiletype=4, photometric="mask", metadata=None)
+    found = read_images("pics")
+    assert (len(found.images), found.splits.count("val")) == (20, 4)
+
+
+@pytest.mark.parametrize("bands_first", [True, False])
+def test_data_channels_says_which_axis_of_an_unmarked_array_holds_the_bands(bands_first):
+    cube = RANDOM.random((8, 9, 17), np.float32)
+    tiff("a.tif", cube.transpose(2, 0, 1) if bands_first else cube)
+    assert np.array_equal(read_images("pics", channels=17).images[0], cube.transpose(2, 0, 1))

@@ -47,6 +47,13 @@ def test_distinct_images_of_one_kind_are_still_split_one_in_twenty():
     assert len(np.unique(images.rows.groups)) > 800
 
 
+def test_similar_garments_are_not_taken_for_copies_of_held_out_ones():
+    """Trousers are all alike, and loose links would chain them into one group."""
+    demo = read("demo")
+    groups = read(np.concatenate([demo.train, demo.val])).rows.groups
+    assert np.isin(groups[:6000], groups[6000:]).mean() < 0.02
+
+
 def test_a_background_that_all_share_makes_no_duplicates():
     images = read(noise(0, (1, 8, 8)) * 0.9 + noise(1, (100, 8, 8)) * 0.02)
     assert len(np.unique(images.rows.groups)) == 100

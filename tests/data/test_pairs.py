@@ -45,3 +45,25 @@ def test_pairs_are_cropped_anew_and_mirrored_together():
     assert 0.4 < (crops[:, 1, 0, 0] > crops[:, 1, 0, 1]).mean() < 0.6
     assert (np.ptp(crops[:, :2], axis=(2, 3)) == [3, 5]).all()
     assert [len(np.unique(crops[:, i].min((1, 2)))) for i in (0, 1)] == [9, 15]  # every place
+
+
+def test_pairs_that_would_not_line_up_are_named():
+    for i, size in enumerate([(6, 10), (3, 5), (6, 5)]):
+        save(f"{i}.png")
+        save(f"{i}.png", noise(i, size), folder="inputs")
+    assert [line[:28] for line in sources.read("pics", given="inputs").skipped] == [
+        "2.png (its input has other p"
+    ]
+
+
+def test_pictures_of_mixed_sizes_are_cropped_at_their_own_scale():
+    pictures = [noise(i, size) for i, size in enumerate([(8, 30), (21, 9), (12, 12)])]
+    for i, pixels in enumerate(pictures):
+        save(f"{i}.png", pixels)
+    windows = {
+        window.tobytes()
+        for x in pictures
+        for window in np.lib.stride_tricks.sliding_window_view(x, (4, 4)).reshape(-1, 4, 4)
+    }
+    data = revgen.ImageDataModule("pics", crop=4)
+    assert {crop.numpy().tobytes() for crop in next(iter(data.train_dataloader()))} <= windows
