@@ -61,6 +61,8 @@ def commands(size: str) -> Calls:
         "encode": f"encode {model} images={size} out=codes_{size}",
         "decode": f"decode codes=codes_{size}",
         "vary": f"vary {model} images={size} n=1",
+        "inpaint extend=8": f"inpaint {model} images={size} extend=8",
+        "upscale factor=2": f"upscale {model} images={size} factor=2",
         "interpolate": f"interpolate {model} images={size}/a/0.png to={size}/b/1.png n={n}",
         "paper, 2 and 20 updates": f"paper updates={2 if size == 'small' else 20}",
     }
@@ -90,6 +92,8 @@ def images(size: str) -> Calls:
         "model.calibrated": lambda: model.calibrated(x),
         "model.encode": lambda: model.encode(x),
         "model.decode": lambda: model.decode(z),
+        "inpaint": lambda: revgen.inpaint(model, x, np.eye(*x.shape[2:], dtype=bool)),
+        "upscale": lambda: revgen.upscale(model, x[..., ::4, ::4]),
         "vary": lambda: revgen.vary(model, x),
         "interpolate": lambda: revgen.interpolate(model, x[:2], n),
     }

@@ -47,6 +47,7 @@ def _photos():
             picture.save(place / f"{i}.png")
     pictures[0].save("cat.jpg")
     pictures[1].save("dog.jpg")
+    pictures[2].convert("1").save("scratches.png")
 
 
 @pytest.mark.usefixtures("_photos")
@@ -81,6 +82,7 @@ def test_the_commands_run(path, monkeypatch):
         main(["train", "data.path=~/photos", "previews=0", "out=runs/photos"])
     for line in commands_of(path):
         line = re.sub(r"cuda:\d", "cpu", line).replace("n=50000", "n=50").removesuffix("&")
+        line = line.replace("data.crop=32", "data.crop=4")
         before = set(Path().rglob("*"))
         main(shlex.split(line, comments=True)[1:])
         assert set(Path().rglob("*")) > before or "resume=" in line, line

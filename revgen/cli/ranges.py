@@ -46,7 +46,7 @@ def check_room(folder: Path, indices: range) -> None:
         )
 
 
-def locked(folder: Path) -> contextlib.AbstractContextManager[None]:
+def locked(folder: Path) -> contextlib.AbstractContextManager[Any]:
     """Keeps other processes from changing the files that they share."""
     return output.locked(folder, WAIT_SECONDS)
 

@@ -27,10 +27,10 @@ MOST_CLASSES = 10
 
 
 def preview(model: ImageModel, examples: Rows) -> Image.Image:
-    """Samples of a fixed seed. `examples` are real images, for those that need a condition.
+    """Samples of a fixed seed. `examples` are real images, which only a model of pairs shows.
 
     A model of pairs has a row for each input: the input, some draws, and the truth. One with
-    classes has a row for each class. One that can repair adds rows for holes and small images.
+    classes has a row for each class. One that can repair adds rows in which it repairs its samples.
     """
     side = max(2, math.isqrt(PREVIEW_PIXELS // math.prod(model.shape[1:])))
     side = min(side, max(1, math.isqrt(grid_capacity(model.shape))))
@@ -44,13 +44,12 @@ def preview(model: ImageModel, examples: Rows) -> Image.Image:
         rows = MOST_CLASSES if side == 8 else side
         names = [model.classes[i] for i in evenly(len(model.classes), rows)]
         labels = [name for name in names for _ in range(columns)]
-        sheets = [
-            named(grid(model.sample(len(labels), label=labels), columns, model.values), names)
-        ]
+        drawn = model.sample(len(labels), label=labels)
+        sheets = [named(grid(drawn, columns, model.values), names)]
     else:
-        sheets = [grid(model.sample(side * columns), columns, model.values)]
+        sheets = [grid(drawn := model.sample(side * columns), columns, model.values)]
     if model.repair and model.space.autoencoder is None and columns > 1:
-        sheets.append(_repairs(model, torch.tensor(some[: columns // 2])))
+        sheets.append(_repairs(model, drawn[:: 2 * columns][: columns // 2]))
     return stacked(sheets)
 
 

@@ -10,7 +10,7 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import filelock
@@ -19,7 +19,8 @@ from revgen.errors import RevgenError
 
 PathLike = str | os.PathLike[str]
 
-LOCK, SCRATCH, MOVING = ".lock", ".folder.partial", ".moving.partial"
+LOCK, MARKER = ".lock", ".lock.marker"
+SCRATCH, MOVING = ".folder.partial", ".moving.partial"
 
 
 def as_path(path: PathLike) -> Path:
@@ -39,12 +40,10 @@ def nearest_existing(path: Path) -> Path:
     return next(place for place in (path, *path.absolute().parents) if place.exists())
 
 
-def unused_folder(
-    out: PathLike | None, default_parent: str = ".", ignored: Collection[str] = ()
-) -> Path:
+def unused_folder(out: PathLike | None, default_parent: str = ".") -> Path:
     """`out` if it holds no results, or by default a new name. Nothing is made or claimed.
 
-    The `ignored` names do not count as results, and nor does what an unfinished write has left.
+    What an unfinished write has left does not count as results.
     """
     if out is None:
         return Path(default_parent, time.strftime("%Y-%m-%d_%H-%M-%S_") + secrets.token_hex(2))
@@ -52,7 +51,7 @@ def unused_folder(
     existing = nearest_existing(folder)
     if not existing.is_dir():
         raise RevgenError(f"Cannot write to {folder}: {existing} is a file. Name a new folder.")
-    if existing == folder and _results(folder) - set(ignored):
+    if existing == folder and _results(folder):
         raise RevgenError(
             f"{folder} is not empty, and revgen overwrites nothing. Name a new or empty folder."
         )
@@ -63,22 +62,25 @@ def unused_folder(
     return folder
 
 
-@contextlib.contextmanager
-def locked(folder: Path, seconds: float = 0) -> Iterator[None]:
-    """Keep other writers out of a folder, by the system's own lock, which ends with its process.
+def locked(folder: Path, seconds: float = 0, doing: str = "writing") -> filelock.AcquireReturnProxy:
+    """Keep other writers out of a folder, until the end of a `with` block.
 
-    On a file system that has no locks, writing goes on without one.
+    The lock is the system's own, which ends with its process, or if it has none, a marker file.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    with contextlib.ExitStack() as stack:
+    try:
         try:
-            stack.enter_context(filelock.FileLock(folder / LOCK).acquire(timeout=seconds))
-        except filelock.Timeout:
-            raise RevgenError(f"Another process is writing in {folder}. Name another.") from None
+            return filelock.FileLock(folder / LOCK).acquire(timeout=seconds)
         except (OSError, NotImplementedError) as error:
             if isinstance(error, OSError) and error.errno not in (errno.ENOLCK, errno.ENOTSUP):
                 raise
-        yield
+        return filelock.SoftFileLock(folder / MARKER).acquire(timeout=seconds)
+    except filelock.Timeout as error:
+        raise RevgenError(
+            f"Another process is {doing} in {folder}. Stop it first, or name another folder. If "
+            "none is, on any machine, a killed one has left its lock on a file system that cannot "
+            f"release it. Remove it: {command_line('rm', str(Path(error.lock_file).absolute()))}"
+        ) from None
 
 
 def claim(folder: Path) -> None:
@@ -164,7 +166,7 @@ def _moved(folder: Path) -> set[str]:
 
 def _results(folder: Path) -> set[str]:
     partial = {path.name for path in folder.glob(".*.partial")}
-    return _names(folder) - {LOCK, *partial, *_moved(folder)}
+    return _names(folder) - {LOCK, MARKER, *partial, *_moved(folder)}
 
 
 def _clear(folder: Path) -> None:

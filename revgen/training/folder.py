@@ -5,22 +5,26 @@ Nothing here imports torch, so that a refusal comes at once.
 
 import contextlib
 import dataclasses
-import errno
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
-import filelock
 import yaml
 
 from revgen.data import sources
 from revgen.errors import RevgenError
-from revgen.storage.output import as_path, command_line, unused_folder, write_json, write_whole
+from revgen.storage.output import (
+    LOCK,
+    as_path,
+    command_line,
+    locked,
+    unused_folder,
+    write_json,
+    write_whole,
+)
 from revgen.storage.runs import CONFIG, RECORD, Record, read_config, read_record
 from revgen.training import ranks
 from revgen.training.settings import Settings, amend, flatten, names_code, nest
-
-LOCK, MARKER = ".lock", ".lock.marker"
 
 
 @dataclasses.dataclass
@@ -56,10 +60,11 @@ class Run:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Keep every other run out of the folder."""
-        self.folder.mkdir(parents=True, exist_ok=True)
-        with _lock(self.folder):
+        with locked(self.folder, doing="training"):
             if (record := read_record(self.folder)) and record != self.record:
                 raise RevgenError(f"Another run has just used {self.folder}. Name a new folder.")
+            if record is None:
+                unused_folder(self.folder)  # Another command may have filled it meanwhile.
             yield
 
     def save(self) -> None:
@@ -101,11 +106,11 @@ def plan(settings: Settings, given: Settings, sweep: bool = False) -> Run:
         )
     record = read_record(folder)
     if ranks.is_first() and (folder / LOCK).exists():
-        _lock(folder).lock.release()
+        locked(folder, doing="training").lock.release()
 
     if resume is None and record is None:
         if ranks.is_first():  # The others may find the first one's files.
-            unused_folder(folder, ignored=(LOCK, MARKER, f".{RECORD}.partial"))
+            unused_folder(folder)
         return Run(folder, Record(dict(settings)), settings, given)
     if record is None:
         raise RevgenError(
@@ -143,20 +148,3 @@ def _check_same_command(
             f"{folder} is not empty: it holds {kind}, and revgen overwrites nothing. Name a new "
             f"folder, or {'extend' if record.finished else 'continue'} that run with resume=."
         )
-
-
-def _lock(folder: Path) -> filelock.AcquireReturnProxy:
-    """The system's own lock, which ends with its process, or where there is none, a marker file."""
-    try:
-        try:
-            return filelock.FileLock(folder / LOCK).acquire(blocking=False)
-        except (OSError, NotImplementedError) as error:
-            if isinstance(error, OSError) and error.errno not in (errno.ENOLCK, errno.ENOTSUP):
-                raise
-        return filelock.SoftFileLock(folder / MARKER).acquire(blocking=False)
-    except filelock.Timeout as error:
-        raise RevgenError(
-            f"Another process is training in {folder}. Stop it first, or name another folder. If "
-            "none is, on any machine, a killed run has left its lock on a file system that cannot "
-            f"release it. Remove it: {command_line('rm', str(Path(error.lock_file).absolute()))}"
-        ) from None

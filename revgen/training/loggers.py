@@ -86,15 +86,15 @@ def log_numbers(trainer: Trainer, numbers: dict[str, float]) -> None:
         logger.log_metrics(numbers, trainer.global_step - 1)
 
 
-def log_picture(trainer: Trainer, key: str, picture: Image.Image) -> None:
-    """Show a picture on every dashboard, beside the numbers of the latest update."""
+def log_picture(trainer: Trainer, key: str, picture: Image.Image, private: bool) -> None:
+    """Show a picture beside the numbers of the latest update. A `private` one is not uploaded."""
     step = trainer.global_step - 1
     for logger in trainer.loggers:
         with _survived(logger):
             if isinstance(logger, TensorBoardLogger):
                 pixels = np.asarray(picture.convert("RGB"))
                 logger.experiment.add_image(key, pixels, step, dataformats="HWC")
-            elif isinstance(logger, WandbLogger):
+            elif isinstance(logger, WandbLogger) and not private:
                 logger.log_image(key, [picture], step=step)
 
 

@@ -40,7 +40,7 @@ class Monitor:
         given = few_of(train).inputs()
         states = model.states(min(4, count), given=given)
         chain = grid(states.flatten(0, 1), states.shape[1], model.values)
-        log_picture(trainer, "samples/chain", chain)
+        log_picture(trainer, "samples/chain", chain, private=given is not None)
 
         metrics: dict[str, float] = {}
         channels = model.shape[0]

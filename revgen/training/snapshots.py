@@ -175,7 +175,9 @@ class Snapshots(Callback):
             data = trainer.datamodule  # type: ignore[attr-defined]
             picture = data.preview(module.average)
             write_png(self.run.folder / "previews" / f"{self.step:07d}.png", picture)
-            log_picture(trainer, "samples", picture)
+            log_picture(
+                trainer, "samples", picture, private=getattr(data, "given", None) is not None
+            )
             if isinstance(data, ImageDataModule):
                 self.monitor.report(trainer, data, module.average, last)
 

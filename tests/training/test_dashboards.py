@@ -80,6 +80,14 @@ def test_both_dashboards_get_the_same_right_things(monkeypatch):
     assert any(record.HasField("artifact") for record in records)
 
 
+def test_the_pictures_of_pairs_show_real_images_and_so_are_not_uploaded():
+    pytest.importorskip("wandb")
+    revgen.train(IMAGES, given=IMAGES, widths=[4], max_steps=1, logger="wandb", out="run")
+    sent = {(i.nested_key or [i.key])[0] for r in wandb_records("run") for i in r.history.item}
+    assert "val/bits_per_dim" in sent
+    assert not sent & {"samples", "samples/chain"}
+
+
 def test_a_logger_that_fails_does_not_end_training(monkeypatch, caplog):
     def fail(*_, **__):
         raise OSError("gone")
