@@ -3,6 +3,7 @@
 The `options` of each function are `seed`, `first`, `batch_size`, `label`, `given` and the
 attributes of `Sampling`, such as `steps`, `guidance` and `exact`. Each returns images (N, C, H, W)
 in the model's type and units, or with `n` that many draws for each input, (N, n, C, H, W).
+Those come in antithetic pairs, from v and from 1 - v, which makes their mean more accurate.
 """
 
 import math
@@ -200,7 +201,7 @@ def _drawn(
     each = Conditions(model, labels_of(label, model.classes), inputs, known, missing)
     each.check_rows(count := len(known))
     pictures = each.rows(np.arange(count).repeat(n or 1))
-    drawn = tiles.complete(pictures, sampling, factor, seed, first * (n or 1), batch_size)
+    drawn = tiles.complete(pictures, sampling, factor, seed, first * (n or 1), n or 1, batch_size)
     return drawn if n is None else drawn.unflatten(0, (count, n))
 
 

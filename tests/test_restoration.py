@@ -45,6 +45,16 @@ def test_known_pixels_are_unchanged_and_draws_differ(model, size):
     assert abs(alone.numpy()[0].astype(int) - drawn[1]).max() <= 2
 
 
+def test_draws_come_in_pairs_whose_noise_cancels_in_their_mean():
+    """An untrained model with one component is linear in its noise."""
+    field = np.random.default_rng(0).normal(size=(8, 1, 4, 4))
+    draws = revgen.upscale(
+        revgen.ImageModel.for_images(field, [4], 1), field[:1, :, :2, :2], n=4, **FAST
+    )[0]
+    assert (draws[0] - draws[2]).abs().mean() > 0.1
+    np.testing.assert_allclose(draws[:2].mean(0), draws[2:].mean(0), atol=1e-4)
+
+
 def test_a_picture_of_the_models_size_is_one_sample(model):
     images, mask = random_images(3, (3, 8, 8)), noise(1, (8, 8)) > 150
     assert (

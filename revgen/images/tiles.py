@@ -59,11 +59,13 @@ def complete(
     factor: int,
     seed: int,
     first: int,
+    draws: int,
     batch_size: int | None,
 ) -> Tensor:
     """The pictures of `whole`, which has a row for each, with all that is missing drawn.
 
-    `factor` is the side of the blocks whose means are known, or 1 if there are none.
+    `factor` is the side of the blocks whose means are known, or 1 if there are none. Each input has
+    `draws` pictures in a row, and every second one takes the noise of the one before, mirrored.
     """
     assert whole.known is not None
     assert whole.missing is not None
@@ -79,19 +81,25 @@ def complete(
     axes = [spans(n, side, factor) for n, side in zip(pictures.shape[2:], sides, strict=True)]
     shape = model.noise_shape(sampling.steps, sampling.exact)
 
-    def inputs(jobs: list[Job]) -> tuple[list[int], Conditions]:
+    def inputs(jobs: list[Job]) -> tuple[list[tuple[int, int]], Conditions]:
         def cut(x: np.ndarray) -> Tensor:
             tiles = [x[job.picture, :, job.down.whole, job.across.whole] for job in jobs]
             return torch.from_numpy(np.stack(tiles))
 
         labels = None if whole.labels is None else whole.labels[[job.picture for job in jobs]]
-        streams = [job.tile * STREAMS_OF_A_TILE + first + job.picture for job in jobs]
+        streams = [
+            (job.tile * STREAMS_OF_A_TILE + first + job.picture, job.picture % draws % 2)
+            for job in jobs
+        ]
         paired = None if given is None else cut(given)
         return streams, Conditions(model, labels, paired, cut(pictures), cut(missing))
 
-    def z(streams: list[int]) -> Tensor:
-        runs = [noise.uniform(seed, run, shape, model.device) for run in _runs(streams)]
-        return normal.quantile(torch.cat(runs))
+    def z(streams: list[tuple[int, int]]) -> Tensor:
+        numbers, mirrored = np.array(streams).T
+        distinct, places = np.unique(numbers - mirrored, return_inverse=True)
+        runs = [noise.uniform(seed, run, shape, model.device) for run in _runs(distinct.tolist())]
+        found = normal.quantile(torch.cat(runs))[torch.from_numpy(places)]
+        return found * found.new_tensor(1 - 2 * mirrored).view(-1, 1, 1, 1, 1)
 
     turns = itertools.cycle(itertools.product((0, 1), repeat=2))
     # A tile waits until it sees something, unless it has an input or no margin to see with.

@@ -33,6 +33,7 @@ from revgen.images.conditions import KEYS, Conditions, drawn_labels, finite
 from revgen.images.pixels import check_finite, count_of, gather
 from revgen.images.sampling import Sampling
 from revgen.networks.interface import Condition
+from revgen.networks.smoothing import interpolated
 
 if TYPE_CHECKING:
     from revgen.images.model import ImageModel
@@ -203,9 +204,14 @@ def render(model: "ImageModel", z: Tensor, condition: Condition, sampling: Sampl
     with arithmetic(model.device, sampling.precision):
         chain, blocks = sampling.chain(model, condition), z.unbind(1)
         if sampling.exact:
-            return chain.decode(blocks)
-        x_next = Chain(chain.steps[1:], chain.start).decode(blocks[:-1])
-        return chain[0].conditioner.denoise(x_next, blocks[-1])
+            x = chain.decode(blocks)
+        else:
+            x_next = Chain(chain.steps[1:], chain.start).decode(blocks[:-1])
+            x = chain[0].conditioner.denoise(x_next, blocks[-1])
+        if condition.known is None or condition.missing is None:
+            return x
+        # What the draw has wrong of the known pixels, it most likely has wrong beside them too.
+        return x + interpolated(condition.known - x, condition.missing == 0)
 
 
 def settings(

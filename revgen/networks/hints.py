@@ -22,6 +22,7 @@ from revgen.networks.interface import (
     NetworkSpec,
     Prediction,
 )
+from revgen.networks.smoothing import halved, interpolated
 
 LEAST_SPREAD = 0.002
 """What is left of a known coefficient's spread. It is that of a pixel within its 8-bit bin."""
@@ -40,17 +41,38 @@ def of_known(basis: Basis, condition: Condition) -> list[Hint] | None:
     levels = torch.arange(NOTHING_KNOWN, device=condition.missing.device).view(-1, 1, 1)
     # Channel k is the share of each cell's pixels that lack level k. The last is for all above.
     lack = (condition.missing > levels).to(condition.known)
-    filled = _filled(condition.known - basis.centre, 1 - lack[:, -1:]) + basis.centre
-    hints = []
-    for k, (level, std) in enumerate(zip(basis.pyramid(filled), basis.std, strict=True)):
+    filled = interpolated(condition.known - basis.centre, condition.missing < NOTHING_KNOWN)
+    ones, hints = haar.pyramid(torch.ones_like(lack[:1, :1])), []
+    for k, (level, std) in enumerate(
+        zip(basis.pyramid(filled + basis.centre), basis.std, strict=True)
+    ):
         own, above = (min(i, NOTHING_KNOWN - 1) for i in (k, k + 1))
-        corners = blocks.fold(1 - lack[:, own, :, :, None])
-        lack = _halved(lack)
-        share = torch.stack([lack[:, above], *3 * [lack[:, own]]])[:, :, None]
-        masks = corners, 1 - lack[:, above, :, :, None], 1 - lack[:, -1, :, :, None]
+        finer, lack = lack[:, own, None], halved(lack)
+        low, holes = lack[:, above, None], lack[:, -1:]
+        masks = blocks.fold(1 - finer.movedim(1, -1)), 1 - torch.cat([low, holes], 1).movedim(1, -1)
         features = torch.cat([_features(level / std), *masks], -1)
-        hints.append(Hint(level * (1 - share), share.maximum(LEAST_SPREAD / std), features))
+        # The blocks of a small image have no details of their own, so they get a plane's.
+        planes = torch.stack(heads.smooth_bands(level[0], ones[k][0]))
+        share, spill = _unknown_part(finer)
+        share = torch.cat([low[None], share]).maximum(LEAST_SPREAD / std)
+        hints.append(Hint(level + planes * (lack[:, own, None] - holes), share, spill, features))
     return hints
+
+
+def _unknown_part(lack: Tensor) -> tuple[Tensor, Tensor]:
+    """The `share` of the three bands of details, and the `spill`, of cells that lack so much.
+
+    They are those of independent errors whose spreads are the cells' unknown shares.
+    """
+    even = F.pad(lack, (0, lack.shape[3] % 2, 0, lack.shape[2] % 2), "replicate")
+    variance, covariances = (haar.split(even.square()) / 2).split([1, 3])
+    spill = covariances / variance.clamp(min=1e-6)
+    return variance.sqrt() * _left_by(spill), spill
+
+
+def _left_by(spill: Tensor) -> Tensor:
+    """The share of a detail's spread that is left once its low band is known. Some always is."""
+    return (1 - 0.95 * spill.square()).sqrt()
 
 
 class Pairing(nn.Module):
@@ -81,7 +103,9 @@ class Pairing(nn.Module):
             guess = weights[:, None].double() @ level.double().flatten(-2)  # as in `Basis.turned`
             guess = guess.to(level).unflatten(-1, level.shape[-2:])
             share = share.expand(-1, len(given), -1, -1, -1)
-            hints.append(Hint(guess, share, _features(level / std)))
+            hints.append(
+                Hint(guess, share, torch.zeros_like(share[1:, :, :1]), _features(level / std))
+            )
         return hints
 
     def fit(self, basis: Basis, x_0: Tensor, given: Tensor) -> None:
@@ -100,7 +124,12 @@ class Pairing(nn.Module):
 def joined(known: list[Hint], paired: list[Hint]) -> list[Hint]:
     """The hints of both conditions. The paired image explains what the known part leaves."""
     return [
-        Hint(a.base + a.share * b.base, a.share * b.share, torch.cat([a.features, b.features], -1))
+        Hint(
+            a.base.lerp(b.base, a.share),
+            a.share * b.share,
+            a.spill,
+            torch.cat([a.features, b.features], -1),
+        )
         for a, b in zip(known, paired, strict=True)
     ]
 
@@ -113,9 +142,11 @@ def imposing(hints: list[Hint], inputs: Inputs) -> Callable[[Index, Prediction],
     """
     size, std = inputs.x.shape[-2:], inputs.basis.coefficient_std()
     base, noisy = haar.lay_out([h.base for h in hints], size), haar.lay_out(inputs.pyramid, size)
-    share = haar.lay_out([h.share.expand_as(h.base) for h in hints], size)
+    # Such a network does not pass a low band's error on, so the details keep their whole spread.
+    shares = (torch.cat([h.share[:1], h.share[1:] / _left_by(h.spill)]) for h in hints)
+    share = haar.lay_out([x.expand_as(h.base) for x, h in zip(shares, hints, strict=True)], size)
     gain = (share * std) ** 2 / ((share * std) ** 2 + inputs.t**2)
-    target = base.lerp((1 - share) * noisy, gain)
+    target = (1 - share) * base.lerp(noisy, gain)
 
     def impose(index: Index, p: Prediction) -> Prediction:
         left = share[index]
@@ -127,20 +158,3 @@ def imposing(hints: list[Hint], inputs: Inputs) -> Callable[[Index, Prediction],
 
 def _features(level: Tensor) -> Tensor:
     return heads.bounded(level).permute(1, 3, 4, 0, 2).flatten(3)
-
-
-def _halved(x: Tensor) -> Tensor:
-    return F.avg_pool2d(x, 2, ceil_mode=True)
-
-
-def _filled(x: Tensor, weight: Tensor) -> Tensor:
-    """x where the weight is 1, and elsewhere a smooth blend of the nearest such pixels, or 0."""
-    sums = [torch.cat([x.masked_fill(weight == 0, 0), weight], 1)]
-    while max(sums[-1].shape[2:]) > 1:
-        sums.append(_halved(sums[-1]))
-    filled = torch.zeros_like(sums[-1][:, :-1])
-    for level in reversed(sums):
-        total, count = level[:, :-1], level[:, -1:]
-        coarse = F.interpolate(filled, level.shape[2:], mode="bilinear").to(total)
-        filled = coarse.lerp(total / count.clamp(min=1e-6), (4 * count).clamp(max=1))
-    return filled

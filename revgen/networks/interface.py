@@ -59,14 +59,17 @@ class Hint(NamedTuple):
     """What the condition says of one level's coefficients of x_0, before any noisy image is seen.
 
     Attributes:
-        base: The part of each coefficient that it explains, (4, N, C, rows, columns).
-        share: The spread of the rest, as a share of the band's. It broadcasts against `base`.
+        base: Its guess of each coefficient, (4, N, C, rows, columns).
+        share: The spread of its error, as a share of the band's. It broadcasts against `base`.
+        spill: How much of the low band's error shows in each band of details, since an error lies
+            in the unknown pixels alone, (3, N, 1, rows, columns).
         features: All of it for a network to read, (N, rows, columns, features). They are zero
             where nothing is known.
     """
 
     base: Tensor
     share: Tensor
+    spill: Tensor
     features: Tensor
 
 

@@ -77,7 +77,9 @@ class Ladder(nn.Module):
 
         def finish(rows: slice) -> Tensor:
             noise = inputs.s if self.spec.autoregressive else inputs.t
-            spread = std[0] if inputs.hints is None else std[0] * inputs.hints[0].share[-1, rows]
+            spread = (
+                std[0] if inputs.hints is None else std[0] * inputs.hints[0].share[1:, rows].amax(0)
+            )
             error = heads.wiener_error(spread, noise if len(noise) == 1 else noise[rows])
             estimate = torch.stack([band[0, rows] for band in known])
             return inputs.basis.image(estimate + error * self.correction(h[rows], context.of(rows)))

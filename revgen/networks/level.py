@@ -110,11 +110,14 @@ class Level(nn.Module):
         noisy, std, t = inputs.pyramid[self.number], inputs.basis.std[self.number], inputs.t
         known, arithmetic = [low, *3 * [torch.zeros_like(low)]], _arithmetic(inputs)
         log_snr, smooth = inputs.shared["log_snr"][self.number], 4 * [low[0]]
-        if 0 not in self.bands:  # The coarsest level has no low band yet, and `low` is zero.
-            smooth = heads.smooth_bands(low[0], self.ones)
-        if hint := inputs.hints and inputs.hints[self.number]:  # The filter is for the rest.
+        rest = low[0]
+        if hint := inputs.hints and inputs.hints[self.number]:  # The filter is for its error.
             noisy, log_snr = noisy - hint.base, log_snr + 2 * hint.share.log()
-            smooth = [band * share for band, share in zip(smooth, hint.share, strict=True)]
+            rest = rest - hint.base[0]
+        if 0 not in self.bands:  # The coarsest level has no low band yet, and `low` is zero.
+            smooth = heads.smooth_bands(rest, self.ones)
+            if hint:
+                smooth[1:] = (torch.stack(smooth[1:]) * hint.share[1:] + hint.spill * rest).unbind()
         for rung, (band, place) in zip(self.rungs, self.bands.items(), strict=True):
             h = rung.stack(h, context)
             outputs, follow = rung.read_out(h, noisy)
