@@ -146,12 +146,15 @@ def imposing(hints: list[Hint], inputs: Inputs) -> Callable[[Index, Prediction],
     shares = (torch.cat([h.share[:1], h.share[1:] / _left_by(h.spill)]) for h in hints)
     share = haar.lay_out([x.expand_as(h.base) for x, h in zip(shares, hints, strict=True)], size)
     gain = (share * std) ** 2 / ((share * std) ** 2 + inputs.t**2)
-    target = (1 - share) * base.lerp(noisy, gain)
+    target, error = (1 - share) * base.lerp(noisy, gain), (1 - share) ** 2 * gain * inputs.t**2
 
     def impose(index: Index, p: Prediction) -> Prediction:
         left = share[index]
-        mean, least = target[index].addcmul(left, p.mean), (1 - left) * LEAST_SPREAD**2
-        return p._replace(mean=mean, offset=left * p.offset, variance=left**2 * p.variance + least)
+        mean, variance = (
+            target[index].addcmul(left, p.mean),
+            error[index].addcmul(left**2, p.variance),
+        )
+        return p._replace(mean=mean, offset=left * p.offset, variance=variance)
 
     return impose
 

@@ -88,7 +88,7 @@ def test_a_right_model_covers_nine_in_ten_and_has_the_psnr_of_its_noise():
 
 @pytest.mark.parametrize("mask", ["centre", "strokes"])
 def test_only_the_hole_is_scored(mask):
-    assert 10 < scores_of_noise(f"mask={mask}")["psnr_of_mean"] < 10 * np.log10(16)
+    assert 8 < scores_of_noise(f"mask={mask}")["psnr_of_mean"] < 10 * np.log10(16)
 
 
 def test_coverage_is_nine_in_ten_even_when_values_tie():

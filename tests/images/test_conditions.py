@@ -70,13 +70,12 @@ def test_a_model_that_can_repair_draws_the_same_when_nothing_is_known():
 @each_kind_of_model
 def test_conditions_lower_the_bits_by_what_they_tell_and_codes_return_under_them(repair):
     """Uniform noise costs 8 bits a value, and a small image or a mask gives away some of them."""
-    model, corner = (
+    model, no_hole = (
         revgen.ImageModel.for_images(IMAGES, [8], 1, repair=repair),
         np.zeros((8, 8), bool),
     )
-    corner[0, 0] = True
     plain = model.bits_per_dim(IMAGES).mean()
-    assert model.bits_per_dim(IMAGES, mask=corner).mean() < 0.3 * plain
+    assert model.bits_per_dim(IMAGES, mask=no_hole).mean() < 0.1 * plain
     assert 0.75 * plain < model.bits_per_dim(IMAGES, small=SMALL).mean() < 0.9 * plain
     z = perturb(model).encode(IMAGES, mask=HOLE, steps=1)
     assert np.array_equal(model.decode(z, known=IMAGES * ~HOLE, mask=HOLE), IMAGES)
