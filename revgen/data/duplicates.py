@@ -4,6 +4,7 @@ Images are compared as grey thumbnails. Each of several rounds sorts these by a 
 hash and compares only neighbours in that order, so the time grows as N log N.
 """
 
+import functools
 import math
 from collections.abc import Iterator
 
@@ -32,15 +33,10 @@ def group_keys(images: np.ndarray, digests: np.ndarray, files: np.ndarray) -> np
         digests: A hash of each image's content.
         files: The number of the file that each image is from.
     """
-    from scipy.sparse import coo_array, csgraph
-
     distinct, firsts, places = np.unique(digests, return_index=True, return_inverse=True)
     count = len(distinct)
 
-    def groups(pairs: np.ndarray) -> np.ndarray:
-        graph = coo_array((np.ones(pairs.shape[1], bool), tuple(pairs)), (count, count))
-        return csgraph.connected_components(graph, directed=False)[1]
-
+    groups = functools.partial(_components, count)
     pairs, ratios = _near_pairs(*_thumbnails(images, firsts))
     tight = groups(linked := pairs[:, ratios < NEAR])
     if 2 * np.bincount(tight).max() > count:  # Most of the set is one chain, as in a film.
@@ -62,6 +58,16 @@ def group_keys(images: np.ndarray, digests: np.ndarray, files: np.ndarray) -> np
     return keys[group[places]]
 
 
+def _components(count: int, pairs: np.ndarray) -> np.ndarray:
+    """The number of each node's connected component. Importing SciPy's would take longer."""
+    roots = np.arange(count)
+    while ((ends := roots[pairs])[0] != ends[1]).any():
+        np.minimum.at(roots, ends.max(0), ends.min(0))
+        while (roots != (further := roots[roots])).any():
+            roots = further
+    return np.unique(roots, return_inverse=True)[1]
+
+
 def _thumbnails(images: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """These rows' thumbnails less the set's mean one, (N, cells), and each one's contrast.
 
@@ -76,7 +82,12 @@ def _thumbnails(images: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.nd
     weights = np.linspace(1, 0.4, channels) / channels  # Unequal, so that one-hot masks show.
 
     def small(some: np.ndarray) -> np.ndarray:
-        cells = values.rescaled(vertical @ (images[some] @ horizontal.T)).clip(-100, 100)
+        cells = values.rescaled(
+            vertical
+            @ (images[some].reshape(-1, width) @ horizontal.T).reshape(
+                len(some), channels, height, -1
+            )
+        ).clip(-100, 100)
         return np.tensordot(cells, weights, (1, 0)).reshape(len(some), -1)
 
     mean = np.vstack([small(part) for part in _parts(rows[:256], step)]).mean(0)

@@ -151,7 +151,9 @@ def decode(file: File, form: Form, format_1: bool = False) -> Decoded | str:
             size = frames.size_of(frame)
             if isinstance(frame, Image.Image) and form.size != OWN_SIZE and form.fit != "tiles":
                 frame.draft(None, (math.ceil(DRAFT_MARGIN * max(form.size)),) * 2)
-            is_large = math.prod(frames.size_of(frame)) > LARGE_PIXELS
+            is_large = (
+                math.prod(frame.size if isinstance(frame, Image.Image) else size) > LARGE_PIXELS
+            )
             with _one_at_a_time if is_large else contextlib.nullcontext():
                 image = frames.prepare(frame, form)
                 images += frames.tiles(image, form.size) if form.fit == "tiles" else [image]

@@ -109,7 +109,7 @@ def prepare(frame: Frame, form: Form) -> np.ndarray:
         raise UnfitError(f"it is a picture, and the set has {form.channels} channels")
     if form.alpha:
         x = x * (x[..., 3:] > 0)  # What lies under clear pixels is never seen, so is not learned.
-    return _padded(x, form).transpose(2, 0, 1)
+    return np.ascontiguousarray(_padded(x, form).transpose(2, 0, 1))
 
 
 def _is_deep(picture: Image.Image) -> bool:

@@ -64,11 +64,11 @@ def list_files(root: Path) -> Listing:
             skipped.append(complaint(prefix or ".", f"cannot be read: {error.strerror}"))
             continue
         for entry in entries:
-            name, path = prefix + entry, folder / entry
+            name, path = prefix + entry.name, entry.path
             try:
-                status = path.stat()
+                status = entry.stat()
             except OSError as error:
-                is_dead = not isinstance(error, PermissionError) and path.is_symlink()
+                is_dead = not isinstance(error, PermissionError) and entry.is_symlink()
                 cause = "a dead link" if is_dead else f"cannot be read: {error.strerror}"
                 skipped.append(complaint(name, cause))
                 continue
@@ -76,8 +76,7 @@ def list_files(root: Path) -> Listing:
                 names.append(name)
                 facts.extend((stamp(name, status), status.st_size))
             elif stat.S_ISDIR(status.st_mode):
-                real = path.resolve()
-                if real == path:
+                if (real := Path(path).resolve()) == Path(path):
                     waiting.appendleft((f"{name}/", real))  # A folder's own name beats a link's.
                 elif not (folder.is_relative_to(real) or top.is_relative_to(real)):
                     waiting.append((f"{name}/", real))
@@ -106,8 +105,9 @@ def is_clutter(name: str) -> bool:
     return name.startswith(".") or name in CLUTTER
 
 
-def _entries(folder: Path, is_root: bool) -> list[str]:
-    names = {path.name for path in folder.iterdir()}
+def _entries(folder: Path, is_root: bool) -> list[os.DirEntry[str]]:
+    entries = {entry.name: entry for entry in os.scandir(folder)}
+    names = set(entries)
     if any(marker in names and names & beside for marker, beside in OWN_OUTPUT.items()):
         names = names - OWN_PICTURES if is_root else set()
-    return sorted(name for name in names if not is_clutter(name))
+    return [entries[name] for name in sorted(names) if not is_clutter(name)]
