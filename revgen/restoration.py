@@ -50,7 +50,7 @@ def inpaint(
     """The images with new pixels where the mask is true, or white. All others stay as they are.
 
     Args:
-        model: Any model. One that was trained with `repair` does far better.
+        model: Any model, with or without `repair`.
         images: An array (N, C, H, W) of any height and width, or a file or a folder.
         mask: (H, W) for all images or (N, H, W), or a file or a folder. By default the holes are
             the clear pixels of files, and NaN.
@@ -96,7 +96,7 @@ def upscale(
     """The images enlarged, with new detail. The mean of each block is the pixel that it came from.
 
     Args:
-        model: Any model. One that was trained with `repair` does far better.
+        model: Any model, with or without `repair`.
         images: An array (N, C, H, W) of any height and width, or a file or a folder.
         factor: 2, 4 or 8. It may be left out if it brings the images to the model's size.
     """

@@ -83,15 +83,6 @@ def write(
     print(f"Together: {folder / 'grid.png'}")
 
 
-def remark_if_unprepared(model: Any) -> None:
-    """Say how to get better results, if the model has not been trained to repair."""
-    if not model.repair:
-        print(
-            "The model was not trained to repair, so its results are rough. For far better ones, "
-            "train or fine-tune with model.repair=0.3."
-        )
-
-
 def _batches(cases: Iterable[Case], n: int) -> Iterator[list[Any]]:
     """The names and the stacked arrays of a few cases at a time, which have the same shapes."""
     for shapes, alike in itertools.groupby(cases, lambda case: [x.shape for x in case[1:]]):

@@ -46,7 +46,6 @@ def run(config: dict[str, Any]) -> None:
         raise RevgenError(restoration.NOTHING_TO_DRAW)
     without = f" {shares.count(0):,} of the images have none." * (0 in shares and any(shares))
     print(f"The holes are {np.mean(shares):.1%} of the pixels.{without}")
-    draws.remark_if_unprepared(model)
 
     def show(image: np.ndarray, mask: np.ndarray) -> np.ndarray:
         margins = (0, 0), (0, 0), (top, bottom), (left, right)

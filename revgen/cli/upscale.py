@@ -41,5 +41,4 @@ def run(config: dict[str, Any]) -> None:
     def show(image: Any) -> Any:
         return visible(image[None], model.values)
 
-    draws.remark_if_unprepared(model)
     draws.write(config, folder, model, cases, upscale, show, factor=config["factor"])
