@@ -45,7 +45,7 @@ def each_picture(
             clear = x[3] <= (0 if form.alpha else top // 2)
             if channels == 1 and np.ptp(x[:3], axis=0).max() > GREY_SLACK:
                 loss = "colour"
-            elif not (form.alpha or holes) and clear.any():
+            elif not (form.alpha or holes) and x[3].min() < top:
                 loss = "transparency"
             x = x[1:2] if channels == 1 else x[:channels]
         if loss:

@@ -55,7 +55,7 @@ def test_a_hub_that_never_answers_is_given_up(monkeypatch):
         monkeypatch.setattr("huggingface_hub.hf_hub_url", lambda *_: url)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr("revgen.storage.hub.PATIENCE", 0.1)
-        with pytest.raises(features.UnavailableError, match="Timeout"):
+        with pytest.raises(UnavailableError, match="Timeout"):
             features.load("dinov2", (3, 8, 8), CPU)
 
 

@@ -42,9 +42,7 @@ def test_the_neighbours_are_the_nearest_in_any_batches_and_near_duplicates_do_no
     images = random_images(6, (3, 5, 4), seed=1)
     images[0], images[1] = distinct[29] ^ 7, distinct[20, ..., ::-1]
     again = np.concatenate([distinct, distinct, distinct ^ 1])
-    found, ratios = memorisation.neighbours(
-        images, again, lambda x: torch.as_tensor(x.copy()).double()
-    )
+    found, ratios = memorisation.neighbours(images, again, lambda x: torch.as_tensor(x).double())
 
     both, rows = np.concatenate([distinct, distinct[..., ::-1]]), distinct.reshape(30, -1)
     distances = cdist(images.reshape(6, -1), both.reshape(60, -1))

@@ -143,8 +143,8 @@ def test_the_held_out_paths_follow_from_the_systems_alone():
     assert all(map(torch.equal, one.val_dataloader(), other.val_dataloader()))
 
 
-def test_a_model_holds_no_row_of_its_data():
+def test_a_model_holds_quantiles_of_its_data_and_not_rows():
     noise = torch.distributions.Normal(torch.zeros(2), torch.ones(2))
     rows, system = torch.randn(200, 2), revgen.LinearSystem(torch.eye(2), torch.eye(2), noise)
     kept = revgen.PathDataModule([system], rows).new_model().describe()["witness"]["x"][0]
-    assert torch.cdist(torch.tensor(kept), rows).min() > 1e-4
+    assert (torch.cdist(torch.tensor(kept), rows) < 1e-3).sum() < 3  # of 16, by chance
