@@ -14,6 +14,7 @@ from PIL import Image
 
 from revgen import RevgenError
 from revgen.evaluation import features, quality
+from revgen.storage.hub import UnavailableError
 from tests.models import random_images
 
 CPU = torch.device("cpu")

@@ -217,7 +217,7 @@ def test_a_mistyped_argument_is_refused():
 def test_a_run_ends_by_saying_that_its_samples_are_copies_with_or_without_held_out_images(
     monkeypatch, caplog
 ):
-    few = random_images(8, (1, 8, 8), seed=1)
+    few = random_images(8, (1, 8, 8), seed=2)
     revgen.train(few, widths=[4], max_steps=1, previews=0)
     assert "copies" not in caplog.text
     assert not len(revgen.ImageDataModule(few).images.val)
