@@ -23,7 +23,7 @@ Examples:
 Training with the same keys then starts from the cache.
 """
 
-import dataclasses
+import functools
 from typing import Any
 
 import numpy as np
@@ -50,14 +50,8 @@ def run(config: dict[str, Any]) -> None:
     check_number("minutes", config["minutes"], 0, 10**6)
     folder = unused_folder(config["out"], "reports")
     names = "size", "channels", "fit", "split", "labels", "crop", "root", "cache"
-    request = Request(**{name: keys[name] for name in names})
-    if keys["path"] is not None and request.size is None:  # Only then is torch worth importing.
-        from revgen.core.devices import choose_device
-        from revgen.networks.sizes import area_for
-
-        request = dataclasses.replace(
-            request, area=area_for(choose_device().type, config["minutes"])
-        )
+    area = functools.partial(_area, config["minutes"])
+    request = Request(**{name: keys[name] for name in names}, area=area)
     images = sources.read(source, request, given=keys["given"])
 
     report, train = _report(images, keys["labels"]), images.train.fixed_crops(request.window)
@@ -76,6 +70,14 @@ def run(config: dict[str, Any]) -> None:
         write_json(scratch / REPORT, report)
         write_png(scratch / "grid.png", sheet)
     print(f"{_summary(report)}\nGrid: {folder / 'grid.png'}\nFull lists: {folder / REPORT}")
+
+
+def _area(minutes: float) -> int:
+    """That which training would choose. Only large images need it, and so the import of torch."""
+    from revgen.core.devices import choose_device
+    from revgen.networks.sizes import area_for
+
+    return area_for(choose_device().type, minutes)
 
 
 def _report(images: ImageSet, with_classes: bool) -> dict[str, Any]:

@@ -78,7 +78,7 @@ class Request:
         alpha: Whether four channels are RGBA.
         white: The value in deeper files that becomes 255, if it is not their type's greatest.
             Only models of format 1 have one.
-        area: About how many pixels large images are reduced to.
+        area: About how many pixels large images are reduced to, or what gives that if it is needed.
         usual_height: For inputs that are cut into tiles, that of the images they are paired with.
         multiple: What a size that is chosen must be a multiple of.
         held_out: The digests of the images to hold out, if a run has settled them.
@@ -97,7 +97,7 @@ class Request:
     dtype: str | None = None
     alpha: bool | None = None
     white: int = 0
-    area: int = DEFAULT_AREA
+    area: int | Callable[[], int] = DEFAULT_AREA
     usual_height: float | None = None
     multiple: int = 1
     held_out: np.ndarray | None = None
@@ -121,6 +121,11 @@ class Request:
     def most(self) -> int:
         """The longest side that images may be prepared at."""
         return MAX_SIDE if self.crop is None else MAX_SIDE_TO_CROP
+
+    @property
+    def pixels(self) -> int:
+        """The value of `area`."""
+        return self.area() if callable(self.area) else self.area
 
     @property
     def sides(self) -> tuple[int, int] | None:
@@ -243,7 +248,7 @@ def _channels(request: Request, survey: Counter[Header], dtype: str) -> tuple[in
 
 def _tile_size(request: Request, survey: Counter[Header]) -> tuple[int, int]:
     """Room for a crop to move in, if the smallest image has it."""
-    window = request.window or (math.isqrt(request.area),) * 2
+    window = request.window or (math.isqrt(request.pixels),) * 2
     roomy = [max(4 * side, 128) if request.window else side for side in window]
     height, width = min(h.height for h in survey), min(h.width for h in survey)
     return max(window[0], min(roomy[0], height)), max(window[1], min(roomy[1], width))
@@ -252,12 +257,11 @@ def _tile_size(request: Request, survey: Counter[Header]) -> tuple[int, int]:
 def _size(request: Request, survey: Counter[Header]) -> tuple[int, int]:
     """The images' own size if it is small and shared, or else their usual proportions."""
     own, share = _commonest(survey, lambda header: header[:2])
-    area = request.area
-    is_small = request.crop is not None or math.prod(own) <= max(KEPT_AREA, area)
+    is_small = request.crop or math.prod(own) <= KEPT_AREA or math.prod(own) <= request.pixels
     if share >= NEARLY_ALL and is_small and max(own) <= request.most:
         sides, multiple = own, request.multiple
     else:
-        area = min(area, np.median(_each(survey, lambda h: h.height * h.width)))
+        area = min(request.pixels, np.median(_each(survey, lambda h: h.height * h.width)))
         # Between the quartiles, so that portraits and landscapes in like numbers give a square.
         slopes = np.quantile(_each(survey, lambda h: math.log(h.height / h.width)), (0.25, 0.75))
         sides = math.sqrt(area) * np.exp(slopes.mean() * np.array([0.5, -0.5]))

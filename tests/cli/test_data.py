@@ -66,3 +66,11 @@ def test_a_mistake_ends_with_a_message_and_writes_nothing(arguments, message):
     with pytest.raises(SystemExit, match=message):
         main(["data", *arguments])
     assert [path.name for path in Path().rglob("*")] == ["pics", "a.png"]
+
+
+@pytest.mark.parametrize(("minutes", "side"), [(1, 32), (300, 64)])
+def test_the_default_size_of_large_images_follows_the_time(minutes, side, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    save("a.png", noise(0, (200, 200)))
+    main(["data", "data.path=pics", f"minutes={minutes}", "out=look"])
+    assert json.loads(Path("look/revgen_data.json").read_bytes())["shape"] == [1, side, side]
