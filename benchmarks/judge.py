@@ -81,8 +81,11 @@ class Judge:
         means = [images.double().mean((0, 2, 3)) for images in (samples, real)]
         scores["mean_gap"] = float((means[0] - means[1]).abs().max())
         if copies:
-            ratios = memorisation.neighbours(samples[:SEARCHED], self.images.train, self.device)
-            scores["copies"] = float((ratios.ratios < memorisation.COPY).float().mean())
+            search = samples[:SEARCHED].numpy(), self.images.train
+            _, ratios = memorisation.neighbours(
+                *search, lambda x: torch.as_tensor(x).to(self.device) / 255
+            )
+            scores["copies"] = float((ratios < memorisation.COPY).mean())
         if copies and self.images.classes:
             # A sample takes the class of the training image whose features are nearest.
             labels = torch.tensor(self.images.train.labels[self.rows["train"]])

@@ -14,7 +14,7 @@ from revgen.images.pixels import as_bytes
 from revgen.images.sampling import Sampling
 from revgen.networks import heads
 from tests.core.mixtures import assert_inverts, extreme_mixtures, hard_mixtures
-from tests.models import levels_apart, random_model
+from tests.models import levels_apart, perturb, random_images, random_model
 from tests.networks.heads import HEAD_CASES, feedback_case, head_case
 from tests.training.replays import DATA, fit, poison_batch
 from tests.training.runs import before_step, checkpoint, stopped_run
@@ -71,13 +71,13 @@ def test_finite_input_never_gives_nan():
 @pytest.mark.parametrize("exact", [False, True])
 def test_a_replay_equals_the_eager_chain_on_new_noise(model, exact, precision):
     sampling = Sampling(exact=exact, precision=precision)
-    for seed, label in enumerate([None, None, *model.classes[:2]]):
+    for seed, label in enumerate(model.classes[:4]):
         z = quantile(noise.uniform(seed, range(16), model.noise_shape(4, exact)).cuda())
         with torch.no_grad():
             eager = as_bytes(model.render(z, model.condition(label, 16), sampling))
         replayed = model.sample(16, seed=seed, label=label, exact=exact, precision=precision)
         assert levels_apart(replayed, eager) <= 1
-    assert sampler.renderer(model, sampling, 16).replays == 2
+    assert sampler.renderer(model, sampling, model.condition(None, 16)).replays == 2
 
 
 def test_queueing_a_batch_never_waits_for_the_device(model):
@@ -102,6 +102,21 @@ def test_colour_and_odd_sizes_match_the_cpu():
     model = random_model((3, 13, 20))
     expected = model.sample(5)
     assert levels_apart(model.cuda().sample(5), expected) <= 1
+
+
+@pytest.mark.parametrize("repair", [0, 0.5])
+def test_bands_of_16_bits_are_filled_in_and_enlarged_as_on_the_cpu(repair):
+    images = random_images(12, (5, 8, 8)).astype("uint16") * 9
+    model = perturb(revgen.ImageModel.for_images(images, [8], repair=repair))
+
+    def results():
+        hole = images[0, 0] > 1500
+        filled = revgen.inpaint(model, images, hole, batch_size=4)
+        return torch.cat([filled.int(), revgen.upscale(model, images[..., :2, :2]).int()])
+
+    expected = results()
+    model.cuda()
+    assert levels_apart(results(), expected) <= 2
 
 
 def test_a_graph_follows_changed_and_moved_weights(model):

@@ -96,6 +96,8 @@ def test_the_devices_noise_is_numpys_bit_for_bit(interpret):
 
 def test_the_fused_head_is_torchs(interpret):
     cases = [head_case(components, shape) for components, shape in HEAD_CASES]
+    outputs, noisy, smooth, log_snr, t = cases[-1]
+    cases.append((outputs, noisy, smooth, log_snr + torch.randn_like(noisy[:, :1]), t))  # a hint
     for case, answer in zip(
         cases, interpret("networks.kernels", "mixture_head", cases), strict=True
     ):

@@ -92,7 +92,9 @@ class Conditions:
         """The model's own form of them, when there is a row for each of n images."""
         model, like = self.model, self.model.temperature
         label = torch.full((n,), -1, device=model.device)
-        condition = Condition(label if self.labels is None else self.labels.to(label))
+        condition = Condition(
+            label if self.labels is None else self.labels.to(label, non_blocking=True)
+        )
         if self.given is not None and model.given_space is not None:
             condition = condition._replace(given=model.given_space.states(finite(self.given), like))
         if self.known is None or self.missing is None or self.missing.min() == NOTHING_KNOWN:
