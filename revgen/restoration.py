@@ -58,11 +58,14 @@ def inpaint(
     """
     has_mask = mask is not None
     if _is_path(images):
-        is_array = mask is not None and not _is_path(mask)
         _, images, found = zip(*with_holes(model, images, mask), strict=True)
         images, found = _stacked(images), _stacked(found)
-        mask = as_mask(mask, found.shape[1:]).numpy()[:, 0] if is_array else found
-        mask = mask | found if len(mask) in (1, len(found)) and not model.values.alpha else mask
+        if mask is None or _is_path(mask):
+            mask = found
+        else:
+            mask = as_mask(mask, found.shape[1:]).numpy()[:, 0]
+            if len(mask) in (1, len(found)) and not model.values.alpha:
+                mask = mask | found  # The model cannot keep clear pixels, so it draws them.
     elif _is_path(mask):
         mask = _stacked(whole.each_mask(mask))
     known = model.space.checked(images, any_size=True).cpu()

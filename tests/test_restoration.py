@@ -125,7 +125,7 @@ def test_files_give_what_their_arrays_give(model):
     clear = save("clear.png", np.dstack([pixels, np.uint8(255) * ~hole]))
     white_on_clear = save("layer.png", np.dstack([np.full_like(pixels, 255), np.uint8(255) * hole]))
     np.save("hole.npy", hole)
-    for mask in save("mask.png", hole), save("ones.png", hole.astype(np.uint16)), "hole.npy":
+    for mask in save("mask.png", hole), save("ones.png", hole.astype(np.uint16)), "hole.npy", hole:
         assert revgen.inpaint(model, save("a.png", pixels), mask, **FAST).equal(expected)
     assert revgen.inpaint(model, clear, **FAST).equal(expected)
     with pytest.raises(revgen.RevgenError, match="may be the hole or all the rest"):

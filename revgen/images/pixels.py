@@ -1,4 +1,4 @@
-"""8-bit images, on their way into the model and out of it."""
+"""8-bit pixels as states, and the checking and gathering of results."""
 
 from collections.abc import Iterable, Sized
 from typing import Any

@@ -1,8 +1,8 @@
 """Conditions that are images, as a `Hint` for each Haar level: the one way that networks get them.
 
-Known pixels, a small image and a paired image all explain a part of each coefficient of x_0, and
-leave a share of its spread. A coefficient that covers only known pixels is known exactly, and so
-is every coefficient that is coarser than a small image's pixels.
+Known pixels, a small image and a paired image all give a guess of each coefficient of x_0, and
+leave it a share of its spread. A coefficient that covers only known pixels is known exactly, and
+so is every coefficient that is coarser than a small image's pixels.
 """
 
 from collections.abc import Callable, Sequence
@@ -43,9 +43,8 @@ def of_known(basis: Basis, condition: Condition) -> list[Hint] | None:
     lack = (condition.missing > levels).to(condition.known)
     filled = interpolated(condition.known - basis.centre, condition.missing < NOTHING_KNOWN)
     ones, hints = haar.pyramid(torch.ones_like(lack[:1, :1])), []
-    for k, (level, std) in enumerate(
-        zip(basis.pyramid(filled + basis.centre), basis.std, strict=True)
-    ):
+    pyramid = basis.pyramid(filled + basis.centre)
+    for k, (level, std) in enumerate(zip(pyramid, basis.std, strict=True)):
         own, above = (min(i, NOTHING_KNOWN - 1) for i in (k, k + 1))
         finer, lack = lack[:, own, None], halved(lack)
         low, holes = lack[:, above, None], lack[:, -1:]
