@@ -49,7 +49,8 @@ def preview(model: ImageModel, examples: Rows) -> Image.Image:
     else:
         sheets = [grid(drawn := model.sample(side * columns), columns, model.values)]
     if model.repair and model.space.autoencoder is None and columns > 1:
-        sheets.append(_repairs(model, drawn[:: 2 * columns][: columns // 2]))
+        images = torch.from_numpy(drawn.numpy()[evenly(len(drawn), columns // 2)])
+        sheets.append(_repairs(model, images))
     return stacked(sheets)
 
 
