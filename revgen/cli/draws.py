@@ -43,8 +43,9 @@ def write(
 
     from revgen.data import whole
     from revgen.evaluation.pictures import stacked, write_png
+    from revgen.restoration import MAX_DRAWS
 
-    check_integer("n", n := config["n"], 1, 1024)
+    check_integer("n", n := config["n"], 1, MAX_DRAWS)
     settings = {key: config[key] for key in SETTINGS} | own
     names, label, given = (
         [case[0] for case in cases()],

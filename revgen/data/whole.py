@@ -32,8 +32,10 @@ def each_picture(
     So is one with clear pixels that the model cannot hold, unless they are wanted as `holes`.
     """
     request: Any = Request().like(model)
-    form = Form(OWN_SIZE, request.channels, request.dtype, request.alpha, "crop", request.white)
-    channels, form = form.channels, form._replace(holes=holes)
+    form = Form(
+        OWN_SIZE, request.channels, request.dtype, request.alpha, "crop", request.white, holes=holes
+    )
+    channels = form.channels
     is_widened = form.is_picture and form.dtype in ("uint8", "uint16") and not _is_array(source)
     wide = form._replace(channels=4, alpha=True) if is_widened else form
     for name, x, converted in _each(source, wide):

@@ -18,9 +18,9 @@ from revgen.evaluation.pictures import (
     visible,
     with_grey_holes,
 )
-from revgen.images.masks import block_means, centre, enlarged
+from revgen.images.conditions import reduced
+from revgen.images.masks import centre, enlarged
 from revgen.images.model import ImageModel
-from revgen.images.space import typed
 
 PREVIEW_PIXELS = 2**17
 MOST_CLASSES = 10
@@ -37,9 +37,10 @@ def preview(model: ImageModel, examples: Rows) -> Image.Image:
     columns = side if model.values.alpha or model.shape[0] in (1, 3) else max(1, side // 3)
     some = examples.where(evenly(len(examples), side))
     if some.given is not None and model.given_space is not None:
-        draws = model.sample(len(some) * max(1, columns - 2), given=some.given[:])
+        given = some.given[:]
+        draws = model.sample(len(some) * max(1, columns - 2), given=given)
         shown = [visible(x, model.values) for x in (*draws.split(len(some)), some[:])]
-        return beside(visible(some.given[:], model.given_space.values), *shown)
+        return beside(visible(given, model.given_space.values), *shown)
     if model.classes:
         rows = MOST_CLASSES if side == 8 else side
         names = [model.classes[i] for i in evenly(len(model.classes), rows)]
@@ -55,7 +56,7 @@ def preview(model: ImageModel, examples: Rows) -> Image.Image:
 
 
 def _repairs(model: ImageModel, images: torch.Tensor) -> Image.Image:
-    hole, small = centre(model.shape[1:]), typed(block_means(images.double(), 2), model.values)
+    hole, small = centre(model.shape[1:]), reduced(images, 4, model.values)
     pairs: list[Any] = [
         (
             with_grey_holes(images, hole, model.values),

@@ -15,7 +15,7 @@ from revgen.data.images import Rows
 from revgen.errors import RevgenError, check_choice
 from revgen.evaluation.pictures import visible, with_grey_holes
 from revgen.images import masks
-from revgen.images.conditions import FACTORS, as_mask
+from revgen.images.conditions import FACTORS, as_mask, reduced
 from revgen.images.model import ImageModel
 from revgen.images.space import typed
 
@@ -60,8 +60,8 @@ class Task:
         """The conditions of these images, as the model's methods take them."""
         found = {"label": self.label, "given": rows.inputs()}
         if self.factor is not None:
-            means = masks.block_means(torch.tensor(rows[:]).double(), self.factor.bit_length() - 1)
-            return found | {"small": typed(means, self.model.values)}
+            small = reduced(torch.tensor(rows[:]), self.factor, self.model.values)
+            return found | {"small": small}
         if self.mask == "strokes":
             generator = torch.Generator().manual_seed((self.seed + int(rows.digests[0])) % 2**64)
             holes = masks.strokes(
@@ -103,8 +103,8 @@ class Task:
         exact = draws(INTERVAL_DRAWS, exact=True, guidance=None, class_guidance=0)
         scores["coverage"] = float(coverage(exact, truth)[unknown].mean())
         images = *some[:3], typed(torch.from_numpy(mean), values).numpy(), truth
-        shown = [self._input(conditions), *(visible(x[:SHOWN], values) for x in images)]
-        return scores, [x[:SHOWN] for x in shown]
+        shown = [self._input(conditions)[:SHOWN], *(visible(x[:SHOWN], values) for x in images)]
+        return scores, shown
 
     def _input(self, conditions: dict[str, Any]) -> np.ndarray:
         model = self.model

@@ -150,6 +150,11 @@ def paired(model: "ImageModel", given: Any, any_size: bool = False) -> Tensor | 
     return None if space is None else space.checked(given, "given", any_size).cpu()
 
 
+def reduced(images: Tensor, factor: int, values: Values) -> Tensor:
+    """The `small` of these images: the means of their blocks, in the data's type."""
+    return typed(block_means(images.double(), factor.bit_length() - 1), values)
+
+
 def as_mask(mask: Any, size: Sequence[int]) -> Tensor:
     """A user's mask as booleans (N, 1, H, W). Numbers are true above half of the greatest."""
     if isinstance(mask, str | os.PathLike):
