@@ -24,8 +24,8 @@ import numpy as np
 from PIL import Image
 
 import revgen
-from revgen.data.form import Request
 from revgen.data.sources import read
+from revgen.data.spec import Request
 from revgen.data.workers import WORKERS
 
 SIDE = 64

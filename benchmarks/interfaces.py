@@ -155,7 +155,7 @@ def main() -> None:
     parts = {part.__name__: part for part in (commands, images, vectors)}
     os.environ["PYTHONPATH"] = str(Path(revgen.__file__).parents[1])
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-    python("-c", "import revgen.cli.config, revgen.training.run, revgen.systems.paper")
+    python("-c", "import revgen.cli.config, revgen.training.run, revgen.systems.paper_figures")
     print("| Seconds | Small | Large |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from benchmarks.contenders import Family
 from revgen.core.devices import choose_device, reuse_freed_memory
-from revgen.data.images import ImageSet
+from revgen.data.image_set import ImageSet
 from revgen.evaluation import features, memorisation, quality
 from revgen.evaluation.pictures import grid
 from revgen.images.model import BATCH_PIXELS

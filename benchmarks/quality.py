@@ -15,7 +15,7 @@ from torch import Tensor
 import revgen
 from benchmarks.judge import NETWORKS
 from revgen.core.devices import choose_device, reuse_freed_memory
-from revgen.data.pixels import evenly
+from revgen.data.prepared import evenly_spaced
 from revgen.evaluation import features, quality
 
 SAMPLES, REFERENCE = 2000, 10_000
@@ -32,7 +32,7 @@ def main() -> None:
     options = parser.parse_args()
     images = revgen.ImageDataModule(options.data, root=options.root).images
     networks = [features.from_hub(name, side, choose_device()) for name, side in NETWORKS.items()]
-    known = torch.tensor(images.train[evenly(len(images.train), REFERENCE)])
+    known = torch.tensor(images.train[evenly_spaced(len(images.train), REFERENCE)])
     targets = [network.features([known], len(known)) for network in networks]
 
     def row(name: str, samples: Tensor, rate: str = "") -> None:
@@ -47,7 +47,7 @@ def main() -> None:
         + "|---" * 6
         + "|"
     )
-    row("Held out", torch.tensor(images.val[evenly(len(images.val), SAMPLES)]))
+    row("Held out", torch.tensor(images.val[evenly_spaced(len(images.val), SAMPLES)]))
     for folder in options.models:
         model = revgen.load(folder)
         for guidance in options.guidance:

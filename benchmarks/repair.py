@@ -26,7 +26,7 @@ from benchmarks.contenders import trained_unet
 from benchmarks.judge import NETWORKS
 from benchmarks.unet import CPU_PIXELS, PROCESS, UNet
 from revgen.core.devices import choose_device, reuse_freed_memory
-from revgen.data.pixels import evenly
+from revgen.data.prepared import evenly_spaced
 from revgen.evaluation import features, quality
 from revgen.evaluation.pictures import beside
 from revgen.evaluation.tasks import DRAWS, INTERVAL_DRAWS, coverage
@@ -86,8 +86,8 @@ def main() -> None:
     options = parser.parse_args()
     reuse_freed_memory()
     data = revgen.ImageDataModule(options.data).images
-    truth = torch.tensor(data.val[evenly(len(data.val), SAMPLES)])
-    known = torch.tensor(data.train[evenly(len(data.train), REFERENCE)])
+    truth = torch.tensor(data.val[evenly_spaced(len(data.val), SAMPLES)])
+    known = torch.tensor(data.train[evenly_spaced(len(data.train), REFERENCE)])
     networks = [features.from_hub(name, side, choose_device()) for name, side in NETWORKS.items()]
     targets = [network.features([known], len(known)) for network in networks]
     models = {folder: revgen.load(folder) for folder in options.models}

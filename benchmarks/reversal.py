@@ -12,7 +12,7 @@ from scipy import optimize, stats
 
 import revgen
 from benchmarks.timing import report, seconds
-from revgen.systems import examples, paper
+from revgen.systems import examples, paper_figures
 from revgen.systems.distances import sliced_wasserstein
 
 A, MU, SIGMA = 0.8, 3.0, 0.6
@@ -114,7 +114,7 @@ def learned() -> None:
     example = examples.section8()
     samples = example.initial.sample((10**6,))
     chain = revgen.learn_reversal(example.systems, samples, minutes=2, enable_progress_bar=False)
-    gap = paper.cdf_gap(chain[0], revgen.exact_reversal(*example)[0], example)
+    gap = paper_figures.cdf_gap(chain[0], revgen.exact_reversal(*example)[0], example)
     report("Section VIII, largest error of the learned cdf", f"{gap:.4f}", "target 0.01")
 
     ring, n = examples.ring(2), 10**6
@@ -124,7 +124,7 @@ def learned() -> None:
         revgen.learn_reversal(*ring, minutes=1, enable_progress_bar=False),
         revgen.moment_matched(revgen.exact_reversal(*ring)),
     )
-    ours, gaussian = (sliced_wasserstein(paper.draw(chain, n), data) for chain in chains)
+    ours, gaussian = (sliced_wasserstein(paper_figures.draw(chain, n), data) for chain in chains)
     report(
         "The ring in two steps: learned, best Gaussian, floor",
         f"{ours:.4f} {gaussian:.4f} {floor:.4f}",

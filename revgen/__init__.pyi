@@ -39,7 +39,7 @@ from revgen.systems.forward import (
 )
 from revgen.systems.laws import gaussian_mixture as gaussian_mixture
 from revgen.systems.mlp import VectorModel as VectorModel
-from revgen.systems.paths import simulate as simulate
+from revgen.systems.simulation import simulate as simulate
 from revgen.training.datamodule import ImageDataModule as ImageDataModule
 from revgen.training.module import ReversalModule as ReversalModule
 from revgen.training.paths import PathDataModule as PathDataModule

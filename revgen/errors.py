@@ -72,7 +72,7 @@ def check_layers(widths: Sequence[int], components: int) -> None:
     check_integer("components", components, 1, 32)
 
 
-def extra(module: str, name: str, purpose: str) -> Any:
+def import_extra(module: str, name: str, purpose: str) -> Any:
     """A module that only one of revgen's extras installs."""
     try:
         return importlib.import_module(module)
@@ -82,14 +82,14 @@ def extra(module: str, name: str, purpose: str) -> Any:
         ) from error
 
 
-def name_of(code: Any) -> str:
+def qualified_name(code: Any) -> str:
     """The dotted name of a function or a class, or of the class of any other object."""
     code = code.func if isinstance(code, functools.partial) else code
     named = code if hasattr(code, "__qualname__") else type(code)
     return f"{named.__module__}.{named.__qualname__}"
 
 
-def place_of(label: str | None, classes: Sequence[str], owner: object = "the model") -> int:
+def class_index(label: str | None, classes: Sequence[str], owner: object = "the model") -> int:
     """The place of a label among the classes, or -1 for no label. Any other is refused."""
     if label is None:
         return -1

@@ -13,7 +13,7 @@ def panels(rows: int, columns: int, side: float = 3.4, **options: Any) -> tuple[
     return figure, figure.subplots(rows, columns, squeeze=False, **options)
 
 
-def as_picture(figure: Figure) -> Image.Image:
+def to_pillow(figure: Figure) -> Image.Image:
     """The figure's pixels."""
     figure.savefig(buffer := io.BytesIO(), format="png")
     return Image.open(buffer)

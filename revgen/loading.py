@@ -11,7 +11,7 @@ from torch import Tensor
 
 from revgen.core.devices import choose_device
 from revgen.core.diffusion import Schedule
-from revgen.errors import RevgenError, is_out_of_memory, name_of
+from revgen.errors import RevgenError, is_out_of_memory, qualified_name
 from revgen.images.model import ImageModel
 from revgen.networks.interface import NetworkFactory
 from revgen.storage import files
@@ -43,8 +43,9 @@ def restore(
         if network is None:
             raise
         raise RevgenError(
-            f"The saved weights do not fit the network that {name_of(network)} made. Give the "
-            f"function and arguments that it was trained with. {str(error).splitlines()[1].strip()}"
+            f"The saved weights do not fit the network that {qualified_name(network)} made. Give "
+            "the function and arguments that it was trained with. "
+            f"{str(error).splitlines()[1].strip()}"
         ) from error
     model.alias = alias
     return model.requires_grad_(False).eval()

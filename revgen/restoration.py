@@ -17,10 +17,10 @@ from torch import Tensor
 
 from revgen.core import noise
 from revgen.core.devices import host_memory
-from revgen.data import whole
-from revgen.data.arrays import Arrays
-from revgen.data.form import Request
+from revgen.data import full_size
+from revgen.data.array_reader import Arrays
 from revgen.data.frames import MAX_PIXELS
+from revgen.data.spec import Request
 from revgen.errors import RevgenError, check_choice, check_integer
 from revgen.images import tiles, uses
 from revgen.images.conditions import FACTORS, Conditions, as_mask, factor_of, labels_of, paired
@@ -67,7 +67,7 @@ def inpaint(
             if len(mask) in (1, len(found)) and not model.values.alpha:
                 mask = mask | found  # The model cannot keep clear pixels, so it draws them.
     elif _is_path(mask):
-        mask = _stacked(whole.each_mask(mask))
+        mask = _stacked(full_size.each_mask(mask))
     known = model.space.checked(images, any_size=True).cpu()
     holes = as_mask(known.isnan().any(1) if mask is None else mask, known.shape[2:])
     (top, bottom, left, right), (height, width) = edges_of(extend), known.shape[2:]
@@ -104,7 +104,7 @@ def upscale(
         factor: 2, 4 or 8. It may be left out if it brings the images to the model's size.
     """
     if _is_path(images):
-        images = _stacked(x for _, x, _ in whole.each_picture(images, model))
+        images = _stacked(x for _, x, _ in full_size.each_image(images, model))
     small = model.space.checked(images, any_size=True).cpu()
     own = factor_of(small.shape[2:], model.shape[1:])
     if factor is None and own is None:
@@ -148,10 +148,10 @@ def with_holes(
     model: ImageModel, images: PathLike, mask: Any
 ) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
     """The name, the pixels and the mask of each image at a path."""
-    found = whole.each_picture(images, model, holes=True)
+    found = full_size.each_image(images, model, holes=True)
     if not _is_path(mask):
         return found
-    partner = whole.partners(mask, whole.each_mask)
+    partner = full_size.partner_reader(mask, full_size.each_mask)
     return (
         (name, x, _joined(name, partner(name), clear & (not model.values.alpha)))
         for name, x, clear in found
@@ -163,10 +163,10 @@ def inputs_of(model: ImageModel, given: Any) -> Any:
     if model.given_space is None or given is None:
         return given  # `paired` says what is amiss.
     if _is_path(given):
-        return _stacked(x for _, x in whole.each_input(given, model))
-    form, checked = whole.form_of_inputs(model), paired(model, given, any_size=True)
-    arrays = Arrays(checked, Request(channels=form.channels), "given")
-    return _stacked(x for x, _ in arrays.prepared(form))
+        return _stacked(x for _, x in full_size.each_input(given, model))
+    spec, checked = full_size.input_spec(model), paired(model, given, any_size=True)
+    arrays = Arrays(checked, Request(channels=spec.channels), "given")
+    return _stacked(x for x, _ in arrays.prepared(spec))
 
 
 def _joined(name: str, mask: np.ndarray, clear: np.ndarray) -> np.ndarray:

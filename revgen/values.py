@@ -43,7 +43,7 @@ class Values:
             middle = (np.iinfo(dtype).max / 2,)
             return cls(dtype, middle, middle, alpha)
         whole = sample.astype(np.float64)
-        most = trimmed(whole)
+        most = clip_outliers(whole)
         offset, spread = most.mean((0, 2, 3)), most.std((0, 2, 3))
         # A channel may be constant but for rare events, or constant altogether.
         spread = np.where(np.ptp(most, axis=(0, 2, 3)) > 0, spread, whole.std((0, 2, 3)))
@@ -70,7 +70,7 @@ class Values:
         offset, scale = (np.reshape(x, (-1, 1, 1)) for x in (self.offset, self.scale))
         return (np.asarray(images) - offset) / scale
 
-    def shown(self, images: Any) -> np.ndarray:
+    def to_display(self, images: Any) -> np.ndarray:
         """Images (..., C, H, W) as uint8 levels to look at."""
         if self.dtype == "uint8":
             return np.asarray(images)
@@ -84,7 +84,7 @@ class Values:
         return kind if self.dtype == "uint8" else f"{kind} {self.dtype}"
 
 
-def trimmed(sample: np.ndarray) -> np.ndarray:
+def clip_outliers(sample: np.ndarray) -> np.ndarray:
     """Images (N, C, H, W) with the extremes of each channel, such as hot pixels, clipped off."""
     values = np.moveaxis(sample, 1, 0).reshape(sample.shape[1], -1)
     count = values.shape[1]

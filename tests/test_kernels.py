@@ -17,9 +17,9 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="
 
 INTERPRET = """
 import importlib, numpy, torch
-from revgen.core.kernels import inverse
+from revgen.core.kernels import mixture_inverse
 
-inverse.ENTRIES_PER_PROGRAM = 4096  # The interpreter is slow for each program.
+mixture_inverse.ENTRIES_PER_PROGRAM = 4096  # The interpreter is slow for each program.
 module, name, cases = torch.load("cases.pt", weights_only=False)
 function = getattr(importlib.import_module(module), name)
 with numpy.errstate(all="ignore"):
@@ -31,11 +31,11 @@ COMPILE = """
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
-from revgen.core.kernels import inverse, philox
+from revgen.core.kernels import mixture_inverse, philox
 from revgen.networks import kernels
 
 sizes = (1, 1), (2, 2), (3, 4), (8, 8)
-variants = [(inverse.solve_kernel, {"COMPONENTS": k, "ROWS": r}) for k, r in sizes[1:]]
+variants = [(mixture_inverse.solve_kernel, {"COMPONENTS": k, "ROWS": r}) for k, r in sizes[1:]]
 variants += [(kernels.head_kernel, {"K": k, "ROWS": r}) for k, r in sizes[:3]]
 plain = kernels.follow_kernel, kernels.feedback_kernel, philox.uniform_kernel
 for kernel, constants in variants + [(kernel, {}) for kernel in plain]:

@@ -29,11 +29,10 @@ from typing import Any
 import numpy as np
 
 from revgen.data import sources
-from revgen.data.folder import summarise
-from revgen.data.form import Request
-from revgen.data.images import ImageSet
-from revgen.data.listing import REPORT, printable
-from revgen.data.pixels import evenly
+from revgen.data.image_set import ImageSet
+from revgen.data.listing import REPORT, printable, summarise_skipped
+from revgen.data.prepared import evenly_spaced
+from revgen.data.spec import Request
 from revgen.errors import check_choice, check_number
 from revgen.evaluation.pictures import beside, grid, grid_capacity, visible, write_png
 from revgen.storage.output import unused_folder, whole_folder, write_json
@@ -54,15 +53,15 @@ def run(config: dict[str, Any]) -> None:
     request = Request(**{name: keys[name] for name in names}, area=area)
     images = sources.read(source, request, given=keys["given"])
 
-    report, train = _report(images, keys["labels"]), images.train.fixed_crops(request.window)
-    some = train.where(evenly(len(train), grid_capacity(train.shape[1:])))
+    report, train = _report(images, keys["labels"]), images.train.fixed_crops(request.crop_size)
+    some = train.where(evenly_spaced(len(train), grid_capacity(train.shape[1:])))
     columns = []
-    for rows, form in (some.given, images.given_form), (some, images.form):
-        if rows is not None and form is not None:
+    for rows, spec in (some.given, images.given_spec), (some, images.spec):
+        if rows is not None and spec is not None:
             shown = rows[:]
             if keys["flip"]:
                 shown[1::2] = shown[1::2, ..., ::-1]
-            columns.append((shown, Values.of(shown, form.alpha)))
+            columns.append((shown, Values.of(shown, spec.alpha)))
     sheet = grid(columns[0][0], None, columns[0][1])
     if len(columns) > 1:
         sheet = beside(*(visible(x[:PAIRS_SHOWN], values) for x, values in columns))
@@ -88,8 +87,8 @@ def _report(images: ImageSet, with_classes: bool) -> dict[str, Any]:
     )
     return {
         "shape": images.train.shape[1:],
-        "dtype": images.form.dtype,
-        "alpha": images.form.alpha,
+        "dtype": images.spec.dtype,
+        "alpha": images.spec.alpha,
         "train": len(images.train),
         "val": len(images.val),
         "classes": {name: {"train": train[i], "val": val[i]} for i, name in enumerate(classes)},
@@ -110,5 +109,5 @@ def _summary(report: dict[str, Any]) -> str:
     if len(classes) > LISTED:
         lines.append("  ...")
     if report["skipped"]:
-        lines.append(summarise(report["skipped"], LISTED))
+        lines.append(summarise_skipped(report["skipped"], LISTED))
     return "\n".join(lines)

@@ -41,7 +41,7 @@ def write(
     """
     from tqdm import tqdm
 
-    from revgen.data import whole
+    from revgen.data import full_size
     from revgen.evaluation.pictures import stacked, write_png
     from revgen.restoration import MAX_DRAWS
 
@@ -58,7 +58,9 @@ def write(
         )
     labels = np.resize(np.array(label, object), len(names))
     if given is not None and model.given_space is not None:
-        partner = whole.partners(given, lambda path: (x for _, x in whole.each_input(path, model)))
+        partner = full_size.partner_reader(
+            given, lambda path: (x for _, x in full_size.each_input(path, model))
+        )
     rows, first = [], 0
     with whole_folder(folder) as scratch, tqdm(total=len(names), unit="image", delay=2) as progress:
         for batch, *arrays in _batches(cases(), n):

@@ -30,7 +30,7 @@ from typing import Any
 
 import revgen
 from revgen.cli import shared
-from revgen.errors import place_of
+from revgen.errors import class_index
 from revgen.storage.output import unused_folder, whole_folder, write_json
 from revgen.storage.runs import public_name, run_of
 
@@ -48,7 +48,7 @@ def run(config: dict[str, Any]) -> float:
     keys = [field.name for field in dataclasses.fields(report.Scoring)]
     scoring = report.Scoring(**{key: config[key] for key in keys})
     model, source = shared.image_model(config), config["model"]["path"]
-    place_of(scoring.label, model.classes)
+    class_index(scoring.label, model.classes)
     data = origin.read(model, files.find(source), config["data"], config["split"], scoring.label)
     measured, shown = report.evaluate(model, data, scoring)
     scores = {

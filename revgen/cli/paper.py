@@ -24,7 +24,7 @@ def run(config: dict[str, Any]) -> None:
 
     from tqdm import tqdm
 
-    from revgen.systems.paper import PARTS
+    from revgen.systems.paper_figures import PARTS
     from revgen.training.run import learn_reversal
 
     learn = functools.partial(

@@ -92,7 +92,7 @@ def _from_inputs(config: dict[str, Any]) -> None:
 
     folder, model = unused_folder(config["out"], "samples"), shared.image_model(config)
 
-    from revgen.data.whole import each_input
+    from revgen.data.full_size import each_input
     from revgen.evaluation.pictures import visible
     from revgen.restoration import from_inputs
 

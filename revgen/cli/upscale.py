@@ -31,12 +31,12 @@ def run(config: dict[str, Any]) -> None:
     images = shared.required(config["images"], "images=PATH", "an image file or a folder of them")
     folder, model = unused_folder(config["out"], "samples"), shared.image_model(config)
 
-    from revgen.data.whole import each_picture
+    from revgen.data.full_size import each_image
     from revgen.evaluation.pictures import visible
     from revgen.restoration import upscale
 
     def cases() -> Any:
-        return (case[:2] for case in each_picture(images, model))
+        return (case[:2] for case in each_image(images, model))
 
     def show(image: Any) -> Any:
         return visible(image[None], model.values)

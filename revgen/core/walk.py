@@ -82,11 +82,11 @@ class Conditioner(ABC):
 
     def encode(self, x_next: Tensor | None, u: Tensor) -> Tensor:
         """z = Phi^-1(h(x_next, u))."""
-        return self.measure(x_next, u, lambda law, values: law.encode(values))[0]
+        return self.teacher_force(x_next, u, lambda law, values: law.encode(values))[0]
 
     def log_prob(self, x_next: Tensor | None, u: Tensor) -> Tensor:
         """log p(u | x_next), summed over the entries of each u."""
-        (terms,) = self.measure(x_next, u, lambda law, values: law.log_prob(values))
+        (terms,) = self.teacher_force(x_next, u, lambda law, values: law.log_prob(values))
         return terms.flatten(-self.event_dims).sum(-1)
 
     def decode(self, x_next: Tensor | None, z: Tensor) -> Tensor:
@@ -101,7 +101,7 @@ class Conditioner(ABC):
         walk(self.groups(x_next), invert)
         return self.from_entries(entries)
 
-    def measure(
+    def teacher_force(
         self, x_next: Tensor | None, u: Tensor, *measures: Callable[[Any, Tensor], Tensor]
     ) -> list[Tensor]:
         """Each measure of a group's law and values, for all the entries of u, in one walk."""

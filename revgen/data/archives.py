@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from revgen.data.files import File
+from revgen.data.decoding import File
 from revgen.data.listing import complaint, is_clutter
 from revgen.errors import RevgenError
 

@@ -27,7 +27,7 @@ from numpy.typing import ArrayLike
 
 from revgen.data.duplicates import group_keys
 from revgen.data.listing import stamp
-from revgen.data.pixels import Pixels, digest, evenly, mapped, measure, pieces
+from revgen.data.prepared import Pixels, digest, evenly_spaced, image_stats, mapped, pieces
 from revgen.errors import RevgenError
 from revgen.storage.output import PathLike, cache_folder, whole_file
 
@@ -80,10 +80,10 @@ class Cache:
                 file.write(text.encode())
             return json.loads(text)[self.version]
 
-    def images(self, form: object, build: Build) -> Entry:
+    def images(self, spec: object, build: Build) -> Entry:
         """The entry in this form. If it is missing, outdated or damaged, one process builds it."""
         with self._locked():
-            (folder := self.folder / _name(form)).mkdir(0o700, exist_ok=True)
+            (folder := self.folder / _name(spec)).mkdir(0o700, exist_ok=True)
             entry = _load(folder)
             _drop_all_but(entry, folder)
             if entry is None or entry.facts["version"] != self.version:
@@ -147,8 +147,8 @@ def _load(folder: Path) -> Entry | None:
         path, traits = folder / str(index["pixels"]), index["traits"]
         pixels = mapped(path, tuple(index["shape"].tolist()), str(index["dtype"]))
         is_untouched = str(stamp(path.name, path.stat())) == index["stamp"]
-        rows = evenly(len(traits), SPOT_CHECKS) if is_untouched else slice(None)
-        if index["recipe"] == RECIPE and (measure(pixels.array[rows]) == traits[rows]).all():
+        rows = evenly_spaced(len(traits), SPOT_CHECKS) if is_untouched else slice(None)
+        if index["recipe"] == RECIPE and (image_stats(pixels.array[rows]) == traits[rows]).all():
             return Entry(pixels, index)
     return None
 
@@ -166,7 +166,7 @@ def _store(folder: Path, version: str, build: Build, earlier: Entry | None) -> E
     with _private_file(path) as file:
         facts = build(file, earlier)
     pixels = mapped(path, tuple(np.ravel(facts["shape"]).tolist()), str(facts["dtype"]))
-    traits = measure(pixels.array)
+    traits = image_stats(pixels.array)
     if pixels.array.shape[1] == 3 and not traits["colour"].any():
         path = path.with_stem(f"{path.stem}-grey")
         with _private_file(path) as file:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from revgen.data.pixels import PIECE_ENTRIES
+from revgen.data.prepared import PIECE_ENTRIES
 from revgen.values import Values
 
 CELLS = 64

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image
 
-from revgen.data.form import OWN_SIZE, Form, Header, as_key
-from revgen.data.pictures import prepare_picture, turn_upright
-from revgen.data.pixels import with_channels
-from revgen.data.planes import Planes, UnfitError, converted, prepare_planes
+from revgen.data.array_frames import Planes, UnfitError, converted, prepare_planes
+from revgen.data.pillow_frames import prepare_picture, turn_upright
+from revgen.data.prepared import with_channels
+from revgen.data.spec import OWN_SIZE, Header, ImageSpec, as_key
 
 MAX_PIXELS = 120_000_000
 TOO_LARGE = f"more than the limit of {MAX_PIXELS:,} pixels; save it smaller"
@@ -78,7 +78,7 @@ def dtype_of(frame: Frame) -> str:
     return header(frame).dtype if isinstance(frame, Planes) or _is_deep(frame) else "uint8"
 
 
-def prepare(frame: Frame, form: Form) -> np.ndarray:
+def prepare(frame: Frame, spec: ImageSpec) -> np.ndarray:
     """The image (C, H, W) in this form. A picture is turned upright in place.
 
     Raises:
@@ -86,30 +86,30 @@ def prepare(frame: Frame, form: Form) -> np.ndarray:
     """
     profile = frame.info.get("icc_profile") if isinstance(frame, Image.Image) else None
     if isinstance(frame, Image.Image) and _is_deep(frame):
-        frame = _as_planes(frame, form.white or 2**16 - 1)
+        frame = _as_planes(frame, spec.white_level or 2**16 - 1)
     if isinstance(frame, Planes):
         if frame.array.shape[0] * frame.array.shape[1] > MAX_PIXELS:
             raise UnfitError(f"it has {TOO_LARGE}")
-        frame = frame._replace(array=converted(frame.array, form))
-        frame = (form.is_picture and as_picture(frame)) or frame
+        frame = frame._replace(array=converted(frame.array, spec))
+        frame = (spec.is_picture and as_picture(frame)) or frame
 
     if isinstance(frame, Image.Image):
         turn_upright(frame)
     own = frame.array.shape[:2] if isinstance(frame, Planes) else frame.size[::-1]
-    if form.size == OWN_SIZE or form.fit == "tiles":
-        zoomed: Any = tuple(max(1, round(side * form.zoom)) for side in own)
-        form = form._replace(size=zoomed, fit="crop")
+    if spec.size == OWN_SIZE or spec.fit == "tiles":
+        zoomed: Any = tuple(max(1, round(side * spec.zoom)) for side in own)
+        spec = spec._replace(size=zoomed, fit="crop")
     if isinstance(frame, Planes):
-        x = prepare_planes(frame, form._replace(size=_inner_size(own, form)))
-    elif form.is_picture:
-        x = prepare_picture(frame, _inner_size(own, form), profile, form.alpha)
-        x = with_channels(x.transpose(2, 0, 1), form.channels).transpose(1, 2, 0)
-        x = converted(x, form)
+        x = prepare_planes(frame, spec._replace(size=_inner_size(own, spec)))
+    elif spec.is_picture:
+        x = prepare_picture(frame, _inner_size(own, spec), profile, spec.alpha)
+        x = with_channels(x.transpose(2, 0, 1), spec.channels).transpose(1, 2, 0)
+        x = converted(x, spec)
     else:
-        raise UnfitError(f"it is a picture, and the set has {form.channels} channels")
-    if form.alpha:
+        raise UnfitError(f"it is a picture, and the set has {spec.channels} channels")
+    if spec.alpha:
         x = x * (x[..., 3:] > 0)  # What lies under clear pixels is never seen, so is not learned.
-    return np.ascontiguousarray(_padded(x, form).transpose(2, 0, 1))
+    return np.ascontiguousarray(_padded(x, spec).transpose(2, 0, 1))
 
 
 def _is_deep(picture: Image.Image) -> bool:
@@ -129,22 +129,22 @@ def _as_planes(picture: Image.Image, white: int = 2**16 - 1) -> Planes:
     return Planes(np.dstack([x, np.uint16(white) * (x != clear)]), alpha=True)
 
 
-def _inner_size(found: tuple[int, ...], form: Form) -> tuple[int, int]:
+def _inner_size(found: tuple[int, ...], spec: ImageSpec) -> tuple[int, int]:
     """The part of the form's size that the image fills."""
-    if form.fit == "crop":
-        return form.size
-    scale = max(found[0] / form.size[0], found[1] / form.size[1])
+    if spec.fit == "crop":
+        return spec.size
+    scale = max(found[0] / spec.size[0], found[1] / spec.size[1])
     return max(1, round(found[0] / scale)), max(1, round(found[1] / scale))
 
 
-def _padded(x: np.ndarray, form: Form) -> np.ndarray:
+def _padded(x: np.ndarray, spec: ImageSpec) -> np.ndarray:
     """The image in the middle of the form's size, on clear pixels or on its own border's colour."""
-    if x.shape[:2] == form.size:
+    if x.shape[:2] == spec.size:
         return x
     border = np.sort(np.concatenate([x[0], x[-1], x[:, 0], x[:, -1]]), 0)
     whole = np.full(
-        (*form.size, x.shape[2]), 0 if form.alpha else border[len(border) // 2], x.dtype
+        (*spec.size, x.shape[2]), 0 if spec.alpha else border[len(border) // 2], x.dtype
     )
-    top, left = ((side - own) // 2 for side, own in zip(form.size, x.shape, strict=False))
+    top, left = ((side - own) // 2 for side, own in zip(spec.size, x.shape, strict=False))
     whole[top : top + x.shape[0], left : left + x.shape[1]] = x
     return whole

@@ -4,13 +4,14 @@ import array
 import os
 import stat
 from collections import deque
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from revgen.data.layout import HELD_OUT_NAMES
-from revgen.data.pixels import digest
+from revgen.data.prepared import digest
 
 CLUTTER = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
 REPORT = "revgen_data.json"
@@ -98,6 +99,12 @@ def printable(text: str) -> str:
 def complaint(name: str, cause: str) -> str:
     """A skipped file, in one line."""
     return printable(f"{name} ({cause})")
+
+
+def summarise_skipped(skipped: Sequence[str], most: int = 5) -> str:
+    """How many files were skipped, and the first few."""
+    count = f"{len(skipped):,} file{'s' * (len(skipped) > 1)}"
+    return f"Skipped {count}: {'; '.join(skipped[:most])}{'; ...' * (len(skipped) > most)}"
 
 
 def is_clutter(name: str) -> bool:

@@ -15,9 +15,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from revgen.data.arrangement import Collection
-from revgen.data.arrays import read_arrays
-from revgen.data.form import Request
+from revgen.data.array_reader import read_arrays
+from revgen.data.spec import Request
+from revgen.data.splitting import Collection
 from revgen.errors import RevgenError
 from revgen.storage.output import as_path, cache_folder
 

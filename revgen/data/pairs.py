@@ -10,10 +10,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from revgen.data.arrangement import Collection
-from revgen.data.folder import summarise
-from revgen.data.images import ImageSet
-from revgen.data.listing import complaint
+from revgen.data.image_set import ImageSet
+from revgen.data.listing import complaint, summarise_skipped
+from revgen.data.splitting import Collection
 from revgen.errors import RevgenError
 
 SLACK = 0.05
@@ -35,8 +34,8 @@ def with_inputs(
     lone += [complaint(found.files[i], "an input that has no target") for i in unused.tolist()]
     own, other = targets.sizes, found.sizes[places]
     ratios = own / np.maximum(other, 1e-9)
-    if inputs.form.fit == "tiles":
-        is_unlike = (own != np.rint(other * inputs.form.zoom)).any(1)
+    if inputs.spec.fit == "tiles":
+        is_unlike = (own != np.rint(other * inputs.spec.zoom)).any(1)
     else:
         is_unlike = own.all(1) & other.all(1) & (np.ptp(ratios, axis=1) > SLACK * ratios.min(1))
     is_unlike &= places >= 0
@@ -44,10 +43,10 @@ def with_inputs(
     lone += [complaint(_name(targets, i), cause) for i in np.flatnonzero(is_unlike).tolist()]
     places[is_unlike] = -1
     if places.max() < 0:
-        raise RevgenError(f"No pair can be used. {summarise(lone)}")
-    zoom = inputs.form.zoom
-    if inputs.form.fit != "tiles" and other.all():
-        zoom = float(np.median((inputs.form.size / other[places >= 0]).max(1)))
+        raise RevgenError(f"No pair can be used. {summarise_skipped(lone)}")
+    zoom = inputs.spec.zoom
+    if inputs.spec.fit != "tiles" and other.all():
+        zoom = float(np.median((inputs.spec.size / other[places >= 0]).max(1)))
     images = images.where(places[images.rows.indices] >= 0)
     given = inputs.rows.where(places[images.rows.indices])
     content = images.fingerprint.encode() + found.traits["digest"][given.indices].tobytes()
@@ -56,7 +55,7 @@ def with_inputs(
         rows=dataclasses.replace(images.rows, given=given),
         skipped=(*lone, *images.skipped, *inputs.skipped),
         fingerprint=hashlib.sha256(content).hexdigest(),
-        given_form=inputs.form._replace(zoom=zoom),
+        given_spec=inputs.spec._replace(zoom=zoom),
     )
 
 

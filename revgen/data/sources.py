@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from revgen.data.arrangement import Collection, arrange
-from revgen.data.arrays import read_arrays, read_npy
-from revgen.data.folder import read_files, summarise
-from revgen.data.form import Request, Size
-from revgen.data.images import ImageSet
+from revgen.data.array_reader import read_arrays, read_npy
+from revgen.data.file_reader import read_files
+from revgen.data.image_set import ImageSet
+from revgen.data.listing import summarise_skipped
 from revgen.data.named import NAMES, TORCHVISION, read_named
 from revgen.data.pairs import with_inputs
-from revgen.data.pixels import with_channels
+from revgen.data.prepared import with_channels
+from revgen.data.spec import Request, Size
+from revgen.data.splitting import Collection, arrange
 from revgen.data.tables import HUB
 from revgen.errors import RevgenError, check_choice
 from revgen.storage.output import PathLike, as_path
@@ -73,10 +74,10 @@ def read_images(
     request = Request(size, channels, fit, split, labels, cache=cache)
     if given and getattr(like, "given_space", None) is None:
         raise RevgenError("given=True reads the inputs of a model of pairs. Name one with like=.")
-    request = request if like is None else request.like(like, given)
+    request = request if like is None else request.for_model(like, given)
     found = _collect(located(folder), request)
     if found.skipped:
-        logging.getLogger(__name__).warning(summarise(found.skipped))
+        logging.getLogger(__name__).warning(summarise_skipped(found.skipped))
     use, stored = arrange(found, request, by_content=False), found.pixels.array
     images = np.memmap(str(found.pixels.file), stored.dtype, "c", shape=stored.shape)
     return FoundImages(
@@ -85,7 +86,7 @@ def read_images(
         labels=[use.classes[label] if labels and label >= 0 else None for label in use.rows.labels],
         splits=["val" if held else "train" for held in use.held_out],
         skipped=list(found.skipped),
-        alpha=found.form.alpha,
+        alpha=found.spec.alpha,
     )
 
 
@@ -137,9 +138,9 @@ def read(
     images = arrange(found, request, by_content=bool(found.files))
     if given is not None:
         shared: dict[str, Any] = {
-            "size": found.form.size,
+            "size": found.spec.size,
             "crop": request.crop,
-            "fit": found.form.fit,
+            "fit": found.spec.fit,
         }
         shared |= {"split": "content", "labels": False, "cache": request.cache}
         shared["usual_height"] = found.usual_height

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from revgen.data.files import File
+from revgen.data.decoding import File
 from revgen.data.labels import label_column
 from revgen.data.listing import complaint
-from revgen.errors import RevgenError, extra
+from revgen.errors import RevgenError, import_extra
 
 HUB = "hf://"
 ROWS_AT_A_TIME = 64
@@ -17,7 +17,7 @@ ROWS_AT_A_TIME = 64
 
 def parquet_rows(path: Path, prefix: str, skipped: list[str]) -> Iterator[File]:
     """The images of a parquet file, named from `prefix`. What has none goes to `skipped`."""
-    datasets = extra("datasets", "datasets", f"Reading {path}")
+    datasets = import_extra("datasets", "datasets", f"Reading {path}")
     pyarrow, parquet = map(importlib.import_module, ("pyarrow", "pyarrow.parquet"))
     try:
         with parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as table:
@@ -33,7 +33,7 @@ def parquet_rows(path: Path, prefix: str, skipped: list[str]) -> Iterator[File]:
 
 def from_hub(address: str) -> Any:
     """The splits of hf://OWNER/NAME or hf://OWNER/NAME/CONFIG, which are downloaded once."""
-    datasets = extra("datasets", "datasets", f"Reading {address}")
+    datasets = import_extra("datasets", "datasets", f"Reading {address}")
     parts = address.removeprefix(HUB).removeprefix("datasets/").strip("/").split("/")
     if len(parts) not in (2, 3):
         raise RevgenError(f"{address} names no data set. Write {HUB}OWNER/NAME.")

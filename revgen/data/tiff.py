@@ -10,8 +10,8 @@ import tifffile
 from PIL import Image
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
 
+from revgen.data.array_frames import Planes, UnfitError, upright
 from revgen.data.frames import MAX_PIXELS, Frame, as_picture
-from revgen.data.planes import Planes, UnfitError, upright
 
 IN_MEMORY_BYTES = 2**27
 """A larger stack is mapped from its file, or if it is compressed from a temporary one."""

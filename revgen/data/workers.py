@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-from revgen.data.files import File
+from revgen.data.decoding import File
 
 WORKERS = min(8, os.cpu_count() or 1)
 """Threads, as Pillow decodes without the GIL, and spawned processes would rerun a user's script."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from revgen.data.images import Rows
+from revgen.data.image_set import Rows
 
 Batch = TypeVar("Batch", Tensor, Rows)
 Images = Rows | np.ndarray

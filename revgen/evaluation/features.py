@@ -53,7 +53,7 @@ class Network:
 
         def of(images: Tensor) -> Tensor:
             x = images.numpy(force=True)
-            shown = torch.from_numpy(visible(x, values) if values.alpha else values.shown(x))
+            shown = torch.from_numpy(visible(x, values) if values.alpha else values.to_display(x))
             bands = torch.arange(-(-shown.shape[1] // 3) * 3) % shown.shape[1]
             each = [self.forward(shown[:, three].to(self.device)) for three in bands.split(3)]
             return torch.stack(each).mean(0)

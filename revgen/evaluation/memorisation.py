@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from revgen.core.devices import arithmetic
-from revgen.data.pixels import evenly
+from revgen.data.prepared import evenly_spaced
 from revgen.evaluation.batches import Images, chosen, progress
 from revgen.images.model import ImageModel
 from revgen.images.space import Space
@@ -74,7 +74,7 @@ def neighbours(
     picture. So a set of similar images needs a closer match to count as copied, and one that holds
     each picture many times does not.
     """
-    mean = states(train[evenly(len(train), max(16, ENTRIES // images[0].size))]).mean(0)
+    mean = states(train[evenly_spaced(len(train), max(16, ENTRIES // images[0].size))]).mean(0)
 
     def vectors(x: Any) -> Tensor:
         return (states(x) - mean).flatten(1)

@@ -4,11 +4,11 @@ import logging
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from revgen.data import seen, sources
-from revgen.data.folder import summarise
-from revgen.data.form import Request
-from revgen.data.images import Rows
-from revgen.errors import RevgenError, check_choice, place_of
+from revgen.data import leakage, sources
+from revgen.data.image_set import Rows
+from revgen.data.listing import summarise_skipped
+from revgen.data.spec import Request
+from revgen.errors import RevgenError, check_choice, class_index
 from revgen.images.model import ImageModel
 from revgen.storage.output import command_line
 from revgen.storage.runs import read_config, read_record, run_of
@@ -58,13 +58,13 @@ def read(
     source, whole = sources.from_keys(name, path, by_default), model.preparation.get("cropped_from")
     size, channels = keys.get("size") or whole, keys.get("channels")
     request = Request(size, channels, None, layout, label is not None, None, root, cache)
-    request = request.like(model, crops=whole is not None)
+    request = request.for_model(model, crops=whole is not None)
     if run is not None and by_default:
-        request = seen.as_in_run(request, run)
-    of_inputs = Request().like(model, given=True) if given else None
+        request = leakage.with_run_split(request, run)
+    of_inputs = Request().for_model(model, given=True) if given else None
     images = sources.read(source, request, False, given, of_inputs)
     if images.skipped:
-        logging.getLogger(__name__).warning(summarise(images.skipped))
+        logging.getLogger(__name__).warning(summarise_skipped(images.skipped))
     own = images.fingerprint == fingerprint
     if by_default and not own:
         raise RevgenError(
@@ -75,11 +75,13 @@ def read(
     if split == "all" and own:
         raise RevgenError(f"The model was trained on {source}. Leave out split=all.")
     rows, held_out = images.rows, images.held_out | (split == "all")
-    wanted = (rows.labels == place_of(label, images.classes, source)) | (label is None)
+    wanted = (rows.labels == class_index(label, images.classes, source)) | (label is None)
     fresh = rows.where(wanted & held_out).where(
-        seen.unseen(images, wanted & held_out, seen.read(folder))
+        leakage.unseen(images, wanted & held_out, leakage.read_digests(folder))
     )
-    train, fresh = (x.fixed_crops(request.window) for x in (rows.where(wanted & ~held_out), fresh))
+    train, fresh = (
+        x.fixed_crops(request.crop_size) for x in (rows.where(wanted & ~held_out), fresh)
+    )
     if len(fresh) == 0:
         raise RevgenError(
             f"{source} is too small to have held-out images, or they were all trained on. Give "

@@ -58,7 +58,7 @@ def visible(images: ArrayLike, values: Values = BYTES) -> np.ndarray:
     RGBA lies on a chequerboard. Other channels stand side by side in grey, or if there are many,
     a few from all over their range do.
     """
-    x = values.shown(images)
+    x = values.to_display(images)
     _, channels, height, width = x.shape
     if values.alpha:
         squares = (np.indices((height, width)) // max(2, max(height, width) // 8)).sum(0) % 2

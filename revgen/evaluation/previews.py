@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from revgen.data.images import Rows
-from revgen.data.pixels import evenly
+from revgen.data.image_set import Rows
+from revgen.data.prepared import evenly_spaced
 from revgen.evaluation.pictures import (
     beside,
     grid,
@@ -35,7 +35,7 @@ def preview(model: ImageModel, examples: Rows) -> Image.Image:
     side = max(2, math.isqrt(PREVIEW_PIXELS // math.prod(model.shape[1:])))
     side = min(side, max(1, math.isqrt(grid_capacity(model.shape))))
     columns = side if model.values.alpha or model.shape[0] in (1, 3) else max(1, side // 3)
-    some = examples.where(evenly(len(examples), side))
+    some = examples.where(evenly_spaced(len(examples), side))
     if some.given is not None and model.given_space is not None:
         given = some.given[:]
         draws = model.sample(len(some) * max(1, columns - 2), given=given)
@@ -43,14 +43,14 @@ def preview(model: ImageModel, examples: Rows) -> Image.Image:
         return beside(visible(given, model.given_space.values), *shown)
     if model.classes:
         rows = MOST_CLASSES if side == 8 else side
-        names = [model.classes[i] for i in evenly(len(model.classes), rows)]
+        names = [model.classes[i] for i in evenly_spaced(len(model.classes), rows)]
         labels = [name for name in names for _ in range(columns)]
         drawn = model.sample(len(labels), label=labels)
         sheets = [named(grid(drawn, columns, model.values), names)]
     else:
         sheets = [grid(drawn := model.sample(side * columns), columns, model.values)]
     if model.repair and model.space.autoencoder is None and columns > 1:
-        images = torch.from_numpy(drawn.numpy()[evenly(len(drawn), columns // 2)])
+        images = torch.from_numpy(drawn.numpy()[evenly_spaced(len(drawn), columns // 2)])
         sheets.append(_repairs(model, images))
     return stacked(sheets)
 

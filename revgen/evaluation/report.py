@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from revgen.core import noise
-from revgen.data.images import Rows
+from revgen.data.image_set import Rows
 from revgen.errors import check_integer
 from revgen.evaluation import features, held_out, memorisation
 from revgen.evaluation.batches import chosen, chosen_rows, progress

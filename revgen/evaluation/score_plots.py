@@ -8,7 +8,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from revgen.data.pixels import evenly
+from revgen.data.prepared import evenly_spaced
 from revgen.evaluation.memorisation import COPY
 from revgen.evaluation.pictures import picture
 from revgen.figures import panels
@@ -34,7 +34,7 @@ def calibration(scores: dict[str, Any]) -> Figure:
     figure, ((histograms, scales), (state, within)) = panels(2, 2, side=4.8)
     found, names = scores["calibration"], scores["blocks"]
 
-    for i in evenly(len(names), MOST_LABELS):
+    for i in evenly_spaced(len(names), MOST_LABELS):
         density, colour = found["histogram"][i], colormaps["viridis"](0.9 * i / (len(names) - 1))
         edges = np.linspace(0, 1, len(density) + 1)
         histograms.stairs(density, edges, baseline=None, color=colour, lw=1.5, label=names[i])
@@ -93,7 +93,7 @@ def nearest(scores: dict[str, Any], pairs: np.ndarray) -> Figure:
 
 def _blocks(axis: Axes, names: list[str]) -> np.ndarray:
     """Put the blocks down the side of a plot, and return their places."""
-    labelled = evenly(len(names), MOST_LABELS)
+    labelled = evenly_spaced(len(names), MOST_LABELS)
     axis.set_yticks(labelled, [names[i] for i in labelled])
     axis.set_ylim(len(names) - 0.5, -0.5)
     return np.arange(len(names))

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from revgen.data import whole
-from revgen.data.images import Rows
+from revgen.data import full_size
+from revgen.data.image_set import Rows
 from revgen.errors import RevgenError, check_choice
 from revgen.evaluation.pictures import visible, with_grey_holes
 from revgen.images import masks
@@ -121,7 +121,9 @@ class Task:
     def _hole(self) -> Tensor:
         size = self.model.shape[1:]
         return as_mask(
-            masks.centre(size) if self.mask == "centre" else next(whole.each_mask(str(self.mask))),
+            masks.centre(size)
+            if self.mask == "centre"
+            else next(full_size.each_mask(str(self.mask))),
             size,
         )
 

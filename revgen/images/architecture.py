@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from revgen.errors import RevgenError, check_choice, check_layers, check_number, name_of
+from revgen.errors import RevgenError, check_choice, check_layers, check_number, qualified_name
 from revgen.images.loss import OBJECTIVES
 from revgen.networks.format_1 import Format1Ladder
 from revgen.networks.interface import NetworkFactory, NetworkSpec
@@ -52,7 +52,7 @@ def describe_networks(
     size = size or "tiny"
     network = {"name": "ladder", "size": size, **layers_of(size, shape, widths).describe()}
     return {
-        "network": network if own is None else {"name": "own", "made_by": name_of(own)},
+        "network": network if own is None else {"name": "own", "made_by": qualified_name(own)},
         "guide": {"name": "ladder", **guide_layers(network["widths"]).describe()},
     }
 
@@ -81,5 +81,7 @@ def build_network(
             f"an instance of {type(own).__name__}."
         )
     if not isinstance(network := own(spec), nn.Module):
-        raise RevgenError(f"{name_of(own)} must return a torch.nn.Module, not {network!r:.40}.")
+        raise RevgenError(
+            f"{qualified_name(own)} must return a torch.nn.Module, not {network!r:.40}."
+        )
     return network

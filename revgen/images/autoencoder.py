@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from revgen.core.devices import arithmetic, has_fast_bfloat16
-from revgen.errors import RevgenError, extra
+from revgen.errors import RevgenError, import_extra
 from revgen.images.pixels import as_states
 from revgen.storage.hub import UnavailableError, fetch
 from revgen.storage.output import as_path, cache_folder, whole_file
@@ -94,7 +94,7 @@ class Autoencoder:
 def _network(autoencoder: Autoencoder, device: torch.device) -> Any:
     """No name in a file chooses the class, and the weights are never a pickle."""
     name, sha256 = autoencoder.name, autoencoder.sha256
-    diffusers = extra("diffusers", "autoencoder", f"The autoencoder {name}")
+    diffusers = import_extra("diffusers", "autoencoder", f"The autoencoder {name}")
     if not sha256.isalnum():
         raise RevgenError(f"The model's record of its autoencoder, {name}, is damaged.")
     folder, cure = _kept(sha256), f"Copy the {CONFIG} and {WEIGHTS} of training to {_kept(sha256)}"

@@ -53,13 +53,13 @@ def trace(chain: Chain[Any], x_0: Tensor, u: Tensor, scale: Tensor) -> Trace:
     for step, u_k in zip(chain, u, strict=True):
         system = cast(Diffusion, step.system)
         x, spread = system(x, u_k), system.t / math.hypot(1, system.t)
-        z, log_p = step.conditioner.measure(x, u_k, Mixture.encode, Mixture.log_prob)
+        z, log_p = step.conditioner.teacher_force(x, u_k, Mixture.encode, Mixture.log_prob)
         gap = (x - x_0 / math.hypot(1, system.t)) / spread
         log_q_next = normal.log_pdf(gap) - math.log(spread)
         nats = log_q + normal.log_pdf(u_k) - log_q_next - log_p - math.log(system.decay)
         blocks.append((z, step.conditioner.basis.turned(x), nats))
         log_q = log_q_next
-    z, log_p = chain.start.measure(None, x, Mixture.encode, Mixture.log_prob)
+    z, log_p = chain.start.teacher_force(None, x, Mixture.encode, Mixture.log_prob)
     blocks.append((z, torch.zeros_like(x), log_q - log_p))
     z, x_next, nats = (torch.stack(part[::-1], 1) for part in zip(*blocks, strict=True))
     return Trace(z, x_next, nats.mean((2, 3, 4)) / math.log(2))
@@ -73,4 +73,4 @@ def best_temperature(step: ReverseStep[Any], x_0: Tensor, u: Tensor) -> Tensor:
         spreads = [(weight * (e / t).erf()).sum(0).abs().mean() for t in TEMPERATURES]  # of 2v - 1
         return values.new_tensor(TEMPERATURES)[(torch.stack(spreads) - 0.5).abs().argmin()]
 
-    return step.conditioner.measure(step.system(x_0, u), u, best)[0][0].clone()
+    return step.conditioner.teacher_force(step.system(x_0, u), u, best)[0][0].clone()

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from revgen.core import noise
-from revgen.errors import RevgenError, place_of
+from revgen.errors import RevgenError, class_index
 from revgen.images.masks import block_means, enlarged
 from revgen.images.space import typed
 from revgen.networks.interface import NOTHING_KNOWN, Condition
@@ -136,7 +136,7 @@ def labels_of(label: Any, classes: Sequence[str]) -> Tensor | None:
         return None
     names = label.tolist() if hasattr(label, "tolist") else label
     names = list(names) if isinstance(names, list | tuple) else [names]
-    places = {name: place_of(name, classes) for name in dict.fromkeys(names)}
+    places = {name: class_index(name, classes) for name in dict.fromkeys(names)}
     return torch.tensor([places[name] for name in names], dtype=torch.int64, device="cpu")
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from revgen.core.chain import Chain
 from revgen.core.diffusion import DEFAULT_STEPS, Schedule
-from revgen.errors import RevgenError, check_integer, place_of
+from revgen.errors import RevgenError, check_integer, class_index
 from revgen.images import architecture, masks, sampler, uses
 from revgen.images.autoencoder import Autoencoder
 from revgen.images.conditioner import NetworkConditioner
@@ -299,7 +299,7 @@ class ImageModel(nn.Module):
 
     def condition(self, label: str | None, n: int = 1) -> Condition:
         """The condition of n images of a class. One row serves any number of images."""
-        return Condition(torch.full((n,), place_of(label, self.classes), device=self.device))
+        return Condition(torch.full((n,), class_index(label, self.classes), device=self.device))
 
     def hints(self, condition: Condition) -> list[Hint] | None:
         """What the network reads of a condition beside its class."""

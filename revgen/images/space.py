@@ -11,7 +11,7 @@ from torch import Tensor
 
 from revgen.errors import RevgenError
 from revgen.images.autoencoder import Autoencoder
-from revgen.values import Values, trimmed
+from revgen.values import Values, clip_outliers
 
 MEASURED_ENTRIES = 2**22
 """How much of the data its statistics are taken from."""
@@ -116,7 +116,7 @@ def statistics_of(images: Any, seed: int, alpha: bool, like: Any = None) -> tupl
     if sample.dtype.kind not in "iuf" or not np.isfinite(sample).all():
         raise RevgenError(f"Images must be finite numbers, and these {sample.dtype} are not.")
     values = Values.of(sample, alpha)
-    states = values.rescaled(sample if values.is_bounded else trimmed(sample))
+    states = values.rescaled(sample if values.is_bounded else clip_outliers(sample))
     return Space(tuple(images.shape[1:]), values), torch.tensor(states, dtype=torch.float32)
 
 

@@ -20,7 +20,7 @@ from revgen.core.tensors import as_floats
 from revgen.errors import RevgenError, check_integer
 from revgen.systems import newton
 from revgen.systems.exact.posterior import Posterior
-from revgen.systems.paths import Paths, seeded
+from revgen.systems.simulation import Paths, seeded
 
 FALSE_ALARM = 1e-4
 """The chance that a right reversal fails `check_whiteness`."""

@@ -11,7 +11,7 @@ from torch import Tensor, distributions as D
 from revgen.core.diffusion import Diffusion
 from revgen.systems.forward import LinearSystem, NonlinearSystem
 from revgen.systems.laws import gaussian_mixture
-from revgen.systems.paths import seeded
+from revgen.systems.simulation import seeded
 
 
 class Example(NamedTuple):

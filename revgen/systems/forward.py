@@ -12,8 +12,8 @@ from torch.distributions import Distribution, Normal
 from revgen.core.tensors import as_floats
 from revgen.errors import RevgenError, check_integer
 from revgen.systems import newton
+from revgen.systems.batching import as_rows
 from revgen.systems.laws import VectorLaw, bulk
-from revgen.systems.rows import as_rows
 
 
 class VectorSystem(ABC):

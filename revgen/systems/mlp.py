@@ -20,11 +20,11 @@ from revgen.core.mixture import Mixture
 from revgen.core.walk import Groups, Index, Law, walk
 from revgen.errors import RevgenError, check_layers
 from revgen.networks.blocks import zeroed
+from revgen.systems.batching import VectorConditioner
 from revgen.systems.forward import VectorSystem
 from revgen.systems.laws import bulk
-from revgen.systems.paths import Paths, as_systems, seeded
 from revgen.systems.redraw import LearnedStep, Redrawn
-from revgen.systems.rows import VectorConditioner
+from revgen.systems.simulation import Paths, as_systems, seeded
 from revgen.systems.witness import Witness
 
 WIDTHS = (32, 32, 32)

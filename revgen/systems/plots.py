@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from revgen.core.chain import Chain
 from revgen.figures import panels
-from revgen.systems.paths import Paths
+from revgen.systems.simulation import Paths
 
 
 def calibration(chain: Chain[Any], paths: Paths) -> Figure:

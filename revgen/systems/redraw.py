@@ -17,8 +17,8 @@ from revgen.core import normal
 from revgen.core.chain import ReverseStep
 from revgen.core.tensors import as_floats
 from revgen.core.walk import Groups, Law
+from revgen.systems.batching import VectorConditioner
 from revgen.systems.forward import VectorSystem
-from revgen.systems.rows import VectorConditioner
 
 ATTEMPTS = 12
 C = TypeVar("C", bound=VectorConditioner, covariant=True)

@@ -11,7 +11,7 @@ from torch.distributions import Distribution
 from revgen.errors import RevgenError
 from revgen.systems.forward import VectorSystem
 from revgen.systems.laws import VectorLaw, bulk
-from revgen.systems.paths import Paths, as_samples, seeded
+from revgen.systems.simulation import Paths, as_samples, seeded
 
 LOG_FAR = 60
 """An infinite end is tried at random distances of up to exp(LOG_FAR) spreads."""

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from revgen.errors import RevgenError
 from revgen.systems.forward import VectorSystem
-from revgen.systems.paths import PROBE_PATHS, Paths, seeded
+from revgen.systems.simulation import PROBE_PATHS, Paths, seeded
 
 PATHS = 16
 LEVELS = (0.02, 0.16, 0.5, 0.84, 0.98)

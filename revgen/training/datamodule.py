@@ -12,10 +12,10 @@ from lightning.pytorch import LightningDataModule
 from PIL import Image
 
 from revgen.core.devices import choose_device
-from revgen.data import seen, sources
-from revgen.data.folder import summarise
-from revgen.data.form import Request, Size, as_key
-from revgen.data.images import ImageSet, Rows
+from revgen.data import leakage, sources
+from revgen.data.image_set import ImageSet, Rows
+from revgen.data.listing import summarise_skipped
+from revgen.data.spec import Request, Size, as_key
 from revgen.errors import RevgenError, check_choice, check_integer
 from revgen.evaluation.previews import preview
 from revgen.images.autoencoder import Autoencoder
@@ -93,7 +93,9 @@ class ImageDataModule(LightningDataModule):
     def examples(self) -> tuple[Rows, Rows]:
         """What the network sees of the training and the held-out images: crops, latents or all."""
         rows, held_out = self._encoded(mirrored=False), self.images.held_out
-        train, val = (rows.where(x).fixed_crops(self.request.window) for x in (~held_out, held_out))
+        train, val = (
+            rows.where(x).fixed_crops(self.request.crop_size) for x in (~held_out, held_out)
+        )
         return train, val
 
     @property
@@ -116,9 +118,9 @@ class ImageDataModule(LightningDataModule):
     def new_model(self, **architecture: Any) -> ImageModel:
         """An untrained model that suits the images."""
         train: Any = self.examples[0]  # It is indexed as an array is.
-        options: dict[str, Any] = {"classes": self.classes, "alpha": self.images.form.alpha}
-        if form := self.images.given_form:
-            options |= {"given": train.given, "given_alpha": form.alpha}
+        options: dict[str, Any] = {"classes": self.classes, "alpha": self.images.spec.alpha}
+        if spec := self.images.given_spec:
+            options |= {"given": train.given, "given_alpha": spec.alpha}
         model = ImageModel.for_images(train, seed=self.seed, **options, **architecture)
         model.space = dataclasses.replace(model.space, autoencoder=self.autoencoder)
         return self._described(model)
@@ -132,13 +134,13 @@ class ImageDataModule(LightningDataModule):
         if self.request.crop is not None:  # Whether to cut tiles depends on the new images.
             self.request = dataclasses.replace(self.request, fit=fit)
         if self.autoencoder is None:
-            self.request = dataclasses.replace(self.request, dtype=None, white=0)
+            self.request = dataclasses.replace(self.request, dtype=None, white_level=0)
             self.given_request = dataclasses.replace(self.given_request, dtype=None)
         model, train = model.with_classes(self.classes), self.examples[0]
         if self.autoencoder is None:
-            model.space = statistics_of(train, self.seed, self.images.form.alpha)[0]
-        if train.given is not None and self.images.given_form is not None:
-            model.given_space = statistics_of(train.given, self.seed, self.images.given_form.alpha)[
+            model.space = statistics_of(train, self.seed, self.images.spec.alpha)[0]
+        if train.given is not None and self.images.given_spec is not None:
+            model.given_space = statistics_of(train.given, self.seed, self.images.given_spec.alpha)[
                 0
             ]
         return self._described(model)
@@ -154,24 +156,24 @@ class ImageDataModule(LightningDataModule):
             raise RevgenError(
                 "The model was not trained with that autoencoder. Leave that key out."
             )
-        self.request = self.request.like(model, crops=self.request.crop is not None)
+        self.request = self.request.for_model(model, crops=self.request.crop is not None)
         if own is not None:
             self.use(own)
         if model.given_space is not None:
-            self.given_request = Request().like(model, given=True)
+            self.given_request = Request().for_model(model, given=True)
         if run is not None:
-            self.request = seen.as_in_run(self.request, run)
+            self.request = leakage.with_run_split(self.request, run)
         for name in "images", "examples":
             vars(self).pop(name, None)
 
     def after(self, earlier: np.ndarray) -> dict[str, np.ndarray]:
         """Hold out no image with one of these digests. Returns the run's files of digests."""
-        images = seen.hold_out_unseen(self.images, earlier, exact=self.request.format_1)
+        images = leakage.drop_leaked(self.images, earlier, exact=self.request.format_1)
         if len(images.rows) < len(self.images.rows):
             self.images = images
             vars(self).pop("examples", None)
-        files = {seen.TRAINED_ON: np.union1d(earlier, images.train.digests)}
-        return files if self.request.format_1 else files | {seen.HELD_OUT: self.held_out_digests}
+        files = {leakage.TRAINED_ON: np.union1d(earlier, images.train.digests)}
+        return files if self.request.format_1 else files | {leakage.HELD_OUT: self.held_out_digests}
 
     def choices(self) -> dict[str, Any]:
         """The settings that follow the images and the devices unless they are given."""
@@ -181,22 +183,22 @@ class ImageDataModule(LightningDataModule):
             "channels": channels,
             "batch_size": self._batch_size(),
         }
-        chosen["fit"] = self.images.form.fit
-        chosen |= {"crop": as_key(window)} if (window := self.request.window) else {}
+        chosen["fit"] = self.images.spec.fit
+        chosen |= {"crop": as_key(window)} if (window := self.request.crop_size) else {}
         return {f"data.{key}": value for key, value in chosen.items()}
 
     def summary(self) -> str:
         """What is trained on, and what is not."""
-        images, window = self.images, self.request.window
-        (count, channels, height, width), form = images.train.shape, images.form
-        kind = Values(form.dtype, alpha=form.alpha).summary(channels)
+        images, window = self.images, self.request.crop_size
+        (count, channels, height, width), spec = images.train.shape, images.spec
+        kind = Values(spec.dtype, alpha=spec.alpha).summary(channels)
         part = (
             f"{window[0]}x{window[1]} crops of "
             if window
             else "the latents of " * bool(self.autoencoder)
         )
         classes = f" in {len(self.classes):,} classes" if self.classes else ""
-        return (f"{summarise(images.skipped)}\n" if images.skipped else "") + (
+        return (f"{summarise_skipped(images.skipped)}\n" if images.skipped else "") + (
             f"Training on {part}{count:,} {kind} images of {height}x{width} pixels{classes}"
             f"{'' if self.given is None else ', with inputs'} ({len(images.val):,} more held out)"
         )
@@ -212,7 +214,7 @@ class ImageDataModule(LightningDataModule):
 
     def train_dataloader(self) -> Batches:
         """Shuffled batches. A small set is repeated, so that an epoch is never very short."""
-        count, size, window = len(self.images.train), self._batch_size(), self.request.window
+        count, size, window = len(self.images.train), self._batch_size(), self.request.crop_size
         repeats, rows = math.ceil(SHORTEST_EPOCH * size / count), own_rows(self.trainer, size)
         length = repeats * count // size
         train, reflections = self.images.train if window else self.examples[0], None
@@ -281,14 +283,14 @@ class ImageDataModule(LightningDataModule):
 
     def _described(self, model: ImageModel) -> ImageModel:
         """The model, with what it must remember of the data."""
-        labels, form = self.images.train.labels, self.images.form
+        labels, spec = self.images.train.labels, self.images.spec
         counts = np.bincount(labels[labels >= 0], minlength=len(self.classes))
         model.frequencies = tuple((counts / len(labels)).tolist()) if self.classes else ()
-        model.preparation = {"fit": form.fit}
+        model.preparation = {"fit": spec.fit}
         if self.request.crop is not None:
-            model.preparation["cropped_from"] = list(form.size)
-            if self.images.given_form is not None:
-                model.preparation["zoom"] = self.images.given_form.zoom
+            model.preparation["cropped_from"] = list(spec.size)
+            if self.images.given_spec is not None:
+                model.preparation["zoom"] = self.images.given_spec.zoom
         return model
 
     def _on_gpu(self) -> bool:

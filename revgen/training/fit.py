@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from revgen.data import seen
+from revgen.data import leakage
 from revgen.errors import RevgenError, check_integer, check_number
 from revgen.images.architecture import check_architecture
 from revgen.images.autoencoder import Autoencoder
@@ -224,7 +224,9 @@ def _begin(
     """Settle what follows from the data. The first rank then takes the folder and dashboards."""
     digests = {}
     if isinstance(data, ImageDataModule):
-        digests = data.after(seen.read(run.folder if run.record.data else run.settings["init"]))
+        digests = data.after(
+            leakage.read_digests(run.folder if run.record.data else run.settings["init"])
+        )
     run.settings |= data.choices()
     own_rows(trainer, run.settings["data.batch_size"])  # Refuse before anything is written.
     if not ranks.is_first():
@@ -239,7 +241,7 @@ def _begin(
     run.record.data, run.record.finished = data.fingerprint, False
     run.save()
     for name, each in digests.items():
-        seen.write(run.folder, name, each)
+        leakage.write_digests(run.folder, name, each)
     trainer.loggers = [*trainer.loggers, *stack.enter_context(dashboards(run, step))]
 
 

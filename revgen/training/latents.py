@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from revgen.data.cache import Cache, check_room
-from revgen.data.images import ImageSet, Rows
+from revgen.data.image_set import ImageSet, Rows
 from revgen.evaluation.batches import chosen, progress
 from revgen.images.autoencoder import Autoencoder
 from revgen.storage.output import PathLike

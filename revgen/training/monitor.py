@@ -7,8 +7,8 @@ import torch
 from lightning.pytorch import Trainer
 
 from revgen.core.diffusion import DEFAULT_STEPS
-from revgen.data.images import Rows
-from revgen.data.pixels import evenly
+from revgen.data.image_set import Rows
+from revgen.data.prepared import evenly_spaced
 from revgen.evaluation import memorisation
 from revgen.evaluation.calibration import Calibration, block_names
 from revgen.evaluation.pictures import grid
@@ -76,7 +76,7 @@ def _count(shape: tuple[int, ...]) -> int:
 
 def few_of(images: Rows, batches: int = 1) -> Rows:
     """The same few images each time, from all over the set."""
-    return images.where(evenly(len(images), batches * _count(images.shape)))
+    return images.where(evenly_spaced(len(images), batches * _count(images.shape)))
 
 
 def check_copies(data: ImageDataModule, model: ImageModel, trained_on: int) -> None:
@@ -86,7 +86,7 @@ def check_copies(data: ImageDataModule, model: ImageModel, trained_on: int) -> N
         return  # For the inputs of training, the images of training are the right answers.
     unseen = few_of(val) if len(val) else val
     samples = model.sample(min(SEARCHED, _count(model.shape)), given=unseen.inputs())
-    searched = train.where(evenly(len(train), trained_on))
+    searched = train.where(evenly_spaced(len(train), trained_on))
     found, _ = memorisation.copies(samples, unseen[:SEARCHED], searched, model)
     if warning := memorisation.warning(found):
         logging.getLogger(__name__).warning(warning)

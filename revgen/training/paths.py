@@ -16,7 +16,7 @@ from revgen.errors import check_integer
 from revgen.systems.forward import VectorSystem
 from revgen.systems.laws import VectorLaw
 from revgen.systems.mlp import VectorModel, as_table
-from revgen.systems.paths import as_samples, as_systems, probe, run_forward, seeded
+from revgen.systems.simulation import as_samples, as_systems, probe, run_forward, seeded
 from revgen.systems.support import state_bounds
 from revgen.systems.witness import Witness
 from revgen.training.batches import Batches, own_rows
@@ -87,10 +87,10 @@ class PathDataModule(LightningDataModule):
 
     def preview(self, model: VectorModel) -> Image.Image:
         """v against x_next on simulated paths, which is even once the model is right."""
-        from revgen.figures import as_picture  # Matplotlib is slow to import.
+        from revgen.figures import to_pillow  # Matplotlib is slow to import.
         from revgen.systems import plots
 
-        return as_picture(plots.calibration(model.chain(self.systems), self.paths))
+        return to_pillow(plots.calibration(model.chain(self.systems), self.paths))
 
     def train_dataloader(self) -> Batches:
         """New paths in every batch."""

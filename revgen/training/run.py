@@ -9,8 +9,8 @@ from typing import Any
 
 from revgen.core.chain import Chain
 from revgen.data import sources
-from revgen.data.form import Size
 from revgen.data.named import NAMES
+from revgen.data.spec import Size
 from revgen.errors import RevgenError, check_keys
 from revgen.images.architecture import COMPONENTS
 from revgen.images.model import ImageModel

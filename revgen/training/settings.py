@@ -8,7 +8,7 @@ from pathlib import PureWindowsPath
 from typing import Any
 
 from revgen.data.tables import HUB
-from revgen.errors import RevgenError, name_of
+from revgen.errors import RevgenError, qualified_name
 from revgen.storage.output import as_path
 from revgen.storage.runs import GROUPS
 
@@ -102,4 +102,4 @@ def _plain(value: Any) -> Any:
         return os.fspath(value)
     if isinstance(value, timedelta):
         return {"seconds": value.total_seconds()}
-    return {"_target_": name_of(value)}
+    return {"_target_": qualified_name(value)}

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from revgen.data import sources
-from revgen.data.form import Request
+from revgen.data.spec import Request
 
 
 def noise(seed=0, shape=(6, 10, 3)):

@@ -61,13 +61,13 @@ def test_any_channels_and_type_are_kept_as_they_are(channels, dtype):
     np.save("last.npy", x.transpose(0, 2, 3, 1))
     for source in x, "first.npy", "last.npy":
         found = read(source)
-        assert (found.form.alpha, found.train[:].dtype.name) == (False, x.dtype.name)
+        assert (found.spec.alpha, found.train[:].dtype.name) == (False, x.dtype.name)
         assert np.array_equal(everything(found)[0], x)
 
 
 def test_floats_stay_floats_unless_they_are_8_bit_levels():
-    assert read(COLOUR / 255).form.dtype == "uint8"
-    assert read(np.zeros((3, 4, 4))).form.dtype == "float64"
+    assert read(COLOUR / 255).spec.dtype == "uint8"
+    assert read(np.zeros((3, 4, 4))).spec.dtype == "float64"
     assert np.array_equal(everything(read(COLOUR / 256))[0], COLOUR / 256)
 
 

@@ -12,21 +12,21 @@ import pytest
 
 import revgen
 from revgen import RevgenError, read_images
-from revgen.data import files
+from revgen.data import decoding
 from tests.data.folders import noise, read, save
 
 PIXELS = noise(0, (12, 16, 16, 3))
 READER = """
 import os, sys, revgen
-from revgen.data import files
+from revgen.data import decoding
 
-def decode(path, *arguments, decode=files.decode):
+def decode(path, *arguments, decode=decoding.decode):
     if path.name == sys.argv[1]:
         os._exit(9)
     os.write(1, b"x")
     return decode(path, *arguments)
 
-files.decode = decode
+decoding.decode = decode
 revgen.read_images("pics", cache="kept")
 """
 
@@ -39,7 +39,7 @@ def _folder(_isolated):
 
 @pytest.fixture
 def decode():
-    with mock.patch.object(files, "decode", wraps=files.decode) as spy:
+    with mock.patch.object(decoding, "decode", wraps=decoding.decode) as spy:
         yield spy
 
 

@@ -10,8 +10,8 @@ import torch
 from torch.utils.data import TensorDataset
 
 import revgen
-from revgen.data import seen, sources
-from revgen.data.form import Request
+from revgen.data import leakage, sources
+from revgen.data.spec import Request
 from revgen.images import codebook
 from tests.data.folders import read, save
 from tests.data.sets import SETS
@@ -103,9 +103,10 @@ def test_an_unfinished_run_ends_where_the_release_ended_it(pinned):
 def test_a_run_of_format_1_gets_the_pixels_classes_and_split_that_it_had(name):
     SETS[name]()
     channels, white, fingerprint = AS_RELEASED[name]
-    request = Request((6, 10), channels, dtype="uint8", alpha=False, white=white)
+    request = Request((6, 10), channels, dtype="uint8", alpha=False, white_level=white)
     assert (
-        sources.read("pics", seen.as_in_run(request, Path("run"))).fingerprint[:16] == fingerprint
+        sources.read("pics", leakage.with_run_split(request, Path("run"))).fingerprint[:16]
+        == fingerprint
     )
     assert read("pics", split="content").fingerprint[:16] != fingerprint
 

@@ -11,7 +11,7 @@ from torch import distributions as D
 import revgen
 from revgen.cli import main
 from revgen.storage import files
-from revgen.systems import examples, paper
+from revgen.systems import examples, paper_figures
 from revgen.systems.distances import sliced_wasserstein
 from revgen.systems.mlp import as_table
 from tests.vectors import NORMAL, PLANE, F, G, column, logistic
@@ -37,7 +37,8 @@ def test_two_learned_steps_beat_the_best_gaussian_kernel_on_separated_modes():
         revgen.moment_matched(revgen.exact_reversal(*ring)),
     )
     learned, gaussian = (
-        sliced_wasserstein(paper.draw(c), ring.initial.sample((paper.SAMPLES,))) for c in chains
+        sliced_wasserstein(paper_figures.draw(c), ring.initial.sample((paper_figures.SAMPLES,)))
+        for c in chains
     )
     assert learned < gaussian / 3
 

@@ -229,6 +229,6 @@ def test_a_run_ends_by_saying_that_its_samples_are_copies_with_or_without_held_o
 def test_a_resumed_run_keeps_its_split_whatever_the_rule_would_now_say(monkeypatch):
     revgen.train(IMAGES, widths=[4], max_steps=1, previews=0, out="run")
     before = np.load("run/trained_on.npy")
-    monkeypatch.setattr("revgen.data.arrangement.HELD_OUT_BELOW", np.uint64(2**63))
+    monkeypatch.setattr("revgen.data.splitting.HELD_OUT_BELOW", np.uint64(2**63))
     revgen.train(IMAGES, resume="run", max_steps=2)
     assert np.array_equal(np.load("run/trained_on.npy"), before)

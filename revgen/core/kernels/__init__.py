@@ -3,7 +3,7 @@
 They use no libdevice function, so that Triton's interpreter can test them without a GPU.
 """
 
-from revgen.core.kernels.inverse import solve
+from revgen.core.kernels.mixture_inverse import solve
 from revgen.core.kernels.philox import uniform
 
 __all__ = ["solve", "uniform"]

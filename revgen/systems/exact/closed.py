@@ -12,10 +12,10 @@ from torch import Tensor
 from revgen.core import normal
 from revgen.core.mixture import Mixture
 from revgen.core.walk import Groups, Law
+from revgen.systems.batching import VectorConditioner
 from revgen.systems.exact.posterior import Moments, Posterior
 from revgen.systems.forward import LinearSystem
 from revgen.systems.laws import Gaussians
-from revgen.systems.rows import VectorConditioner
 
 CHUNK_ENTRIES = 2**18
 

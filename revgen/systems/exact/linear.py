@@ -10,12 +10,12 @@ from torch.distributions import Distribution, Normal
 
 from revgen.core.tensors import as_floats
 from revgen.errors import RevgenError
+from revgen.systems.batching import as_rows
 from revgen.systems.exact import closed
 from revgen.systems.exact.posterior import Moments
 from revgen.systems.forward import LinearSystem
 from revgen.systems.laws import Gaussians, VectorLaw
-from revgen.systems.paths import as_systems, simulate
-from revgen.systems.rows import as_rows
+from revgen.systems.simulation import as_systems, simulate
 
 
 @dataclass(frozen=True)

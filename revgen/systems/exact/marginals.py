@@ -14,7 +14,7 @@ from revgen.systems.exact.closed import ClosedForm
 from revgen.systems.exact.posterior import Posterior
 from revgen.systems.exact.quadrature import MAX_ENTRIES, Accuracy, Quadrature
 from revgen.systems.laws import VectorLaw
-from revgen.systems.paths import PROBE_PATHS, seeded
+from revgen.systems.simulation import PROBE_PATHS, seeded
 
 
 def as_conditioner(law: VectorLaw) -> Posterior:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from revgen.systems.rows import VectorConditioner
+from revgen.systems.batching import VectorConditioner
 
 
 class Moments(NamedTuple):

@@ -131,7 +131,7 @@ class Quadrature(Posterior):
 
     def error(self, x_next: Tensor | None, u: Tensor) -> Tensor:
         """An estimate of the error in each entry of `encode(x_next, u)`, meant to be too large."""
-        return self.by_rows(lambda *rows: self.measure(*rows, _Entry.error)[0], x_next, u=u)
+        return self.by_rows(lambda *rows: self.teacher_force(*rows, _Entry.error)[0], x_next, u=u)
 
     def check_floor(self, log_density: Tensor) -> Tensor:
         """The relative error that the state's table adds to such a density, if it is tolerable."""

@@ -11,6 +11,7 @@ from torch.distributions import Distribution
 from revgen.core.chain import Chain, ReverseStep
 from revgen.core.walk import Groups, Law
 from revgen.errors import RevgenError, check_number
+from revgen.systems.batching import VectorConditioner
 from revgen.systems.exact import closed, table
 from revgen.systems.exact.marginals import as_conditioner
 from revgen.systems.exact.posterior import Posterior
@@ -24,8 +25,7 @@ from revgen.systems.exact.quadrature import (
 )
 from revgen.systems.forward import LinearSystem, VectorSystem
 from revgen.systems.laws import Gaussians, VectorLaw
-from revgen.systems.paths import as_systems, probe
-from revgen.systems.rows import VectorConditioner
+from revgen.systems.simulation import as_systems, probe
 from revgen.systems.support import state_bounds
 
 MAX_COMPONENTS = 2**16

@@ -38,7 +38,7 @@ class Header(NamedTuple):
     uses_alpha: bool
 
 
-class Form(NamedTuple):
+class ImageSpec(NamedTuple):
     """What every image of a set is turned into. The first fields are as in `Request`.
 
     Attributes:
@@ -52,7 +52,7 @@ class Form(NamedTuple):
     dtype: str
     alpha: bool
     fit: str
-    white: int
+    white_level: int
     zoom: float = 1.0
     widens: bool = True
     holes: bool = False
@@ -76,7 +76,7 @@ class Request:
         size, channels, fit, split, labels, crop, root, cache: The `data` keys of those names.
         dtype: The name of the pixels' type.
         alpha: Whether four channels are RGBA.
-        white: The value in deeper files that becomes 255, if it is not their type's greatest.
+        white_level: The value in deeper files that becomes 255, if it is not their type's greatest.
             Only models of format 1 have one.
         area: About how many pixels large images are reduced to, or what gives that if it is needed.
         usual_height: For inputs that are cut into tiles, that of the images they are paired with.
@@ -96,7 +96,7 @@ class Request:
     cache: PathLike | None = None
     dtype: str | None = None
     alpha: bool | None = None
-    white: int = 0
+    white_level: int = 0
     area: int | Callable[[], int] = DEFAULT_AREA
     usual_height: float | None = None
     multiple: int = 1
@@ -133,18 +133,18 @@ class Request:
         return _sides(self.size)
 
     @property
-    def window(self) -> tuple[int, int] | None:
+    def crop_size(self) -> tuple[int, int] | None:
         """(height, width) of the crops, if there are crops."""
         return _sides(self.crop)
 
-    def like(self, model: Any, given: bool = False, crops: bool = False) -> "Request":
+    def for_model(self, model: Any, given: bool = False, crops: bool = False) -> "Request":
         """The request for images that an `ImageModel` can take, or for those it is `given`.
 
         With `crops`, the model takes crops of them, and their size is left as it was asked for.
         """
         space = model.given_space if given else model.space
         (channels, *size), values = space.image_shape, space.image_values
-        key, asked = ("crop", self.window) if crops else ("size", self.sides)
+        key, asked = ("crop", self.crop_size) if crops else ("size", self.sides)
         if asked not in (None, tuple(size)) or self.channels not in (None, channels):
             raise RevgenError(
                 f"The model has data.{key}={as_key(size)} and data.channels={channels}, and images "
@@ -153,7 +153,7 @@ class Request:
         own: dict[str, Any] = {key: size, "dtype": values.dtype, "alpha": values.alpha}
         fit = self.fit or model.preparation["fit"]
         own |= {"fit": "crop" if fit == "tiles" and not crops else fit, "channels": channels}
-        return dataclasses.replace(self, **own, white=model.preparation.get("white", 0))
+        return dataclasses.replace(self, **own, white_level=model.preparation.get("white", 0))
 
 
 def _sides(size: Size) -> tuple[int, int] | None:
@@ -168,9 +168,9 @@ def as_key(size: Sequence[int]) -> int | list[int]:
     return size[0] if size[0] == size[1] else list(size)
 
 
-def choose_form(
+def choose_spec(
     request: Request, survey: Counter[Header], can_tile: bool = True
-) -> tuple[Form, list[str]]:
+) -> tuple[ImageSpec, list[str]]:
     """The form for images like those surveyed, and any remarks on it."""
     survey = survey or Counter([Header(32, 32, 3, "uint8", False)])  # Reading will say why.
     dtype = request.dtype or _dtype(survey)
@@ -182,7 +182,7 @@ def choose_form(
             "Only files are cut into tiles. Save the images as files, or give data.size."
         )
     size = request.sides or (_tile_size if fit == "tiles" else _size)(request, survey)
-    if (window := request.window) and (window[0] > size[0] or window[1] > size[1]):
+    if (window := request.crop_size) and (window[0] > size[0] or window[1] > size[1]):
         raise RevgenError(
             f"data.crop is {window[0]}x{window[1]} pixels, and the images are {size[0]}x{size[1]}. "
             "Lower data.crop, or raise data.size."
@@ -190,14 +190,16 @@ def choose_form(
     widens = _each(survey, lambda header: header.dtype == "uint8").mean() > 1 - NEARLY_ALL
     zoom = (request.usual_height or usual_height(survey)) / usual_height(survey)
     zoom = 1 if fit != "tiles" else round(zoom) if zoom >= 1 else 1 / round(1 / zoom)
-    form = Form(size, channels, dtype, alpha, fit, request.white, float(zoom), bool(widens))
+    spec = ImageSpec(
+        size, channels, dtype, alpha, fit, request.white_level, float(zoom), bool(widens)
+    )
     slants = np.exp(abs(_each(survey, lambda h: math.log(h.height * size[1] / h.width / size[0]))))
-    if form.fit == "crop" and (cropped := 1 - (1 / slants).mean()) > MUCH_CROPPED:
-        return form, [
+    if spec.fit == "crop" and (cropped := 1 - (1 / slants).mean()) > MUCH_CROPPED:
+        return spec, [
             f"Cropping to {size[0]}x{size[1]} removes {cropped:.0%} of the average image. To keep "
             "all of it, set data.fit=pad, or a data.size=[HEIGHT,WIDTH] in its proportions."
         ]
-    return form, []
+    return spec, []
 
 
 def usual_height(survey: Counter[Header]) -> float:
@@ -248,8 +250,8 @@ def _channels(request: Request, survey: Counter[Header], dtype: str) -> tuple[in
 
 def _tile_size(request: Request, survey: Counter[Header]) -> tuple[int, int]:
     """Room for a crop to move in, if the smallest image has it."""
-    window = request.window or (math.isqrt(request.pixels),) * 2
-    roomy = [max(4 * side, 128) if request.window else side for side in window]
+    window = request.crop_size or (math.isqrt(request.pixels),) * 2
+    roomy = [max(4 * side, 128) if request.crop_size else side for side in window]
     height, width = min(h.height for h in survey), min(h.width for h in survey)
     return max(window[0], min(roomy[0], height)), max(window[1], min(roomy[1], width))
 

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from revgen.data import archives, files, tables
-from revgen.data.files import File
-from revgen.data.form import SURVEYED, Header
+from revgen.data import archives, decoding, tables
+from revgen.data.decoding import File
 from revgen.data.layout import CONTAINER
 from revgen.data.listing import complaint, list_files
-from revgen.data.pixels import digest, evenly
+from revgen.data.prepared import digest, evenly_spaced
+from revgen.data.spec import SURVEYED, Header
 from revgen.data.workers import in_parallel
 
 ODD_PICTURES = 20
@@ -57,7 +57,9 @@ def _on_the_hub(address: str) -> Contents:
     splits = tables.from_hub(address)
 
     def survey(channels: int | None) -> Survey:
-        some = {name: x.select(evenly(len(x), SURVEYED)) for name, x in splits.items() if len(x)}
+        some = {
+            name: x.select(evenly_spaced(len(x), SURVEYED)) for name, x in splits.items() if len(x)
+        }
         headers = _survey(tables.hub_rows(address, some), 1, True, channels).headers
         return Survey(headers, sum(map(len, splits.values())), True)
 
@@ -82,7 +84,7 @@ def _on_disk(path: Path, loose_only: bool) -> Contents:
         return read(path / name, f"{name}/", skipped) if is_folder else read(path, "", skipped)
 
     def survey(channels: int | None) -> Survey:
-        suffixes, places = files.image_suffixes(), range(len(listing.names))
+        suffixes, places = decoding.image_suffixes(), range(len(listing.names))
         claiming = [i for i in places if listing.names[i].lower().endswith(suffixes)] or places
         some = heapq.nsmallest(SURVEYED, claiming, key=lambda i: _rank(listing.names[i]))
         found = _survey(loose(some), len(claiming) / max(1, len(some)), False, channels)
@@ -94,7 +96,7 @@ def _on_disk(path: Path, loose_only: bool) -> Contents:
         is_few = found.images <= ODD_PICTURES or packed_bytes > 2 * listing.lengths[claiming].sum()
         if not (containers and is_few):
             return found
-        shards = [containers[i] for i in evenly(len(containers), SURVEYED_CONTAINERS)]
+        shards = [containers[i] for i in evenly_spaced(len(containers), SURVEYED_CONTAINERS)]
         members = (file for name in shards for file in inside(name, []))
         packed = _survey(members, len(containers) / len(shards), True, channels)
         return packed if packed.images > 2 * found.images or not is_folder else found
@@ -108,12 +110,14 @@ def _on_disk(path: Path, loose_only: bool) -> Contents:
                 )
             elif is_packed and CONTAINER.search(file.name):
                 yield from inside(file.name, skipped)
-            elif is_packed and files.headers(file):
+            elif is_packed and decoding.headers(file):
                 skipped.append(complaint(file.name, "a loose picture beside archives or tables"))
             else:
                 yield file
 
-    version = digest(listing.stamps.tobytes() + ascii((listing.skipped, files.formats())).encode())
+    version = digest(
+        listing.stamps.tobytes() + ascii((listing.skipped, decoding.formats())).encode()
+    )
     return Contents(version, survey, all_files)
 
 
@@ -131,7 +135,7 @@ def _survey(found: Iterable[File], share: float, is_packed: bool, channels: int 
     def sampled() -> Iterator[File]:
         nonlocal count
         for file in found:
-            if not is_packed or file.is_row or file.suffix in files.image_suffixes():
+            if not is_packed or file.is_row or file.suffix in decoding.image_suffixes():
                 count, rank = count + 1, -_rank(file.name)
                 push = heapq.heappush if len(ranks) < SURVEYED else heapq.heappushpop
                 if push(ranks, rank) != rank:
@@ -139,7 +143,7 @@ def _survey(found: Iterable[File], share: float, is_packed: bool, channels: int 
 
     looked = [
         (-_rank(file.name), kinds)
-        for file, kinds in in_parallel(lambda x: files.headers(x, channels), sampled())
+        for file, kinds in in_parallel(lambda x: decoding.headers(x, channels), sampled())
     ]
     headers: Counter[Header] = sum((kinds for rank, kinds in looked if rank >= ranks[0]), Counter())
     images = round(headers.total() * share * count / max(1, len(ranks)))

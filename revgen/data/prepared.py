@@ -37,7 +37,7 @@ def pieces(images: np.ndarray) -> Iterator[np.ndarray]:
     return (images[start : start + step] for start in range(0, len(images), step))
 
 
-def evenly(n: int, most: int) -> np.ndarray:
+def evenly_spaced(n: int, most: int) -> np.ndarray:
     """Up to `most` of the places 0 to n - 1, from all over that range."""
     return np.linspace(0, n - 1, min(n, most)).round().astype(int)
 
@@ -57,7 +57,7 @@ def digest(content: bytes) -> int:
     return int.from_bytes(hashlib.sha256(content).digest()[:8], "little")
 
 
-def measure(images: np.ndarray) -> np.ndarray:
+def image_stats(images: np.ndarray) -> np.ndarray:
     """The TRAITS of each image. A grey image has the same ones in one channel as in three."""
 
     def traits(piece: np.ndarray) -> Iterator[tuple[int, ...]]:

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from revgen.data.form import Request
-from revgen.data.images import ImageSet
+from revgen.data.image_set import ImageSet
+from revgen.data.spec import Request
 from revgen.errors import RevgenError
 from revgen.storage.output import PathLike, write_whole
 from revgen.storage.runs import run_of
@@ -20,7 +20,7 @@ from revgen.storage.runs import run_of
 TRAINED_ON, HELD_OUT = "trained_on.npy", "held_out.npy"
 
 
-def read(folder: PathLike | None, name: str = TRAINED_ON) -> np.ndarray:
+def read_digests(folder: PathLike | None, name: str = TRAINED_ON) -> np.ndarray:
     """Those of this run, or of the run that holds this model. Outside a run there are none."""
     if folder and (run := run_of(folder)) and (run / name).is_file():
         try:
@@ -30,16 +30,16 @@ def read(folder: PathLike | None, name: str = TRAINED_ON) -> np.ndarray:
     return np.empty(0, np.uint64)
 
 
-def write(run: Path, name: str, digests: np.ndarray) -> None:
+def write_digests(run: Path, name: str, digests: np.ndarray) -> None:
     """Record them in a run's folder."""
     np.save(buffer := io.BytesIO(), digests)
     write_whole(run / name, buffer.getvalue())
 
 
-def as_in_run(request: Request, run: Path) -> Request:
+def with_run_split(request: Request, run: Path) -> Request:
     """The request that gives a run's own split. One of format 1 did not record it."""
     if (run / HELD_OUT).is_file():
-        return dataclasses.replace(request, held_out=read(run, HELD_OUT))
+        return dataclasses.replace(request, held_out=read_digests(run, HELD_OUT))
     return dataclasses.replace(request, format_1=True, split="folders")
 
 
@@ -59,7 +59,7 @@ def unseen(
     return fresh
 
 
-def hold_out_unseen(images: ImageSet, seen: np.ndarray, exact: bool) -> ImageSet:
+def drop_leaked(images: ImageSet, seen: np.ndarray, exact: bool) -> ImageSet:
     """The set without those held-out images that were trained on."""
     kept = ~images.held_out
     kept[images.held_out] = unseen(images, images.held_out, seen, exact)

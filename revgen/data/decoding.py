@@ -18,9 +18,9 @@ import numpy as np
 from PIL import Image, PngImagePlugin
 
 from revgen.data import frames
-from revgen.data.form import OWN_SIZE, Form, Header
+from revgen.data.array_frames import Planes, UnfitError, upright
 from revgen.data.frames import MAX_PIXELS, TOO_LARGE, Frame
-from revgen.data.planes import Planes, UnfitError, upright
+from revgen.data.spec import OWN_SIZE, Header, ImageSpec
 from revgen.errors import RevgenError
 
 LARGE_PIXELS = 2**24
@@ -139,7 +139,7 @@ def headers(file: File, channels: int | None = None) -> Counter[Header]:
     return Counter() if isinstance(found, str) else found
 
 
-def decode(file: File, form: Form, format_1: bool = False) -> Decoded | str:
+def decode(file: File, spec: ImageSpec, format_1: bool = False) -> Decoded | str:
     """The file's images in this form, or else the cause. That is empty if it is plainly no image.
 
     `format_1` is as in `Request`.
@@ -149,18 +149,18 @@ def decode(file: File, form: Form, format_1: bool = False) -> Decoded | str:
         images, dtypes, size = [], set(), (0, 0)
         for frame in found:
             size = frames.size_of(frame)
-            if isinstance(frame, Image.Image) and form.size != OWN_SIZE and form.fit != "tiles":
-                frame.draft(None, (math.ceil(DRAFT_MARGIN * max(form.size)),) * 2)
+            if isinstance(frame, Image.Image) and spec.size != OWN_SIZE and spec.fit != "tiles":
+                frame.draft(None, (math.ceil(DRAFT_MARGIN * max(spec.size)),) * 2)
             is_large = (
                 math.prod(frame.size if isinstance(frame, Image.Image) else size) > LARGE_PIXELS
             )
             with _one_at_a_time if is_large else contextlib.nullcontext():
-                image = frames.prepare(frame, form)
-                images += frames.tiles(image, form.size) if form.fit == "tiles" else [image]
+                image = frames.prepare(frame, spec)
+                images += frames.tiles(image, spec.size) if spec.fit == "tiles" else [image]
                 dtypes.add(frames.dtype_of(frame))
-        return Decoded(images, size, dtypes != {form.dtype})
+        return Decoded(images, size, dtypes != {spec.dtype})
 
-    decoded = _read(file, prepare, False, form.channels, format_1)
+    decoded = _read(file, prepare, False, spec.channels, format_1)
     if isinstance(decoded, str) and "truncated" in decoded and not format_1:
         with file.open() as opened:
             content = opened.read()

@@ -7,7 +7,6 @@ import json
 import math
 import posixpath
 from collections import Counter
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,40 +14,40 @@ import numpy as np
 from numpy.typing import ArrayLike
 from tqdm import tqdm
 
-from revgen.data import contents, files, labels
-from revgen.data.arrangement import Collection
+from revgen.data import decoding, file_sources, labels
 from revgen.data.cache import Cache, Entry, check_room
-from revgen.data.contents import ODD_PICTURES, Contents, Survey
-from revgen.data.files import Decoded, File
-from revgen.data.form import Form, Header, Request, choose_form, usual_height
+from revgen.data.decoding import Decoded, File
+from revgen.data.file_sources import ODD_PICTURES, Contents, Survey
 from revgen.data.layout import splits_and_classes
-from revgen.data.listing import complaint
-from revgen.data.pictures import pixel_art_notes
-from revgen.data.pixels import with_channels
+from revgen.data.listing import complaint, summarise_skipped
+from revgen.data.pillow_frames import pixel_art_notes
+from revgen.data.prepared import with_channels
+from revgen.data.spec import Header, ImageSpec, Request, choose_spec, usual_height
+from revgen.data.splitting import Collection
 from revgen.data.workers import in_parallel
 from revgen.errors import RevgenError
 
-UNREAD_DATA = files.ARRAYS, files.ARCHIVE, files.INSTRUMENT
+UNREAD_DATA = decoding.ARRAYS, decoding.ARCHIVE, decoding.INSTRUMENT
 LOOKED_AT = 8
 """How many files are examined for pixel art."""
 
 
 def read_files(source: Path | str, request: Request) -> Collection:
     """The images at a path, in the order of their files, or at an address on the hub."""
-    found = contents.of(source, loose_only=request.format_1)
+    found = file_sources.of(source, loose_only=request.format_1)
     cache = Cache.of(source, (found.version, request.format_1), request.cache)
-    with files.decoder_settings(long_text=not request.format_1):
+    with decoding.decoder_settings(long_text=not request.format_1):
         bands = None if request.channels in (1, 3) else request.channels
         survey = Survey(*cache.survey(bands, lambda: found.survey(bands)))
         headers = Counter({Header(*h): n for h, n in survey.headers})
-        form, notes = choose_form(request, headers)
-        if form.fit == "tiles":
+        spec, notes = choose_spec(request, headers)
+        if spec.fit == "tiles":
             area = sum(n * h.height * h.width for h, n in headers.items()) / max(1, headers.total())
             survey = survey._replace(
-                images=round(survey.images * area * form.zoom**2 / math.prod(form.size))
+                images=round(survey.images * area * spec.zoom**2 / math.prod(spec.size))
             )
-        build = functools.partial(_build, source, found, survey, form, request.format_1)
-        entry = cache.images((*form, request.format_1), build)
+        build = functools.partial(_build, source, found, survey, spec, request.format_1)
+        entry = cache.images((*spec, request.format_1), build)
 
     told, counts = json.loads(entry.facts["told"].tobytes()), entry.facts["counts"]
     names = told["names"]
@@ -62,7 +61,7 @@ def read_files(source: Path | str, request: Request) -> Collection:
         names = [f"{name}#{i + 1}" if n > 1 else name for name, n in pages for i in range(n)]
     return Collection(
         entry.pixels,
-        form,
+        spec,
         entry.facts["traits"],
         entry.facts["groups"],
         classes,
@@ -124,12 +123,12 @@ def _build(
     source: Path | str,
     found: Contents,
     survey: Survey,
-    form: Form,
+    spec: ImageSpec,
     format_1: bool,
     output: BinaryIO,
     earlier: Entry | None,
 ) -> dict[str, ArrayLike]:
-    check_room(output, (survey.images, *form.shape), form.dtype)
+    check_room(output, (survey.images, *spec.shape), spec.dtype)
     known = (
         {} if earlier is None else {x: i for i, x in enumerate(earlier.facts["stamps"].tolist())}
     )
@@ -143,10 +142,10 @@ def _build(
             or not file.stamp
             or (i := known.get(file.stamp)) is None
         ):
-            return files.decode(file, form, format_1)
+            return decoding.decode(file, spec, format_1)
         images = earlier.pixels.array[ends[i] - earlier.facts["counts"][i] : ends[i]]
         return Decoded(
-            list(with_channels(images, form.channels)),
+            list(with_channels(images, spec.channels)),
             tuple(earlier.facts["sizes"][i]),
             bool(earlier.facts["converted"][i]),
         )
@@ -161,10 +160,10 @@ def _build(
     tally.skipped.sort()
     _check_enough(source, tally, format_1)
 
-    notes = pixel_art_notes(filter(None, map(files.picture, tally.examined)), form.size)
+    notes = pixel_art_notes(filter(None, map(decoding.picture, tally.examined)), spec.size)
     if (converted := sum(tally.converted)) and not format_1:
         notes.append(
-            f"The set is read as {form.dtype}, so {converted:,} of {len(tally.names):,} files were "
+            f"The set is read as {spec.dtype}, so {converted:,} of {len(tally.names):,} files were "
             "converted from another type. Between 8 and 16 bits, 255 is 65535."
         )
     told: dict[str, Any] = {
@@ -178,8 +177,8 @@ def _build(
     except labels.LabelError as error:
         told["label_fault"] = str(error)
     return {
-        "shape": (sum(tally.counts), *form.shape),
-        "dtype": form.dtype,
+        "shape": (sum(tally.counts), *spec.shape),
+        "dtype": spec.dtype,
         "counts": tally.counts,
         "sizes": np.reshape(tally.sizes, (-1, 2)),
         "stamps": tally.stamps,
@@ -202,7 +201,7 @@ def _check_enough(source: Path | str, tally: _Tally, format_1: bool) -> None:
     """Refuse a source that has no images, or only odd ones beside data that cannot be read."""
     count, skipped = sum(tally.counts), tally.skipped
     if count == 0 and skipped:
-        raise RevgenError(f"There are no readable images in {source}. {summarise(skipped)}")
+        raise RevgenError(f"There are no readable images in {source}. {summarise_skipped(skipped)}")
     if count == 0:
         holds = ", ".join(f"{n:,} {kind}" for kind, n in tally.kinds.most_common(3))
         raise RevgenError(
@@ -214,11 +213,5 @@ def _check_enough(source: Path | str, tally: _Tally, format_1: bool) -> None:
         raise RevgenError(
             f"Most of {source} cannot be read, and only {count:,} images can, such as "
             f"{tally.names[0]!r}. If those are the data, give them a folder of their own. "
-            f"{summarise(skipped)}"
+            f"{summarise_skipped(skipped)}"
         )
-
-
-def summarise(skipped: Sequence[str], most: int = 5) -> str:
-    """How many files were skipped, and the first few."""
-    count = f"{len(skipped):,} file{'s' * (len(skipped) > 1)}"
-    return f"Skipped {count}: {'; '.join(skipped[:most])}{'; ...' * (len(skipped) > most)}"

@@ -16,7 +16,7 @@ from revgen.systems.exact.linear import compose, gaussian_reversal
 from revgen.systems.exact.reversal import exact_reversal, moment_matched
 from revgen.systems.forward import LinearSystem
 from revgen.systems.laws import gaussian_mixture
-from revgen.systems.paths import seeded, simulate
+from revgen.systems.simulation import seeded, simulate
 
 Part = tuple[Figure, dict[str, Any]]
 Learn = Callable[..., Chain[Any]]

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from revgen.data.form import Form, Request
-from revgen.data.images import ImageSet, Rows
-from revgen.data.pixels import Pixels
+from revgen.data.image_set import ImageSet, Rows
+from revgen.data.prepared import Pixels
+from revgen.data.spec import ImageSpec, Request
 from revgen.errors import RevgenError
 
 HELD_OUT_BELOW = np.uint64(2**64 // 20)
@@ -40,7 +40,7 @@ class Collection:
     """
 
     pixels: Pixels
-    form: Form
+    spec: ImageSpec
     traits: np.ndarray
     groups: np.ndarray
     class_names: Sequence[str | None]
@@ -70,8 +70,8 @@ def arrange(found: Collection, request: Request, by_content: bool) -> ImageSet:
     else:
         held_out = _split(found, digests if request.format_1 else found.groups, labels, notes)
 
-    channels = found.form.channels
-    if channels in (1, 3) and found.form.dtype == "uint8":
+    channels = found.spec.channels
+    if channels in (1, 3) and found.spec.dtype == "uint8":
         channels = int(request.channels or _grey_or_colour(found.traits["colour"], notes))
     if (brightest := found.traits["brightest"].max()) < DARK:
         notes.append(
@@ -86,7 +86,7 @@ def arrange(found: Collection, request: Request, by_content: bool) -> ImageSet:
     parts = found.traits["luma_digest" if channels == 1 else "digest"], labels, held_out
     content = ascii((channels, rows.shape[2:], classes)).encode()
     fingerprint = hashlib.sha256(content + b"".join(x[order].tobytes() for x in parts)).hexdigest()
-    return ImageSet(rows, held_out[order], classes, tuple(found.skipped), fingerprint, found.form)
+    return ImageSet(rows, held_out[order], classes, tuple(found.skipped), fingerprint, found.spec)
 
 
 def _split(found: Collection, keys: np.ndarray, labels: np.ndarray, notes: list[str]) -> np.ndarray:

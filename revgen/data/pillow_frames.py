@@ -9,8 +9,8 @@ from collections.abc import Iterable
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
-from revgen.data.form import as_key
-from revgen.data.planes import centre_box
+from revgen.data.array_frames import centre_box
+from revgen.data.spec import as_key
 from revgen.storage.output import command_line
 
 SMALLEST_ART = 8

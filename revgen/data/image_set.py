@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from revgen.data.form import Form
-from revgen.data.pixels import Pixels, with_channels
+from revgen.data.prepared import Pixels, with_channels
+from revgen.data.spec import ImageSpec
 
 FIXED_CROPS = 10_000
 
@@ -99,8 +99,8 @@ class ImageSet:
     classes: tuple[str, ...]
     skipped: tuple[str, ...]
     fingerprint: str
-    form: Form
-    given_form: Form | None = None
+    spec: ImageSpec
+    given_spec: ImageSpec | None = None
 
     @functools.cached_property
     def train(self) -> Rows:

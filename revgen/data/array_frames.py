@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from revgen.data.form import Form
+from revgen.data.spec import ImageSpec
 
 FLOAT_SLACK = 1e-3
 FILL_ABOVE, CMIP_FILL = 1e35, 1e20
@@ -38,7 +38,7 @@ def upright(array: np.ndarray, orientation: int | None) -> np.ndarray:
     return array[::down, :: -1 if orientation in (2, 3, 6, 7) else 1]
 
 
-def converted(values: np.ndarray, form: Form) -> np.ndarray:
+def converted(values: np.ndarray, spec: ImageSpec) -> np.ndarray:
     """Values in the form's type, with the meaning that they had.
 
     8 and 16 bits are two depths of a picture, and are scaled so that white stays white. Between
@@ -47,15 +47,15 @@ def converted(values: np.ndarray, form: Form) -> np.ndarray:
     Raises:
         UnfitError: If they are not finite, or the type cannot hold them.
     """
-    own, dtype, is_float = values.dtype.name, form.dtype, values.dtype.kind == "f"
+    own, dtype, is_float = values.dtype.name, spec.dtype, values.dtype.kind == "f"
     if is_float:
-        _check_present(np.nan_to_num(values, posinf=np.inf) if form.holes else values)
+        _check_present(np.nan_to_num(values, posinf=np.inf) if spec.holes else values)
     if own == dtype:
         return values.astype(dtype, copy=False)
-    if (own, dtype) == ("uint8", "uint16") and form.widens:
+    if (own, dtype) == ("uint8", "uint16") and spec.widens:
         return values * np.uint16(257)
     if dtype == "uint8":
-        white = 1 if is_float else form.white or 2**16 - 1
+        white = 1 if is_float else spec.white_level or 2**16 - 1
         if values.min() >= -FLOAT_SLACK and values.max() <= white + FLOAT_SLACK:
             return np.rint(values.astype(np.float32) * np.float32(255 / white)).astype(np.uint8)
         raise UnfitError(
@@ -86,21 +86,21 @@ def centre_box(
     return scale, (left, top, found[1] - left, found[0] - top)
 
 
-def prepare_planes(planes: Planes, form: Form) -> np.ndarray:
+def prepare_planes(planes: Planes, spec: ImageSpec) -> np.ndarray:
     """An image that has the form's type, brought to its channels and size, as (H, W, C)."""
     x = planes.array
-    if not planes.alpha and x.shape[2] == form.channels:
-        return _fitted(x, form.size)
-    if not form.is_picture or planes.channels not in (1, 3):
-        raise UnfitError(f"it has {planes.channels} channels, and the set has {form.channels}")
-    white = np.iinfo(x.dtype).max if planes.alpha or form.alpha else 0
+    if not planes.alpha and x.shape[2] == spec.channels:
+        return _fitted(x, spec.size)
+    if not spec.is_picture or planes.channels not in (1, 3):
+        raise UnfitError(f"it has {planes.channels} channels, and the set has {spec.channels}")
+    white = np.iinfo(x.dtype).max if planes.alpha or spec.alpha else 0
     colour = x[..., : planes.channels].astype(np.float64)
-    if form.channels == 1 and planes.channels == 3:
+    if spec.channels == 1 and planes.channels == 3:
         colour = (colour @ LUMA)[..., None]
     cover = x[..., -1:] / white if planes.alpha else np.ones_like(colour[..., :1])
-    colour, cover = _fitted(colour * cover, form.size), _fitted(cover, form.size)
-    colour = np.broadcast_to(colour, (*form.size, min(3, form.channels)))
-    if form.alpha:
+    colour, cover = _fitted(colour * cover, spec.size), _fitted(cover, spec.size)
+    colour = np.broadcast_to(colour, (*spec.size, min(3, spec.channels)))
+    if spec.alpha:
         return _rounded(np.dstack([colour / np.maximum(cover, 1e-12), white * cover]), x.dtype)
     return _rounded(colour + white * (1 - cover), x.dtype)
 

@@ -3,7 +3,7 @@ import shutil
 import numpy as np
 import pytest
 
-from revgen.data.arrangement import hold_out
+from revgen.data.splitting import hold_out
 from tests.data.folders import noise, read, save
 
 IMAGES = noise(0, (2000, 3, 4, 4))

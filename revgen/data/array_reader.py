@@ -13,16 +13,16 @@ from numpy.typing import ArrayLike
 from PIL import Image
 
 from revgen.data import frames
-from revgen.data.arrangement import Collection
+from revgen.data.array_frames import Planes, UnfitError, converted
 from revgen.data.cache import Cache, Entry, check_room
 from revgen.data.duplicates import group_keys
-from revgen.data.form import SURVEYED, Form, Request, choose_form
 from revgen.data.frames import Frame
 from revgen.data.labels import LabelError, class_name
 from revgen.data.listing import stamp
-from revgen.data.pictures import pixel_art_notes
-from revgen.data.pixels import Pixels, evenly, measure
-from revgen.data.planes import Planes, UnfitError, converted
+from revgen.data.pillow_frames import pixel_art_notes
+from revgen.data.prepared import Pixels, evenly_spaced, image_stats
+from revgen.data.spec import SURVEYED, ImageSpec, Request, choose_spec
+from revgen.data.splitting import Collection
 from revgen.errors import RevgenError
 
 MAX_BYTES_IN_MEMORY = 8 * 10**9
@@ -33,24 +33,24 @@ SURELY_CHANNELS = 16
 def read_arrays(items: Any, request: Request, near_duplicates: bool = True) -> Collection:
     """Prepare, in memory, anything with a length whose items are images or (image, label)."""
     images = Arrays(items, request, "the images")
-    form, notes = images.form()
+    spec, notes = images.spec()
     names: list[str | None] = [None] * len(images)
     fault = ""
-    if (pixels := images.as_they_are(form)) is None:
-        pixels, classes = _allocate((len(images), *form.shape), form.dtype), _classes(items)
-        for index, (image, label) in enumerate(images.prepared(form)):
+    if (pixels := images.as_they_are(spec)) is None:
+        pixels, classes = _allocate((len(images), *spec.shape), spec.dtype), _classes(items)
+        for index, (image, label) in enumerate(images.prepared(spec)):
             pixels[index] = image
             try:
                 names[index] = class_name(_as_numpy(label), classes)
             except LabelError as error:
                 fault = str(error)
-    groups = (traits := measure(pixels))["luma_digest"]
+    groups = (traits := image_stats(pixels))["luma_digest"]
     if near_duplicates:
         groups = group_keys(pixels, groups, np.zeros(1, int))
     held_out = np.zeros(len(images), bool)
     return Collection(
         Pixels(pixels),
-        form,
+        spec,
         traits,
         groups,
         names,
@@ -64,19 +64,19 @@ def read_arrays(items: Any, request: Request, near_duplicates: bool = True) -> C
 def read_npy(path: Path, request: Request) -> Collection:
     """Prepare the array in a .npy file into the cache, without ever holding all of it."""
     images = Arrays(load_npy(path), request, str(path))
-    form, notes = images.form()
+    spec, notes = images.spec()
 
     def build(file: BinaryIO, _: Entry | None) -> dict[str, ArrayLike]:
-        check_room(file, shape := (len(images), *form.shape), form.dtype)
-        file.writelines(image.tobytes() for image, _ in images.prepared(form))
-        return {"shape": shape, "dtype": form.dtype}
+        check_room(file, shape := (len(images), *spec.shape), spec.dtype)
+        file.writelines(image.tobytes() for image, _ in images.prepared(spec))
+        return {"shape": shape, "dtype": spec.dtype}
 
     cache = Cache.of(path, stamp(path.name, path.stat()), request.cache)
-    pixels, facts = cache.images((*form, images.frame(images.items[0]).array.shape), build)
+    pixels, facts = cache.images((*spec, images.frame(images.items[0]).array.shape), build)
     names, held_out = [None] * len(images), np.zeros(len(images), bool)
     return Collection(
         pixels,
-        form,
+        spec,
         facts["traits"],
         facts["groups"],
         names,
@@ -123,7 +123,7 @@ class Arrays:
     def __len__(self) -> int:
         return len(self.items)
 
-    def form(self) -> tuple[Form, list[str]]:
+    def spec(self) -> tuple[ImageSpec, list[str]]:
         """The form that suits them, and any remarks."""
         survey: Counter[Any] = Counter()
         looks_8_bit, has_greys = self.request.dtype is None, False
@@ -136,12 +136,12 @@ class Arrays:
             if looks_8_bit and has_greys
             else self.request
         )
-        form, notes = choose_form(request, survey, can_tile=False)
+        spec, notes = choose_spec(request, survey, can_tile=False)
         is_grey = isinstance(self.items, np.ndarray) and next(iter(survey)).channels == 1
-        if is_grey and (form.channels, form.dtype) == (3, "uint8"):
-            form = form._replace(channels=1)
+        if is_grey and (spec.channels, spec.dtype) == (3, "uint8"):
+            spec = spec._replace(channels=1)
         pictures = filter(None, map(frames.as_picture, self._some(8)))
-        return form, notes + pixel_art_notes(pictures, form.size)
+        return spec, notes + pixel_art_notes(pictures, spec.size)
 
     def frame(self, image: Any) -> Any:
         """An item's image, which preparing it leaves as it is."""
@@ -162,31 +162,31 @@ class Arrays:
         x = np.atleast_3d(x * np.uint8(255) if x.dtype == bool else x)
         return Planes(x, alpha=self.request.format_1 and x.shape[2] == 4)
 
-    def prepared(self, form: Form) -> Iterator[tuple[np.ndarray, Any]]:
+    def prepared(self, spec: ImageSpec) -> Iterator[tuple[np.ndarray, Any]]:
         """Each image in this form, with its label."""
         for index in range(len(self)):
             image, label = _unpack(self.items[index])
             try:
                 frame = self.frame(image)
-                if isinstance(frame, Planes) and frame.array.shape == (*form.size, form.channels):
-                    yield converted(frame.array, form).transpose(2, 0, 1), label
+                if isinstance(frame, Planes) and frame.array.shape == (*spec.size, spec.channels):
+                    yield converted(frame.array, spec).transpose(2, 0, 1), label
                 else:
-                    yield frames.prepare(frame, form), label
+                    yield frames.prepare(frame, spec), label
             except UnfitError as error:
                 raise RevgenError(
                     f"Image {index} of {self.name} cannot be used: {error}."
                 ) from None
 
-    def as_they_are(self, form: Form) -> np.ndarray | None:
+    def as_they_are(self, spec: ImageSpec) -> np.ndarray | None:
         """A view of the items as (N, C, H, W), if they are integers that need no preparing."""
         items = self.items
-        if type(items) is not np.ndarray or items.dtype != form.dtype or items.dtype.kind == "f":
+        if type(items) is not np.ndarray or items.dtype != spec.dtype or items.dtype.kind == "f":
             return None
         if items.ndim == 3:
             items = items[:, None]
         elif not self._has_channels_first(items.shape[1:]):
             items = items.transpose(0, 3, 1, 2)
-        return items if items.shape[1:] == form.shape else None
+        return items if items.shape[1:] == spec.shape else None
 
     def sizes(self) -> np.ndarray:
         """Each image's own (height, width), if that is known without reading them all."""
@@ -196,7 +196,9 @@ class Arrays:
         )
 
     def _some(self, most: int) -> Iterator[Any]:
-        return (self.frame(_unpack(self.items[i])[0]) for i in evenly(len(self), most).tolist())
+        return (
+            self.frame(_unpack(self.items[i])[0]) for i in evenly_spaced(len(self), most).tolist()
+        )
 
     def _has_channels_first(self, shape: tuple[int, ...]) -> bool:
         (first, middle, last), asked = shape, self.request.channels
