@@ -17,7 +17,7 @@ from torch import Tensor
 import revgen
 from benchmarks.timing import eager_sample, seconds
 from revgen.core.devices import choose_device, has_fast_bfloat16
-from revgen.evaluation.pictures import grid
+from revgen.evaluation.display import grid
 from revgen.images.pixels import as_bytes, as_states
 
 Rows = Iterator[tuple[str, str, str]]

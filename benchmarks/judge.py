@@ -14,7 +14,7 @@ from benchmarks.contenders import Family
 from revgen.core.devices import choose_device, reuse_freed_memory
 from revgen.data.image_set import ImageSet
 from revgen.evaluation import features, memorisation, quality
-from revgen.evaluation.pictures import grid
+from revgen.evaluation.display import grid
 from revgen.images.model import BATCH_PIXELS
 
 NETWORKS = {"resnet18": 64, "dinov2": 56}

@@ -28,7 +28,7 @@ from benchmarks.unet import CPU_PIXELS, PROCESS, UNet
 from revgen.core.devices import choose_device, reuse_freed_memory
 from revgen.data.prepared import evenly_spaced
 from revgen.evaluation import features, quality
-from revgen.evaluation.pictures import beside
+from revgen.evaluation.display import beside
 from revgen.evaluation.tasks import DRAWS, INTERVAL_DRAWS, coverage
 from revgen.images import masks
 from revgen.images.pixels import as_bytes, as_states

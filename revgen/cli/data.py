@@ -34,7 +34,7 @@ from revgen.data.listing import REPORT, printable, summarise_skipped
 from revgen.data.prepared import evenly_spaced
 from revgen.data.spec import Request
 from revgen.errors import check_choice, check_number
-from revgen.evaluation.pictures import beside, grid, grid_capacity, visible, write_png
+from revgen.evaluation.display import beside, grid, grid_capacity, visible, write_png
 from revgen.storage.output import unused_folder, whole_folder, write_json
 from revgen.values import Values
 

@@ -42,7 +42,7 @@ def write(
     from tqdm import tqdm
 
     from revgen.data import full_size
-    from revgen.evaluation.pictures import stacked, write_png
+    from revgen.evaluation.display import stacked, write_png
     from revgen.restoration import MAX_DRAWS
 
     check_integer("n", n := config["n"], 1, MAX_DRAWS)
@@ -97,7 +97,7 @@ def _batches(cases: Iterable[Case], n: int) -> Iterator[list[Any]]:
 
 def _write_draws(folder: Path, place: int, draws: np.ndarray, values: Values) -> list[np.ndarray]:
     """Write one input's results, and return those to show: a few draws, their mean and spread."""
-    from revgen.evaluation.pictures import visible, write_image
+    from revgen.evaluation.display import visible, write_image
 
     for number, image in enumerate(draws, place * len(draws)):
         write_image(folder / "images" / f"{number:06d}", image, values)
@@ -118,7 +118,7 @@ def _write_draws(folder: Path, place: int, draws: np.ndarray, values: Values) ->
 
 def _row(given: np.ndarray, results: list[np.ndarray]) -> Any:
     """The input, at the height of its results, and then those."""
-    from revgen.evaluation.pictures import beside
+    from revgen.evaluation.display import beside
 
     zoom = results[0].shape[1] / given.shape[2]
     rows, columns = ((np.arange(round(side * zoom)) / zoom).astype(int) for side in given.shape[2:])

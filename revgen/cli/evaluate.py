@@ -41,7 +41,7 @@ def run(config: dict[str, Any]) -> float:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
     from revgen.evaluation import origin, report, score_plots
-    from revgen.evaluation.pictures import beside, write_png
+    from revgen.evaluation.display import beside, write_png
     from revgen.evaluation.score_table import table
     from revgen.storage import files
 

@@ -38,7 +38,7 @@ def run(config: dict[str, Any]) -> None:
     folder, model = unused_folder(config["out"], "samples"), shared.image_model(config)
 
     from revgen import restoration
-    from revgen.evaluation.pictures import visible, with_grey_holes
+    from revgen.evaluation.display import visible, with_grey_holes
 
     top, bottom, left, right = edges = restoration.edges_of(config["extend"])
     shares = [mask.mean() for *_, mask in restoration.with_holes(model, images, config["mask"])]

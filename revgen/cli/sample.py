@@ -49,7 +49,7 @@ def run(config: dict[str, Any]) -> None:
     from tqdm import tqdm
 
     from revgen.core.threads import in_thread
-    from revgen.evaluation.pictures import grid, grid_capacity, suffix_of, write_image, write_png
+    from revgen.evaluation.display import grid, grid_capacity, suffix_of, write_image, write_png
     from revgen.images.sampling import Sampling
 
     keys = [field.name for field in dataclasses.fields(Sampling)]
@@ -93,7 +93,7 @@ def _from_inputs(config: dict[str, Any]) -> None:
     folder, model = unused_folder(config["out"], "samples"), shared.image_model(config)
 
     from revgen.data.full_size import each_input
-    from revgen.evaluation.pictures import visible
+    from revgen.evaluation.display import visible
     from revgen.restoration import from_inputs
 
     if (space := model.given_space) is None:

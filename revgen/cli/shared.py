@@ -108,7 +108,7 @@ def write_pictures(
     columns: int | None = None,
 ) -> None:
     """Write `images/`, a sheet of the first ones, and `samples.json`."""
-    from revgen.evaluation.pictures import grid, grid_capacity, write_image, write_png
+    from revgen.evaluation.display import grid, grid_capacity, write_image, write_png
 
     with whole_folder(folder) as scratch:
         for index, image in enumerate(images):

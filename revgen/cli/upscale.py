@@ -32,7 +32,7 @@ def run(config: dict[str, Any]) -> None:
     folder, model = unused_folder(config["out"], "samples"), shared.image_model(config)
 
     from revgen.data.full_size import each_image
-    from revgen.evaluation.pictures import visible
+    from revgen.evaluation.display import visible
     from revgen.restoration import upscale
 
     def cases() -> Any:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from revgen.core.devices import arithmetic
 from revgen.errors import RevgenError
-from revgen.evaluation.pictures import BYTES, visible
+from revgen.evaluation.display import BYTES, visible
 from revgen.images.pixels import gather
 from revgen.storage.hub import fetch
 from revgen.storage.output import as_path

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from revgen.core.devices import arithmetic
 from revgen.data.prepared import evenly_spaced
-from revgen.evaluation.batches import Images, chosen, progress
+from revgen.evaluation.subsets import Images, chosen, progress
 from revgen.images.model import ImageModel
 from revgen.images.space import Space
 

@@ -9,7 +9,7 @@ from PIL import Image
 
 from revgen.data.image_set import Rows
 from revgen.data.prepared import evenly_spaced
-from revgen.evaluation.pictures import (
+from revgen.evaluation.display import (
     beside,
     grid,
     grid_capacity,

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 from torch_fidelity import metric_fid, metric_kid, metric_prc
 
-from revgen.evaluation.batches import progress
 from revgen.evaluation.features import Network
+from revgen.evaluation.subsets import progress
 from revgen.values import Values
 
 KID_SUBSETS, KID_SUBSET_SIZE = 10, 1000

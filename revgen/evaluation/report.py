@@ -11,9 +11,9 @@ from revgen.core import noise
 from revgen.data.image_set import Rows
 from revgen.errors import check_integer
 from revgen.evaluation import features, held_out, memorisation
-from revgen.evaluation.batches import chosen, chosen_rows, progress
+from revgen.evaluation.display import visible
 from revgen.evaluation.origin import Evidence
-from revgen.evaluation.pictures import visible
+from revgen.evaluation.subsets import chosen, chosen_rows, progress
 from revgen.evaluation.tasks import Task
 from revgen.images.model import ImageModel
 from revgen.images.sampling import Sampling

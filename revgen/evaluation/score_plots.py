@@ -9,8 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from revgen.data.prepared import evenly_spaced
+from revgen.evaluation.display import picture
 from revgen.evaluation.memorisation import COPY
-from revgen.evaluation.pictures import picture
 from revgen.figures import panels
 
 ALARM = "firebrick"

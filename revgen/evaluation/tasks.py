@@ -13,7 +13,7 @@ from torch import Tensor
 from revgen.data import full_size
 from revgen.data.image_set import Rows
 from revgen.errors import RevgenError, check_choice
-from revgen.evaluation.pictures import visible, with_grey_holes
+from revgen.evaluation.display import visible, with_grey_holes
 from revgen.images import masks
 from revgen.images.conditions import FACTORS, as_mask, reduced
 from revgen.images.model import ImageModel

@@ -9,7 +9,7 @@ import torch
 
 from revgen.data.cache import Cache, check_room
 from revgen.data.image_set import ImageSet, Rows
-from revgen.evaluation.batches import chosen, progress
+from revgen.evaluation.subsets import chosen, progress
 from revgen.images.autoencoder import Autoencoder
 from revgen.storage.output import PathLike
 

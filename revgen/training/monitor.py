@@ -11,7 +11,7 @@ from revgen.data.image_set import Rows
 from revgen.data.prepared import evenly_spaced
 from revgen.evaluation import memorisation
 from revgen.evaluation.calibration import Calibration, block_names
-from revgen.evaluation.pictures import grid
+from revgen.evaluation.display import grid
 from revgen.evaluation.report import moments
 from revgen.images.model import ImageModel
 from revgen.training.datamodule import ImageDataModule

@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch import Callback, Trainer
 
 from revgen.errors import RevgenError
-from revgen.evaluation.pictures import write_png
+from revgen.evaluation.display import write_png
 from revgen.images.model import ImageModel
 from revgen.training import checkpoint
 from revgen.training.batches import examples_of

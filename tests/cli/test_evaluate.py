@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw
 
 import revgen
 from revgen.cli import main
-from revgen.evaluation import batches, features, origin, report
+from revgen.evaluation import features, origin, report, subsets
 from tests.data.folders import read, save
 from tests.models import random_images, random_model
 
@@ -146,7 +146,7 @@ def test_other_images_are_prepared_for_the_model_and_vouched_for_by_its_run(
 
 def test_no_batch_is_kept_and_progress_is_shown(monkeypatch, capsys):
     model, alive, counts = random_model(SHAPE), weakref.WeakValueDictionary(), []
-    trace, tqdm = model.trace, batches.tqdm
+    trace, tqdm = model.trace, subsets.tqdm
 
     def watched(images, **options):
         found = trace(images, **options)
@@ -155,7 +155,7 @@ def test_no_batch_is_kept_and_progress_is_shown(monkeypatch, capsys):
         return found
 
     monkeypatch.setattr(model, "trace", watched)
-    monkeypatch.setattr(batches, "tqdm", lambda **options: tqdm(**options | {"delay": 0}))
+    monkeypatch.setattr(subsets, "tqdm", lambda **options: tqdm(**options | {"delay": 0}))
     scores_of(model, rows(random_images(300, SHAPE)), n=300)
     assert len(counts) == 6
     assert max(counts) == counts[1]

@@ -57,7 +57,7 @@ def test_shards_fill_one_folder_at_the_same_time(saved_model, pytestconfig):
 def test_an_interrupted_range_is_finished_by_the_same_command(saved_model, monkeypatch):
     command = ["sample", "model=saved", "n=4", "out=drawn"]
     with monkeypatch.context() as patch:
-        patch.setattr("revgen.evaluation.pictures.grid", lambda *_: open("/no/such/file"))  # noqa: PTH123, SIM115
+        patch.setattr("revgen.evaluation.display.grid", lambda *_: open("/no/such/file"))  # noqa: PTH123, SIM115
         with pytest.raises(SystemExit):
             main(command)
     Path("drawn/images/000003.png").unlink()

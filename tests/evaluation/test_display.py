@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from revgen.evaluation.pictures import grid
+from revgen.evaluation.display import grid
 from tests.models import random_images
 
 
