@@ -18,7 +18,7 @@ from torch import Tensor
 from revgen.core import noise
 from revgen.core.devices import host_memory
 from revgen.data import full_size
-from revgen.data.array_reader import Arrays
+from revgen.data.array_reader import ArraySource
 from revgen.data.frames import MAX_PIXELS
 from revgen.data.spec import Request
 from revgen.errors import RevgenError, check_choice, check_integer
@@ -165,7 +165,7 @@ def inputs_of(model: ImageModel, given: Any) -> Any:
     if _is_path(given):
         return _stacked(x for _, x in full_size.each_input(given, model))
     spec, checked = full_size.input_spec(model), paired(model, given, any_size=True)
-    arrays = Arrays(checked, Request(channels=spec.channels), "given")
+    arrays = ArraySource(checked, Request(channels=spec.channels), "given")
     return _stacked(x for x, _ in arrays.prepared(spec))
 
 

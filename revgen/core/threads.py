@@ -1,4 +1,4 @@
-"""Work on the host, kept off the thread that feeds the GPU."""
+"""Prefetching on background threads, so that the main thread stays free to feed the GPU."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -9,12 +9,15 @@ A = TypeVar("A")
 B = TypeVar("B")
 
 
-def in_thread(function: Callable[[A], B], items: Iterable[A], ahead: int = 2) -> Iterator[B]:
-    """`map`, with the calls made in another thread, at most `ahead` items before they are needed.
+def in_thread(
+    function: Callable[[A], B], items: Iterable[A], ahead: int = 2, threads: int = 1
+) -> Iterator[B]:
+    """Like `map`, but `function` runs in the background, at most `ahead` items in advance.
 
-    The items are drawn in the caller's thread, and an error is raised there.
+    Results keep their order. `items` is iterated in the caller's thread, and any exception from
+    `function` is raised there.
     """
-    with ThreadPoolExecutor(1) as pool:
+    with ThreadPoolExecutor(threads) as pool:
         pending: deque[Future[B]] = deque()
         for item in items:
             pending.append(pool.submit(function, item))

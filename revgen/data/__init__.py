@@ -1,6 +1,10 @@
-"""Folders, archives, arrays and named data sets, each turned into images of one shape and type.
+"""Data loading: folders, archives, arrays and named data sets become images of one shape and dtype.
 
-`sources.read` picks a reader (`folder`, `arrays` or `named`). The reader surveys some of its
-images, chooses their `form`, prepares all of them in it, and returns a Collection. `arrangement`
-then decides the classes and the split.
+Start at `sources.read`, which picks a reader (`file_reader`, `array_reader` or `named`). The reader
+surveys a sample of its images, chooses an `ImageSpec` (size, channels and dtype), converts every
+image to that spec and returns `LoadedImages`. `splitting` then numbers the classes and chooses the
+held-out images, which gives the `ImageSet` that training uses.
+
+In this package, a "picture" is an ordinary grey, RGB or RGBA image, as opposed to an array of
+measurements with any number of bands.
 """

@@ -1,4 +1,4 @@
-"""Images that need no decoding: an array, a .npy file, a list or a torch Dataset."""
+"""The reader for images that need no decoding: an array, a .npy file, a list or a torch Dataset."""
 
 import contextlib
 import dataclasses
@@ -13,81 +13,65 @@ from numpy.typing import ArrayLike
 from PIL import Image
 
 from revgen.data import frames
-from revgen.data.array_frames import Planes, UnfitError, converted
-from revgen.data.cache import Cache, Entry, check_room
+from revgen.data.array_frames import ArrayFrame, UnusableImageError, to_dtype
+from revgen.data.cache import Cache, CacheEntry, check_room
 from revgen.data.duplicates import group_keys
 from revgen.data.frames import Frame
 from revgen.data.labels import LabelError, class_name
 from revgen.data.listing import stamp
 from revgen.data.pillow_frames import pixel_art_notes
 from revgen.data.prepared import Pixels, evenly_spaced, image_stats
-from revgen.data.spec import SURVEYED, ImageSpec, Request, choose_spec
-from revgen.data.splitting import Collection
+from revgen.data.spec import SURVEY_SIZE, ImageSpec, Request, choose_spec
+from revgen.data.splitting import LoadedImages
 from revgen.errors import RevgenError
 
 MAX_BYTES_IN_MEMORY = 8 * 10**9
-SURELY_CHANNELS = 16
-"""An axis of at most this length is taken for the channels, if the other candidate is longer."""
+MAX_OBVIOUS_CHANNELS = 16
+"""If the channel axis is ambiguous, the shorter candidate is chosen if it is at most this.
+"""
 
 
-def read_arrays(items: Any, request: Request, near_duplicates: bool = True) -> Collection:
-    """Prepare, in memory, anything with a length whose items are images or (image, label)."""
-    images = Arrays(items, request, "the images")
+def read_arrays(items: Any, request: Request, near_duplicates: bool = True) -> LoadedImages:
+    """Prepare in memory any indexable collection of images or of (image, label) pairs.
+
+    With `near_duplicates=False` only exact copies are grouped, which skips the search.
+    """
+    images = ArraySource(items, request, "the images")
     spec, notes = images.spec()
     names: list[str | None] = [None] * len(images)
-    fault = ""
-    if (pixels := images.as_they_are(spec)) is None:
+    label_error = ""
+    if (pixels := images.view(spec)) is None:
         pixels, classes = _allocate((len(images), *spec.shape), spec.dtype), _classes(items)
         for index, (image, label) in enumerate(images.prepared(spec)):
             pixels[index] = image
             try:
                 names[index] = class_name(_as_numpy(label), classes)
             except LabelError as error:
-                fault = str(error)
-    groups = (traits := image_stats(pixels))["luma_digest"]
+                label_error = str(error)
+    groups = (stats := image_stats(pixels))["luma_digest"]
     if near_duplicates:
         groups = group_keys(pixels, groups, np.zeros(1, int))
-    held_out = np.zeros(len(images), bool)
-    return Collection(
-        Pixels(pixels),
-        spec,
-        traits,
-        groups,
-        names,
-        held_out,
-        notes=notes,
-        label_fault=fault,
-        sizes=images.sizes(),
-    )
+    loaded = images.loaded(Pixels(pixels), spec, stats, groups, notes)
+    return dataclasses.replace(loaded, class_names=names, label_error=label_error)
 
 
-def read_npy(path: Path, request: Request) -> Collection:
-    """Prepare the array in a .npy file into the cache, without ever holding all of it."""
-    images = Arrays(load_npy(path), request, str(path))
+def read_npy(path: Path, request: Request) -> LoadedImages:
+    """Prepare the images of a .npy file into the disk cache, holding only one at a time."""
+    images = ArraySource(load_npy(path), request, str(path))
     spec, notes = images.spec()
 
-    def build(file: BinaryIO, _: Entry | None) -> dict[str, ArrayLike]:
+    def build(file: BinaryIO, _: CacheEntry | None) -> dict[str, ArrayLike]:
         check_room(file, shape := (len(images), *spec.shape), spec.dtype)
         file.writelines(image.tobytes() for image, _ in images.prepared(spec))
         return {"shape": shape, "dtype": spec.dtype}
 
     cache = Cache.of(path, stamp(path.name, path.stat()), request.cache)
-    pixels, facts = cache.images((*spec, images.frame(images.items[0]).array.shape), build)
-    names, held_out = [None] * len(images), np.zeros(len(images), bool)
-    return Collection(
-        pixels,
-        spec,
-        facts["traits"],
-        facts["groups"],
-        names,
-        held_out,
-        notes=notes,
-        sizes=images.sizes(),
-    )
+    entry = cache.images((*spec, images.frame(images.items[0]).array.shape), build)
+    return images.loaded(entry.pixels, spec, entry.index["stats"], entry.index["groups"], notes)
 
 
 def load_npy(path: Path) -> np.ndarray:
-    """The array in a file, mapped. Nothing is unpickled."""
+    """Memory-map the array in a .npy file. Pickled objects are refused."""
     try:
         return np.lib.format.open_memmap(path, "r")
     except (OSError, EOFError, ValueError) as error:
@@ -97,8 +81,8 @@ def load_npy(path: Path) -> np.ndarray:
 
 
 @dataclasses.dataclass
-class Arrays:
-    """A user's items, which messages call by `name`."""
+class ArraySource:
+    """A user's array, list or Dataset, validated. Error messages refer to it as `name`."""
 
     items: Any
     request: Request
@@ -124,10 +108,10 @@ class Arrays:
         return len(self.items)
 
     def spec(self) -> tuple[ImageSpec, list[str]]:
-        """The form that suits them, and any remarks."""
+        """Choose the spec from a sample of the images. Also return any warnings for the user."""
         survey: Counter[Any] = Counter()
         looks_8_bit, has_greys = self.request.dtype is None, False
-        for frame in self._some(SURVEYED):
+        for frame in self._sample(SURVEY_SIZE):
             survey[frames.header(frame)] += 1
             looks_8_bit = looks_8_bit and _is_8_bit_as_floats(frame)
             has_greys = has_greys or (looks_8_bit and bool(np.any(frame[0] % 1)))
@@ -140,16 +124,16 @@ class Arrays:
         is_grey = isinstance(self.items, np.ndarray) and next(iter(survey)).channels == 1
         if is_grey and (spec.channels, spec.dtype) == (3, "uint8"):
             spec = spec._replace(channels=1)
-        pictures = filter(None, map(frames.as_picture, self._some(8)))
+        pictures = filter(None, map(frames.as_picture, self._sample(8)))
         return spec, notes + pixel_art_notes(pictures, spec.size)
 
     def frame(self, image: Any) -> Any:
-        """An item's image, which preparing it leaves as it is."""
+        """Validate one item's image and wrap it as a `Frame`, which is safe to prepare in place."""
         if isinstance(image, Image.Image):
             return frames.upright_copy(image)
         x = _as_numpy(image)
         if np.ma.is_masked(x):
-            raise RevgenError(f"Some of {self.name} are masked. Fill them in, with .filled(VALUE).")
+            raise RevgenError(f"Some of {self.name} are masked. Fill them in with .filled(VALUE).")
         x = np.asarray(x)
         if x.ndim not in (2, 3) or x.size == 0 or x.dtype.kind not in "biuf":
             raise RevgenError(
@@ -160,25 +144,31 @@ class Arrays:
         if x.shape[0] * x.shape[1] > frames.MAX_PIXELS:
             raise RevgenError(f"An image of {self.name} has {frames.TOO_LARGE}.")
         x = np.atleast_3d(x * np.uint8(255) if x.dtype == bool else x)
-        return Planes(x, alpha=self.request.format_1 and x.shape[2] == 4)
+        return ArrayFrame(x, alpha=self.request.format_1 and x.shape[2] == 4)
 
     def prepared(self, spec: ImageSpec) -> Iterator[tuple[np.ndarray, Any]]:
-        """Each image in this form, with its label."""
+        """Yield (image, label) for each item, with the image (C, H, W) converted to `spec`."""
         for index in range(len(self)):
             image, label = _unpack(self.items[index])
             try:
                 frame = self.frame(image)
-                if isinstance(frame, Planes) and frame.array.shape == (*spec.size, spec.channels):
-                    yield converted(frame.array, spec).transpose(2, 0, 1), label
+                if isinstance(frame, ArrayFrame) and frame.array.shape == (
+                    *spec.size,
+                    spec.channels,
+                ):
+                    yield to_dtype(frame.array, spec).transpose(2, 0, 1), label
                 else:
                     yield frames.prepare(frame, spec), label
-            except UnfitError as error:
+            except UnusableImageError as error:
                 raise RevgenError(
                     f"Image {index} of {self.name} cannot be used: {error}."
                 ) from None
 
-    def as_they_are(self, spec: ImageSpec) -> np.ndarray | None:
-        """A view of the items as (N, C, H, W), if they are integers that need no preparing."""
+    def view(self, spec: ImageSpec) -> np.ndarray | None:
+        """Return the items as (N, C, H, W) without copying, if they are integers that match `spec`.
+
+        Otherwise return None. Floats always take the slow path, which checks them for NaN.
+        """
         items = self.items
         if type(items) is not np.ndarray or items.dtype != spec.dtype or items.dtype.kind == "f":
             return None
@@ -188,27 +178,31 @@ class Arrays:
             items = items.transpose(0, 3, 1, 2)
         return items if items.shape[1:] == spec.shape else None
 
-    def sizes(self) -> np.ndarray:
-        """Each image's own (height, width), if that is known without reading them all."""
-        is_alike = isinstance(self.items, np.ndarray)
-        return np.broadcast_to(
-            frames.size_of(next(self._some(1))) if is_alike else 0, (len(self), 2)
-        )
+    def loaded(
+        self, pixels: Pixels, spec: ImageSpec, stats: Any, groups: Any, notes: list[str]
+    ) -> LoadedImages:
+        """Wrap the prepared items, with no labels and none held out."""
+        # Only an array's original size is known without reading every item.
+        size = frames.size_of(next(self._sample(1))) if isinstance(self.items, np.ndarray) else 0
+        names, held_out = [None] * len(self), np.zeros(len(self), bool)
+        sizes = np.broadcast_to(size, (len(self), 2))
+        return LoadedImages(pixels, spec, stats, groups, names, held_out, notes=notes, sizes=sizes)
 
-    def _some(self, most: int) -> Iterator[Any]:
+    def _sample(self, most: int) -> Iterator[Any]:
         return (
             self.frame(_unpack(self.items[i])[0]) for i in evenly_spaced(len(self), most).tolist()
         )
 
     def _has_channels_first(self, shape: tuple[int, ...]) -> bool:
+        """Infer whether an image of this shape is (C, H, W) or (H, W, C)."""
         (first, middle, last), asked = shape, self.request.channels
         if first != last and asked in (first, last) and not self.request.format_1:
             return first == asked
         if first in (1, 3) or last in (1, 3):
             return first in (1, 3)
-        if first == last or middle in (first, last):  # Two equal axes are a square's sides.
+        if first == last or middle in (first, last):  # Two equal axes are height and width.
             return first == last or middle == last
-        if min(first, last) > SURELY_CHANNELS:
+        if min(first, last) > MAX_OBVIOUS_CHANNELS:
             raise RevgenError(
                 f"Images of the shape {shape} may have {first} channels or {last}. Say which, with "
                 "data.channels= (channels= in Python)."
@@ -217,16 +211,16 @@ class Arrays:
 
 
 def _is_8_bit_as_floats(frame: Frame) -> bool:
-    """Whether it holds only levels k / 255 from 0 to 1, as torchvision's `ToTensor` gives them."""
+    """Whether every value is k / 255 with k in 0..255, as after torchvision's `ToTensor`."""
     if (
-        not isinstance(frame, Planes)
+        not isinstance(frame, ArrayFrame)
         or frame.array.dtype.kind != "f"
         or frame.channels not in (1, 3)
     ):
         return False
-    levels = frame.array * np.float64(255)
-    slack = 255 * max(np.finfo(frame.array.dtype).eps, np.finfo(np.float32).eps)
-    return bool((abs(levels - np.rint(levels).clip(0, 255)) <= slack * frame.array).all())
+    scaled = frame.array * np.float64(255)
+    tolerance = 255 * max(np.finfo(frame.array.dtype).eps, np.finfo(np.float32).eps)
+    return bool((abs(scaled - np.rint(scaled).clip(0, 255)) <= tolerance * frame.array).all())
 
 
 def _allocate(shape: tuple[int, ...], dtype: str) -> np.ndarray:
@@ -241,7 +235,7 @@ def _allocate(shape: tuple[int, ...], dtype: str) -> np.ndarray:
 
 
 def _unpack(item: Any) -> tuple[Any, Any]:
-    """An item's image, and its label or None."""
+    """Split an item into its image and its label, which may be None."""
     if isinstance(item, Mapping) and item.keys() & {"image", "img"}:
         return item["image" if "image" in item else "img"], item.get("label")
     if isinstance(item, tuple | list) and item:
@@ -250,14 +244,14 @@ def _unpack(item: Any) -> tuple[Any, Any]:
 
 
 def _classes(items: Any) -> list[Any]:
-    """The names that a torchvision data set, or a Subset of one, gives to its labels."""
+    """Return the class names of a torchvision data set, or of the one inside a `Subset`."""
     while not hasattr(items, "classes") and hasattr(items, "dataset"):
         items = items.dataset
     return list(getattr(items, "classes", ()))
 
 
 def _as_numpy(x: Any) -> Any:
-    """Tensors are known by their methods, so that reading files need not import torch."""
+    """Convert a tensor to NumPy. It is recognised by duck typing, to avoid importing torch."""
     if not (hasattr(x, "detach") and hasattr(x, "numpy")):
         return x
     return (x.float() if x.is_floating_point() and x.element_size() < 4 else x).numpy(force=True)

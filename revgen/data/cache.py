@@ -1,10 +1,11 @@
-"""The cache of prepared images: a private folder for each source, and in it one for each form.
+"""The disk cache of prepared images, with a folder for each source and a subfolder for each spec.
 
-    images-KEY/survey-KEY.json    what a sample of the source's images is like
-    images-KEY/FORM/NAME.pixels   the images as bare bytes, to be memory-mapped
-    images-KEY/FORM/index.npz     that file's name and shape, its version, and facts on each image
+    images-KEY/survey-KEY.json    the sizes and dtypes of a sample of the source's images
+    images-KEY/SPEC/NAME.pixels   the prepared images as raw bytes, to be memory-mapped
+    images-KEY/SPEC/index.npz     that file's name, shape and version, and per-image metadata
 
-The index is replaced last and in one move, so a build that is cut short changes nothing.
+The index is written last and atomically, so an interrupted build leaves the old entry valid. Only
+the owner can read the folders.
 """
 
 import contextlib
@@ -18,7 +19,7 @@ import zipfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import filelock
 import numpy as np
@@ -27,51 +28,54 @@ from numpy.typing import ArrayLike
 
 from revgen.data.duplicates import group_keys
 from revgen.data.listing import stamp
-from revgen.data.prepared import Pixels, digest, evenly_spaced, image_stats, mapped, pieces
+from revgen.data.prepared import Pixels, chunks, digest, evenly_spaced, image_stats, memory_mapped
 from revgen.errors import RevgenError
 from revgen.storage.output import PathLike, cache_folder, whole_file
 
-RECIPE = f"revgen 3, Pillow {PIL.__version__}"
-"""Count up with any change to how pixels are prepared or stored."""
+RECIPE = f"revgen 4, Pillow {PIL.__version__}"
+"""Increase the number whenever images are prepared or stored differently, to invalidate caches."""
 SPOT_CHECKS = 16
 
 log = logging.getLogger(__name__)
 
 
-class Entry(NamedTuple):
-    """Prepared images. `facts` holds their "traits" and "groups", and what their builder gave."""
+@dataclass(frozen=True, eq=False)
+class CacheEntry:
+    """Cached images. `index` holds their "stats" and "groups", and what their `Build` returned."""
 
     pixels: Pixels
-    facts: dict[str, np.ndarray]
+    index: dict[str, np.ndarray]
 
 
-Build = Callable[[BinaryIO, Entry | None], dict[str, ArrayLike]]
-"""Writes images to a file, and returns their "shape", their "dtype" and anything else to be kept,
-such as the "counts" of images in each of their files. It is also given the entry that is being
-replaced, to copy from."""
+Build = Callable[[BinaryIO, CacheEntry | None], dict[str, ArrayLike]]
+"""A function that writes prepared images to a file and returns the fields to store in the index.
+
+These must include "shape" and "dtype", and may include "counts", the number of images in each
+source file. The second argument is the outdated entry, if any, to copy unchanged images from.
+"""
 
 
 @dataclass(frozen=True)
 class Cache:
-    """The cache of one version of one source."""
+    """The cache folder of one source. Entries built for another `version` are outdated."""
 
     folder: Path
     version: str
 
     @classmethod
     def of(cls, source: Path | str, version: object, cache: PathLike | None) -> "Cache":
-        """That of a folder, a file or an address, in `cache` or in the user's cache folder."""
+        """Locate the cache of a path or a hub address, under `cache` or the default folder."""
         home = cache_folder(cache)
         if isinstance(source, Path) and home.is_relative_to(source := source.resolve()):
             raise RevgenError(
                 f"The cache, {home}, would be inside {source}, where revgen writes nothing. "
                 "Set data.cache= to a folder outside it."
             )
-        return cls(home / f"images-{_name(str(source))}", f"{RECIPE}, {version}")
+        return cls(home / f"images-{_hashed(str(source))}", f"{RECIPE}, {version}")
 
     def survey(self, key: object, make: Callable[[], Any]) -> Any:
-        """What `make` returns for this version and key, as JSON gives it back."""
-        path = self.folder / f"survey-{_name(key)}.json"
+        """Return the cached result of `make()` for this key, after a round trip through JSON."""
+        path = self.folder / f"survey-{_hashed(key)}.json"
         with self._locked():
             with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
                 return json.loads(path.read_bytes())[self.version]
@@ -80,15 +84,18 @@ class Cache:
                 file.write(text.encode())
             return json.loads(text)[self.version]
 
-    def images(self, spec: object, build: Build) -> Entry:
-        """The entry in this form. If it is missing, outdated or damaged, one process builds it."""
+    def images(self, spec: object, build: Build) -> CacheEntry:
+        """Return the entry for `spec`, and build it first if it is missing, outdated or damaged.
+
+        A file lock makes other processes wait for that build instead of repeating it.
+        """
         with self._locked():
-            (folder := self.folder / _name(spec)).mkdir(0o700, exist_ok=True)
+            (folder := self.folder / _hashed(spec)).mkdir(0o700, exist_ok=True)
             entry = _load(folder)
-            _drop_all_but(entry, folder)
-            if entry is None or entry.facts["version"] != self.version:
+            _remove_stale_pixels(entry, folder)
+            if entry is None or entry.index["version"] != self.version:
                 entry = _store(folder, self.version, build, entry)
-                _drop_all_but(entry, folder)
+                _remove_stale_pixels(entry, folder)
             return entry
 
     @contextlib.contextmanager
@@ -112,7 +119,7 @@ class Cache:
 
 
 def check_room(file: BinaryIO, shape: tuple[int, ...], dtype: str) -> None:
-    """Refuse to start on images that the disk could not hold."""
+    """Raise an error if the disk of `file` has too little free space for images of this shape."""
     folder = Path(file.name).parent
     needed, free = math.prod(shape) * np.dtype(dtype).itemsize, shutil.disk_usage(folder).free
     if needed > free:
@@ -123,7 +130,7 @@ def check_room(file: BinaryIO, shape: tuple[int, ...], dtype: str) -> None:
         )
 
 
-def _name(key: object) -> str:
+def _hashed(key: object) -> str:
     return f"{digest(ascii(key).encode()):016x}"
 
 
@@ -136,49 +143,50 @@ def _private_file(path: Path) -> Iterator[BinaryIO]:
         os.fsync(file.fileno())
 
 
-def _load(folder: Path) -> Entry | None:
-    """None if the entry is missing, damaged or from another recipe.
+def _load(folder: Path) -> CacheEntry | None:
+    """Open the entry in a folder, or return None if it is missing, damaged or of another recipe.
 
-    If its file has been touched since it was written, every image is checked, and otherwise a few.
+    A few images are checked against their hashes, or all if the file was modified since the build.
     """
     with contextlib.suppress(OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile):
         with (folder / "index.npz").open("rb") as file:
             index = dict(np.load(file))
-        path, traits = folder / str(index["pixels"]), index["traits"]
-        pixels = mapped(path, tuple(index["shape"].tolist()), str(index["dtype"]))
+        path, stats = folder / str(index["pixels"]), index["stats"]
+        pixels = memory_mapped(path, tuple(index["shape"].tolist()), str(index["dtype"]))
         is_untouched = str(stamp(path.name, path.stat())) == index["stamp"]
-        rows = evenly_spaced(len(traits), SPOT_CHECKS) if is_untouched else slice(None)
-        if index["recipe"] == RECIPE and (image_stats(pixels.array[rows]) == traits[rows]).all():
-            return Entry(pixels, index)
+        rows = evenly_spaced(len(stats), SPOT_CHECKS) if is_untouched else slice(None)
+        if index["recipe"] == RECIPE and (image_stats(pixels.array[rows]) == stats[rows]).all():
+            return CacheEntry(pixels, index)
     return None
 
 
-def _drop_all_but(entry: Entry | None, folder: Path) -> None:
-    """Remove superseded pixels, and those of a build that was killed."""
+def _remove_stale_pixels(entry: CacheEntry | None, folder: Path) -> None:
+    """Delete every pixel file but the entry's: old versions, and leftovers of killed builds."""
     for path in folder.glob("*.pixels*"):
         if entry is None or path != entry.pixels.file:
-            with contextlib.suppress(OSError):  # Windows keeps a file that a run has mapped.
+            with contextlib.suppress(OSError):  # Windows cannot delete a memory-mapped file.
                 path.unlink()
 
 
-def _store(folder: Path, version: str, build: Build, earlier: Entry | None) -> Entry:
+def _store(folder: Path, version: str, build: Build, previous: CacheEntry | None) -> CacheEntry:
+    """Run `build`, compute the hashes and near-duplicate groups, and write the index."""
     path = folder / f"{secrets.token_hex(8)}.pixels"
     with _private_file(path) as file:
-        facts = build(file, earlier)
-    pixels = mapped(path, tuple(np.ravel(facts["shape"]).tolist()), str(facts["dtype"]))
-    traits = image_stats(pixels.array)
-    if pixels.array.shape[1] == 3 and not traits["colour"].any():
+        fields = build(file, previous)
+    pixels = memory_mapped(path, tuple(np.ravel(fields["shape"]).tolist()), str(fields["dtype"]))
+    stats = image_stats(pixels.array)
+    if pixels.array.shape[1] == 3 and not stats["colour"].any():  # All grey: store one channel.
         path = path.with_stem(f"{path.stem}-grey")
         with _private_file(path) as file:
-            file.writelines(piece[:, :1].tobytes() for piece in pieces(pixels.array))
-        pixels = mapped(path, pixels.array[:, :1].shape, "uint8")
+            file.writelines(chunk[:, :1].tobytes() for chunk in chunks(pixels.array))
+        pixels = memory_mapped(path, pixels.array[:, :1].shape, "uint8")
 
-    counts = np.ravel(facts.get("counts", len(traits)))
+    counts = np.ravel(fields.get("counts", len(stats)))
     files = np.arange(len(counts)).repeat(counts)
-    facts |= {"recipe": RECIPE, "version": version, "shape": pixels.array.shape, "traits": traits}
-    facts |= {"pixels": path.name, "stamp": str(stamp(path.name, path.stat()))}
-    facts["groups"] = group_keys(pixels.array, traits["luma_digest"], files)
-    index: dict[str, Any] = {key: np.asarray(value) for key, value in facts.items()}
+    fields |= {"recipe": RECIPE, "version": version, "shape": pixels.array.shape, "stats": stats}
+    fields |= {"pixels": path.name, "stamp": str(stamp(path.name, path.stat()))}
+    fields["groups"] = group_keys(pixels.array, stats["luma_digest"], files)
+    index: dict[str, Any] = {key: np.asarray(value) for key, value in fields.items()}
     with _private_file(folder / "index.npz") as file:
         np.savez(file, **index)
-    return Entry(pixels, index)
+    return CacheEntry(pixels, index)

@@ -1,4 +1,7 @@
-"""The files of a source, loose or inside archives and tables, and a survey of their images."""
+"""Sources that consist of files: loose images, archives, parquet tables and Hugging Face data sets.
+
+Each offers a quick survey of a sample of its images, and an iterator over all its files.
+"""
 
 import heapq
 from collections import Counter
@@ -9,23 +12,23 @@ from typing import NamedTuple
 from revgen.data import archives, decoding, tables
 from revgen.data.decoding import File
 from revgen.data.layout import CONTAINER
-from revgen.data.listing import complaint, list_files
+from revgen.data.listing import list_files, skip_note
 from revgen.data.prepared import digest, evenly_spaced
-from revgen.data.spec import SURVEYED, Header
+from revgen.data.spec import SURVEY_SIZE, Header
 from revgen.data.workers import in_parallel
 
-ODD_PICTURES = 20
-"""So many pictures beside archives, tables or arrays are taken for covers and figures."""
+MAX_STRAY_PICTURES = 20
+"""Up to this many pictures beside archives, tables or arrays are assumed not to be the data."""
 SURVEYED_CONTAINERS = 4
 
 
 class Survey(NamedTuple):
-    """What a sample of a source's images is like.
+    """The sizes and dtypes in a sample of a source's images.
 
     Attributes:
-        headers: Each kind of image in the sample, with its count.
-        images: About how many images the source has.
-        is_packed: Whether they are those in archives or tables, in place of loose files.
+        headers: Each distinct header in the sample, with its count.
+        images: An estimate of the number of images in the whole source.
+        is_packed: Whether the data are the images in archives or tables, rather than loose files.
     """
 
     headers: list[tuple[Header, int]]
@@ -33,13 +36,14 @@ class Survey(NamedTuple):
     is_packed: bool
 
 
-class Contents(NamedTuple):
-    """A source that is made of files.
+class FileSource(NamedTuple):
+    """A source that consists of files.
 
     Attributes:
-        version: Changes with any of them.
-        survey: Looks at a sample, given how many channels are expected.
-        files: Given `is_packed`, yields the files, and adds what it cannot read to the list.
+        version: A value that changes whenever any of the files does.
+        survey: Takes the expected number of channels, or None, and surveys a sample.
+        files: Takes the survey's `is_packed` and a list. Yields every file, and appends a note to
+            the list for each one that it skips.
     """
 
     version: object
@@ -47,104 +51,105 @@ class Contents(NamedTuple):
     files: Callable[[bool, list[str]], Iterator[File]]
 
 
-def of(source: Path | str, loose_only: bool = False) -> Contents:
-    """Those of a path, or of an address on the hub."""
+def open_source(source: Path | str, loose_only: bool = False) -> FileSource:
+    """Open a path or a hub address. With `loose_only`, archives and tables are not looked into."""
     return _on_disk(source, loose_only) if isinstance(source, Path) else _on_the_hub(source)
 
 
-def _on_the_hub(address: str) -> Contents:
-    """The rows of a Hugging Face data set."""
+def _on_the_hub(address: str) -> FileSource:
+    """Open a Hugging Face data set, whose rows act as files."""
     splits = tables.from_hub(address)
 
     def survey(channels: int | None) -> Survey:
         some = {
-            name: x.select(evenly_spaced(len(x), SURVEYED)) for name, x in splits.items() if len(x)
+            name: x.select(evenly_spaced(len(x), SURVEY_SIZE))
+            for name, x in splits.items()
+            if len(x)
         }
         headers = _survey(tables.hub_rows(address, some), 1, True, channels).headers
         return Survey(headers, sum(map(len, splits.values())), True)
 
     version = [(name, split._fingerprint) for name, split in splits.items()]
-    return Contents(version, survey, lambda *_: tables.hub_rows(address, splits))
+    return FileSource(version, survey, lambda *_: tables.hub_rows(address, splits))
 
 
-def _on_disk(path: Path, loose_only: bool) -> Contents:
-    """The files of a folder, or one file. Archives and tables count if few images are loose."""
+def _on_disk(path: Path, loose_only: bool) -> FileSource:
+    """Open a folder or a single file.
+
+    If there are both loose images and containers (archives or tables), the survey decides which
+    of the two are the data. The others are reported as skipped.
+    """
     listing, is_folder = list_files(path), path.is_dir()
-    containers = [] if loose_only else [name for name in listing.names if CONTAINER.search(name)]
+    names, indices = listing.names, range(len(listing.names))
+    containers = [] if loose_only else [i for i in indices if CONTAINER.search(names[i])]
 
-    def loose(places: Iterable[int]) -> Iterator[File]:
-        for place in places:
-            name, length = listing.names[place], int(listing.lengths[place])
-            yield File(
-                name, path / name if is_folder else path, length, None, int(listing.stamps[place])
-            )
+    def loose(i: int) -> File:
+        location = path / names[i] if is_folder else path
+        return File(names[i], location, int(listing.lengths[i]), stamp=int(listing.stamps[i]))
 
     def inside(name: str, skipped: list[str]) -> Iterator[File]:
         read = tables.parquet_rows if name.lower().endswith(".parquet") else archives.members
         return read(path / name, f"{name}/", skipped) if is_folder else read(path, "", skipped)
 
     def survey(channels: int | None) -> Survey:
-        suffixes, places = decoding.image_suffixes(), range(len(listing.names))
-        claiming = [i for i in places if listing.names[i].lower().endswith(suffixes)] or places
-        some = heapq.nsmallest(SURVEYED, claiming, key=lambda i: _rank(listing.names[i]))
-        found = _survey(loose(some), len(claiming) / max(1, len(some)), False, channels)
-        packed_bytes = (
-            listing.lengths[[bool(CONTAINER.search(x)) for x in listing.names]].sum()
-            if containers
-            else 0
-        )
-        is_few = found.images <= ODD_PICTURES or packed_bytes > 2 * listing.lengths[claiming].sum()
-        if not (containers and is_few):
+        suffixes = decoding.image_suffixes()
+        images = [i for i in indices if names[i].lower().endswith(suffixes)] or indices
+        sample = heapq.nsmallest(SURVEY_SIZE, images, key=lambda i: _rank(names[i]))
+        found = _survey(map(loose, sample), len(images) / max(1, len(sample)), False, channels)
+        is_outweighed = listing.lengths[containers].sum() > 2 * listing.lengths[images].sum()
+        if not (containers and (found.images <= MAX_STRAY_PICTURES or is_outweighed)):
             return found
         shards = [containers[i] for i in evenly_spaced(len(containers), SURVEYED_CONTAINERS)]
-        members = (file for name in shards for file in inside(name, []))
+        members = (file for i in shards for file in inside(names[i], []))
         packed = _survey(members, len(containers) / len(shards), True, channels)
         return packed if packed.images > 2 * found.images or not is_folder else found
 
     def all_files(is_packed: bool, skipped: list[str]) -> Iterator[File]:
         skipped += listing.skipped
-        for file in loose(range(len(listing.names))):
-            if not (loose_only or is_packed) and CONTAINER.search(file.name):
-                skipped.append(
-                    complaint(file.name, "beside loose images; to read it, give its path")
-                )
-            elif is_packed and CONTAINER.search(file.name):
+        for file in map(loose, indices):
+            is_container = not loose_only and CONTAINER.search(file.name)
+            if is_container and is_packed:
                 yield from inside(file.name, skipped)
+            elif is_container:
+                reason = "beside loose images; to read it, give its path"
+                skipped.append(skip_note(file.name, reason))
             elif is_packed and decoding.headers(file):
-                skipped.append(complaint(file.name, "a loose picture beside archives or tables"))
+                skipped.append(skip_note(file.name, "a loose picture beside archives or tables"))
             else:
                 yield file
 
-    version = digest(
-        listing.stamps.tobytes() + ascii((listing.skipped, decoding.formats())).encode()
-    )
-    return Contents(version, survey, all_files)
+    content = listing.stamps.tobytes() + ascii((listing.skipped, decoding.formats())).encode()
+    return FileSource(digest(content), survey, all_files)
 
 
 def _rank(name: str) -> int:
-    return digest(
-        name.rsplit(".", 1)[0].encode(errors="replace")
-    )  # Pairs differ in their suffixes.
+    """A pseudo-random sort key. It ignores the suffix, so both sides of a pair sample alike."""
+    return digest(name.rsplit(".", 1)[0].encode(errors="replace"))
 
 
-def _survey(found: Iterable[File], share: float, is_packed: bool, channels: int | None) -> Survey:
-    """Of a random sample of the files that hold images. They are one in `share` of all."""
-    ranks: list[int] = []  # the negatives of the lowest so far
+def _survey(files: Iterable[File], scale: float, is_packed: bool, channels: int | None) -> Survey:
+    """Read the headers of the SURVEY_SIZE image files with the lowest `_rank`, in a single pass.
+
+    The whole source has about `scale` times as many files as `files` yields.
+    """
+    ranks: list[int] = []  # A heap of the lowest ranks so far, negated.
     count = 0
 
     def sampled() -> Iterator[File]:
         nonlocal count
-        for file in found:
+        for file in files:
             if not is_packed or file.is_row or file.suffix in decoding.image_suffixes():
                 count, rank = count + 1, -_rank(file.name)
-                push = heapq.heappush if len(ranks) < SURVEYED else heapq.heappushpop
+                push = heapq.heappush if len(ranks) < SURVEY_SIZE else heapq.heappushpop
                 if push(ranks, rank) != rank:
                     yield file
 
-    looked = [
+    results = [
         (-_rank(file.name), kinds)
         for file, kinds in in_parallel(lambda x: decoding.headers(x, channels), sampled())
     ]
-    headers: Counter[Header] = sum((kinds for rank, kinds in looked if rank >= ranks[0]), Counter())
-    images = round(headers.total() * share * count / max(1, len(ranks)))
+    headers: Counter[Header] = sum(
+        (kinds for rank, kinds in results if rank >= ranks[0]), Counter()
+    )
+    images = round(headers.total() * scale * count / max(1, len(ranks)))
     return Survey(list(headers.items()), images, is_packed)

@@ -1,4 +1,8 @@
-"""One image of any origin, a Pillow picture or an array, on its way into a set's form."""
+"""Converting one decoded image, a `Frame`, to a set's spec.
+
+A frame is either a Pillow image, which `pillow_frames` resizes, or an array, which `array_frames`
+resizes.
+"""
 
 import contextlib
 from typing import Any
@@ -6,7 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image
 
-from revgen.data.array_frames import Planes, UnfitError, converted, prepare_planes
+from revgen.data.array_frames import ArrayFrame, UnusableImageError, prepare_array, to_dtype
 from revgen.data.pillow_frames import prepare_picture, turn_upright
 from revgen.data.prepared import with_channels
 from revgen.data.spec import OWN_SIZE, Header, ImageSpec, as_key
@@ -14,14 +18,14 @@ from revgen.data.spec import OWN_SIZE, Header, ImageSpec, as_key
 MAX_PIXELS = 120_000_000
 TOO_LARGE = f"more than the limit of {MAX_PIXELS:,} pixels; save it smaller"
 
-Frame = Image.Image | Planes
+Frame = Image.Image | ArrayFrame
 
 
 def header(frame: Frame) -> Header:
-    """What the image is like. An 8-bit picture is decoded only if it has transparency."""
+    """Describe a frame. An 8-bit picture is decoded only if its transparency has to be checked."""
     if isinstance(frame, Image.Image) and _is_deep(frame):
-        frame = _as_planes(frame)
-    if isinstance(frame, Planes):
+        frame = _as_array_frame(frame)
+    if isinstance(frame, ArrayFrame):
         x = frame.array
         uses_alpha = frame.alpha and x[..., -1].min() < np.iinfo(x.dtype).max
         return Header(x.shape[0], x.shape[1], frame.channels, x.dtype.name, bool(uses_alpha))
@@ -31,18 +35,18 @@ def header(frame: Frame) -> Header:
 
 
 def size_of(frame: Frame) -> tuple[int, int]:
-    """(height, width), once it is upright."""
-    if isinstance(frame, Planes):
+    """Return (height, width) after the EXIF orientation is applied."""
+    if isinstance(frame, ArrayFrame):
         return frame.array.shape[0], frame.array.shape[1]
-    # Pillow gives a TIFF's size upright already.
+    # For a TIFF, Pillow has already applied the orientation to the size.
     is_sideways = frame.format != "TIFF" and orientation(frame) in (5, 6, 7, 8)
     return frame.size if is_sideways else frame.size[::-1]
 
 
 def tiles(image: np.ndarray, size: tuple[int, int]) -> list[np.ndarray]:
-    """Pieces of this size that cover an image (C, H, W), and overlap no more than they must."""
+    """Cover an image (C, H, W) with tiles of this size, overlapping as little as possible."""
     if image.shape[1] < size[0] or image.shape[2] < size[1]:
-        raise UnfitError(f"it is smaller than the tiles, of data.size={as_key(size)}")
+        raise UnusableImageError(f"it is smaller than the tiles, of data.size={as_key(size)}")
     tops, lefts = (
         np.linspace(0, own - side, -(-own // side)).astype(int)
         for own, side in zip(image.shape[1:], size, strict=True)
@@ -51,21 +55,21 @@ def tiles(image: np.ndarray, size: tuple[int, int]) -> list[np.ndarray]:
 
 
 def orientation(picture: Image.Image) -> int | None:
-    """The picture's EXIF orientation, unless its tags are missing or damaged."""
+    """Return the EXIF orientation, or None if the tags are missing or damaged."""
     with contextlib.suppress(Exception):
-        # PNG's own method would decode the whole file.
+        # Call the base class, because the PNG plugin's override decodes the whole file.
         return Image.Image.getexif(picture).get(ExifTags.Base.Orientation)
     return None
 
 
 def upright_copy(picture: Any) -> Image.Image:
-    """The picture as a person sees it, with the given one left as it is."""
+    """Return a copy of the picture with its EXIF orientation applied."""
     turn_upright(copy := picture.copy())
     return copy
 
 
 def as_picture(frame: Frame) -> Image.Image | None:
-    """The image as a Pillow picture, if it is one or is 8-bit grey or colour."""
+    """Return the frame as a Pillow image, or None for an array that is not 8-bit grey or RGB."""
     if isinstance(frame, Image.Image):
         return frame
     if frame.array.dtype != np.uint8 or frame.channels not in (1, 3):
@@ -74,63 +78,65 @@ def as_picture(frame: Frame) -> Image.Image | None:
 
 
 def dtype_of(frame: Frame) -> str:
-    """The name of the type that the image is stored in."""
-    return header(frame).dtype if isinstance(frame, Planes) or _is_deep(frame) else "uint8"
+    """Return the name of the dtype that the frame is stored in."""
+    return header(frame).dtype if isinstance(frame, ArrayFrame) or _is_deep(frame) else "uint8"
 
 
 def prepare(frame: Frame, spec: ImageSpec) -> np.ndarray:
-    """The image (C, H, W) in this form. A picture is turned upright in place.
+    """Convert a frame to `spec`, and return it as (C, H, W). A Pillow image is rotated in place.
 
     Raises:
-        UnfitError: If it cannot be given that form.
+        UnusableImageError: If the frame's channels or values do not fit the spec.
     """
     profile = frame.info.get("icc_profile") if isinstance(frame, Image.Image) else None
     if isinstance(frame, Image.Image) and _is_deep(frame):
-        frame = _as_planes(frame, spec.white_level or 2**16 - 1)
-    if isinstance(frame, Planes):
+        frame = _as_array_frame(frame, spec.white_level or 2**16 - 1)
+    if isinstance(frame, ArrayFrame):
         if frame.array.shape[0] * frame.array.shape[1] > MAX_PIXELS:
-            raise UnfitError(f"it has {TOO_LARGE}")
-        frame = frame._replace(array=converted(frame.array, spec))
+            raise UnusableImageError(f"it has {TOO_LARGE}")
+        frame = frame._replace(array=to_dtype(frame.array, spec))
         frame = (spec.is_picture and as_picture(frame)) or frame
 
     if isinstance(frame, Image.Image):
         turn_upright(frame)
-    own = frame.array.shape[:2] if isinstance(frame, Planes) else frame.size[::-1]
+    own = frame.array.shape[:2] if isinstance(frame, ArrayFrame) else frame.size[::-1]
     if spec.size == OWN_SIZE or spec.fit == "tiles":
         zoomed: Any = tuple(max(1, round(side * spec.zoom)) for side in own)
         spec = spec._replace(size=zoomed, fit="crop")
-    if isinstance(frame, Planes):
-        x = prepare_planes(frame, spec._replace(size=_inner_size(own, spec)))
+    if isinstance(frame, ArrayFrame):
+        x = prepare_array(frame, spec._replace(size=_inner_size(own, spec)))
     elif spec.is_picture:
         x = prepare_picture(frame, _inner_size(own, spec), profile, spec.alpha)
         x = with_channels(x.transpose(2, 0, 1), spec.channels).transpose(1, 2, 0)
-        x = converted(x, spec)
+        x = to_dtype(x, spec)
     else:
-        raise UnfitError(f"it is a picture, and the set has {spec.channels} channels")
+        raise UnusableImageError(f"it is a picture, and the set has {spec.channels} channels")
     if spec.alpha:
-        x = x * (x[..., 3:] > 0)  # What lies under clear pixels is never seen, so is not learned.
+        x = x * (x[..., 3:] > 0)  # Zero the colour of transparent pixels, so it is not learned.
     return np.ascontiguousarray(_padded(x, spec).transpose(2, 0, 1))
 
 
 def _is_deep(picture: Image.Image) -> bool:
+    """Whether a Pillow image has more than 8 bits per value."""
     return picture.mode[0] in "IF"
 
 
-def _as_planes(picture: Image.Image, white: int = 2**16 - 1) -> Planes:
-    """A grey picture of more than 8 bits."""
+def _as_array_frame(picture: Image.Image, white_level: int = 2**16 - 1) -> ArrayFrame:
+    """Convert a grey Pillow image of more than 8 bits, turning a transparent value into alpha."""
     turn_upright(picture)
     x = np.atleast_3d(np.asarray(picture))
     if picture.format == "PPM" and picture.mode == "I":  # Pillow widens its 16 bits to 32.
         x = x.astype(np.uint16)
     if getattr(picture, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0:
-        x = white - x  # Pillow inverts only 8 bits. Only runs of format 1 read a TIFF this way.
-    if (clear := picture.info.get("transparency")) is None or x.dtype != np.uint16:
-        return Planes(x)
-    return Planes(np.dstack([x, np.uint16(white) * (x != clear)]), alpha=True)
+        # Pillow inverts a min-is-white TIFF only at 8 bits. Only format 1 reads TIFFs with Pillow.
+        x = white_level - x
+    if (transparent_value := picture.info.get("transparency")) is None or x.dtype != np.uint16:
+        return ArrayFrame(x)
+    return ArrayFrame(np.dstack([x, np.uint16(white_level) * (x != transparent_value)]), alpha=True)
 
 
 def _inner_size(found: tuple[int, ...], spec: ImageSpec) -> tuple[int, int]:
-    """The part of the form's size that the image fills."""
+    """Return the size to resize an image to, before any padding."""
     if spec.fit == "crop":
         return spec.size
     scale = max(found[0] / spec.size[0], found[1] / spec.size[1])
@@ -138,13 +144,13 @@ def _inner_size(found: tuple[int, ...], spec: ImageSpec) -> tuple[int, int]:
 
 
 def _padded(x: np.ndarray, spec: ImageSpec) -> np.ndarray:
-    """The image in the middle of the form's size, on clear pixels or on its own border's colour."""
+    """Centre the image in `spec.size`, padding with its border's median or with transparency."""
     if x.shape[:2] == spec.size:
         return x
     border = np.sort(np.concatenate([x[0], x[-1], x[:, 0], x[:, -1]]), 0)
-    whole = np.full(
+    canvas = np.full(
         (*spec.size, x.shape[2]), 0 if spec.alpha else border[len(border) // 2], x.dtype
     )
     top, left = ((side - own) // 2 for side, own in zip(spec.size, x.shape, strict=False))
-    whole[top : top + x.shape[0], left : left + x.shape[1]] = x
-    return whole
+    canvas[top : top + x.shape[0], left : left + x.shape[1]] = x
+    return canvas

@@ -1,4 +1,4 @@
-"""A set of images to train on."""
+"""The result of loading: an `ImageSet`, and `Rows`, a lazy view of some of its images."""
 
 import functools
 import math
@@ -11,20 +11,23 @@ from revgen.data.prepared import Pixels, with_channels
 from revgen.data.spec import ImageSpec
 
 FIXED_CROPS = 10_000
+"""`fixed_crops` takes several crops per image only until it has about this many in all."""
 
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """Some of the images of an array, as (N, C, H, W). Only what is indexed is read.
+    """A lazy selection of images that indexes like an array (N, C, H, W), reading only on demand.
 
     Attributes:
-        indices: Their places in `pixels`.
-        labels: Each one's place among the classes, or -1.
-        digests: A hash of each one's values, or of its grey levels if it is 8-bit RGB.
-        groups: A hash that each one shares with its near-duplicates.
-        given: The input that is paired with each, if they are pairs.
-        window: The (height, width) that each is cropped to, if they are crops.
-        corners: The top and the left of each one's crop, (N, 2).
+        pixels: The underlying storage.
+        channels: The channels to return, which may convert 8-bit pictures between grey and RGB.
+        indices: Each image's row in `pixels`.
+        labels: Each image's class index, or -1.
+        digests: A hash of each image's pixels, or of its grey version if it is 8-bit RGB.
+        groups: A key that each image shares with its near-duplicates.
+        given: The paired input of each image, if this is a set of pairs.
+        window: The (height, width) of the crops, if the images are cropped.
+        corners: The (top, left) of each image's crop, (N, 2).
     """
 
     pixels: Pixels
@@ -38,27 +41,34 @@ class Rows:
     corners: np.ndarray | None = None
 
     def where(self, chosen: Any) -> "Rows":
-        """Those that a mask, a slice or an array of places chooses."""
-        each = {k: x[chosen] for k, x in vars(self).items() if isinstance(x, np.ndarray)}
-        return replace(self, **each, given=None if self.given is None else self.given.where(chosen))
+        """Select images by a boolean mask, a slice or an array of indices."""
+        per_image = {k: x[chosen] for k, x in vars(self).items() if isinstance(x, np.ndarray)}
+        return replace(
+            self, **per_image, given=None if self.given is None else self.given.where(chosen)
+        )
 
     def inputs(self) -> np.ndarray | None:
-        """The images that they are paired with, if they are pairs."""
+        """Read the paired inputs, or return None if there are none."""
         return None if self.given is None else self.given[:]
 
     def cropped(self, window: tuple[int, int], random: np.random.Generator) -> "Rows":
-        """A random crop of each, and the same crop of its input."""
-        room = np.subtract(self.pixels.array.shape[2:], window)
-        crops: Any = {"window": window, "corners": random.integers(room + 1, size=(len(self), 2))}
+        """Take one random crop of each image, and the same crop of its paired input."""
+        slack = np.subtract(self.pixels.array.shape[2:], window)
+        crops: Any = {"window": window, "corners": random.integers(slack + 1, size=(len(self), 2))}
         given = None if self.given is None else replace(self.given, **crops)
         return replace(self, **crops, given=given)
 
     def fixed_crops(self, window: tuple[int, int] | None) -> "Rows":
-        """The same crops each time, about as many as would cover them. No window crops nothing."""
+        """Take reproducible crops for evaluation, per image about as many as would tile it.
+
+        If `window` is None, the images are left uncropped.
+        """
         if window is None or len(self) == 0:
             return replace(self, window=window)
-        each = min(math.prod(self.shape[2:]) // math.prod(window), -(-FIXED_CROPS // len(self)))
-        return self.where(np.arange(len(self)).repeat(each)).cropped(
+        per_image = min(
+            math.prod(self.shape[2:]) // math.prod(window), -(-FIXED_CROPS // len(self))
+        )
+        return self.where(np.arange(len(self)).repeat(per_image)).cropped(
             window, np.random.default_rng(0)
         )
 
@@ -83,15 +93,15 @@ class Rows:
 
 @dataclass(frozen=True, eq=False)
 class ImageSet:
-    """Images of one shape, split in two.
+    """Images of one shape, split into a training part and a held-out part.
 
     Attributes:
-        rows: All of them.
-        held_out: For each, whether it is kept from training. A very small set may keep none.
-        classes: The sorted names of the classes, or none if there are fewer than two.
-        skipped: The files that could not be read, each with the cause.
-        fingerprint: Changes with the pixels, labels or split, but not with where they are kept.
-        form, given_form: What they were prepared as, and their inputs if they are pairs.
+        rows: All the images.
+        held_out: A boolean mask of the held-out images. A very small set may have none.
+        classes: The sorted class names. Empty if there are fewer than two classes.
+        skipped: The files that could not be read, each with the reason.
+        fingerprint: A hash of the pixels, labels and split. Moving the files does not change it.
+        spec, given_spec: How the images were prepared, and their paired inputs if there are any.
     """
 
     rows: Rows
@@ -113,5 +123,5 @@ class ImageSet:
         return self.rows.where(self.held_out)
 
     def where(self, chosen: np.ndarray) -> "ImageSet":
-        """The set with only the images that a mask chooses."""
+        """Select images by a boolean mask."""
         return replace(self, rows=self.rows.where(chosen), held_out=self.held_out[chosen])

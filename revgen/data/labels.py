@@ -1,4 +1,4 @@
-"""Labels as class names, from items, from rows, and from the label files beside images."""
+"""Class names from Dataset items, table rows and label files such as metadata.csv."""
 
 import csv
 import io
@@ -18,11 +18,14 @@ DECIMAL = re.compile(r"-1|[-+]?\d*[.,]\d+(e[-+]?\d+)?|[-+]?\d+e-\d+", re.IGNOREC
 
 
 class LabelError(ValueError):
-    """Labels are there, and cannot be used. That matters only if classes are wanted."""
+    """The labels exist but are unusable. This is reported only if the user wants classes."""
 
 
 def class_name(label: Any, classes: Sequence[Any] = ()) -> str | None:
-    """A label's name. None, NaN, an empty text and a negative number mean no class."""
+    """Turn a label into a class name. None, NaN, "" and negative numbers mean no class.
+
+    A whole number is looked up in `classes` if that is long enough.
+    """
     if isinstance(label, np.ndarray | np.generic | list | tuple) and np.size(label) == 1:
         label = np.asarray(label).item()
     if label is None or isinstance(label, str):
@@ -36,7 +39,7 @@ def class_name(label: Any, classes: Sequence[Any] = ()) -> str | None:
 
 
 def label_column(columns: Iterable[str]) -> str | None:
-    """Which of these columns holds the labels."""
+    """Return the name of the column that holds the labels, if there is one."""
     found = {column.strip().lower(): column for column in columns if isinstance(column, str)}
     return next((found[name] for name in LABEL_COLUMNS if name in found), None)
 
@@ -44,34 +47,42 @@ def label_column(columns: Iterable[str]) -> str | None:
 def from_files(
     contents: dict[str, bytes], names: Sequence[str], notes: list[str]
 ) -> list[str | None] | None:
-    """The class of each named image by these label files, or None if they hold no labels."""
+    """Look up each image's class in the label files, or return None if they contain no labels.
+
+    Args:
+        contents: The bytes of each label file, by its path.
+        names: The paths of the images.
+        notes: Warnings are appended to this list.
+    """
     table: dict[str, str | None] = {}
     by_stem: dict[str, str | None] = {}
-    speaking = []
+    labelled_by = []
     for path, content in contents.items():
         try:
-            if path.endswith(".cls"):  # WebDataset's, for the image with the same stem
-                by_stem[path[:-4]] = class_name(_number(content.decode().strip()))
+            if path.endswith(".cls"):  # WebDataset: it labels the image with the same stem.
+                by_stem[path[:-4]] = class_name(_parse_cell(content.decode().strip()))
                 continue
             entries = _entries(path, content, notes)
             for name, label in entries or ():
-                key, given = _key(posixpath.dirname(path), name), class_name(label)
-                if table.setdefault(key, given) != given:
+                key, name_of_class = _key(posixpath.dirname(path), name), class_name(label)
+                if table.setdefault(key, name_of_class) != name_of_class:
                     raise LabelError(f"it gives {name} two labels")
         except UnicodeError as error:
             raise LabelError(f"{path} is in another encoding than UTF-8") from error
         except (ValueError, TypeError, AttributeError, csv.Error) as error:
             raise LabelError(f"in {path}, {error}") from error
-        speaking += [] if entries is None else [path]
+        labelled_by += [] if entries is None else [path]
     classes = [table.get(_key("", name), by_stem.get(name.rpartition(".")[0])) for name in names]
     if any(table.values()) and not any(classes):
-        raise LabelError(f"{speaking[0]} names none of the images, but {next(iter(table))}")
-    return classes if speaking or by_stem else None
+        raise LabelError(
+            f"{labelled_by[0]} names none of the images (its first entry is {next(iter(table))})"
+        )
+    return classes if labelled_by or by_stem else None
 
 
 def _entries(path: str, content: bytes, notes: list[str]) -> list[tuple[str, Any]] | None:
-    """(file, label) for each image, or None if this file is about something else."""
-    if path.endswith(".json"):  # StyleGAN's, in which null says that the folders are no classes.
+    """Parse a label file into (image path, label) pairs, or return None if it has no labels."""
+    if path.endswith(".json"):  # StyleGAN's format. "labels": null means no classes at all.
         found = json.loads(content)
         labels = found.get("labels", {}) if isinstance(found, dict) else {}
         is_table = isinstance(labels, list) and all(isinstance(row, list) for row in labels)
@@ -86,20 +97,20 @@ def _entries(path: str, content: bytes, notes: list[str]) -> list[tuple[str, Any
         if others := [name for name in columns if name not in NOT_LABELS]:
             notes.append(f"{path} gives no classes. If {others[0]!r} holds them, call it 'label'.")
         return None
-    content.decode()  # Only now does a wrong encoding matter.
+    content.decode()  # Raises unless it is UTF-8, which matters only for a file with labels.
     if "file_name" not in columns:
         raise LabelError("there is no column file_name beside the labels")
     pairs = [(row["file_name"], row.get(column)) for row in rows if row.get("file_name")]
-    return [(name, _number(x) if path.endswith(".csv") else x) for name, x in pairs]
+    return [(name, _parse_cell(x) if path.endswith(".csv") else x) for name, x in pairs]
 
 
-def _number(text: str | None) -> Any:
-    """A cell, which stays text unless it is -1 or has a fraction."""
+def _parse_cell(text: str | None) -> Any:
+    """Keep a cell as text, so "007" stays a name, unless it is -1 or a decimal fraction."""
     return float(text.replace(",", ".")) if text and DECIMAL.fullmatch(text) else text
 
 
 def _csv_rows(text: str) -> tuple[list[str], Iterator[dict[str, str]]]:
-    """The columns and the rows. Spreadsheets may add a title, and use semicolons or tabs."""
+    """Return the column names and the rows. Title lines, semicolons and tabs are tolerated."""
     heading = re.search(r"(?im)^.*\bfile_name\b.*", text) or re.search(r".*", text.lstrip())
     assert heading is not None
     table = io.StringIO(heading.string[heading.start() :], newline="")

@@ -1,4 +1,4 @@
-"""What the paths of a set's files say about their split and their class."""
+"""Inferring each file's split and class from the folders in its path."""
 
 import re
 from collections import defaultdict
@@ -12,9 +12,10 @@ HELD_OUT_NAMES = {"val", "valid", "validation", "test"}
 TRAINING_NAMES = {"train", "training"}
 SPLIT_NAMES = {"testing", *TRAINING_NAMES, *HELD_OUT_NAMES}
 CONTAINER = re.compile(r"\.(zip|tar|tgz|tar\.(gz|bz2|xz)|parquet)$", re.IGNORECASE)
-"""The endings of the files that hold other files, and count as folders."""
+"""Matches the suffixes of archives and tables, which are treated as folders."""
 
 SHARD = re.compile(r"(^|[-_. ]|shard|part|chunk|batch|data|images?)\d.*", re.IGNORECASE)
+"""Matches the shard number at the end of an archive's name, as in "cats-00003"."""
 
 Parts = tuple[str, ...]
 
@@ -22,14 +23,17 @@ Parts = tuple[str, ...]
 def splits_and_classes(
     names: Sequence[str], split: str | None, are_labelled: bool, are_packed: bool
 ) -> tuple[np.ndarray, list[str | None]]:
-    """Whether each file is held out, and its folder at the first depth where the others' differ.
+    """Return a mask of the files that are held out, and each file's class or None.
+
+    Folders that name a split, such as train/, are ignored for the class. The class is then the
+    folder at the first depth where the training files' paths differ.
 
     Args:
         names: The files' paths.
-        split: "folders" or "content", which says whether folders such as val/ are held out. By
-            default they are, and a layout in which they may be classes is refused.
-        are_labelled: Whether the classes are known by other means.
-        are_packed: Whether they are in archives or tables.
+        split: With "folders", folders such as val/ are held out, and with "content" they are
+            classes. None is like "folders", but refuses a layout in which they could be either.
+        are_labelled: Whether the classes come from elsewhere, such as a label file.
+        are_packed: Whether the files are inside archives or tables.
     """
     folders = {
         path: _parts(path, are_packed) for path in {name.rpartition("/")[0] for name in names}
@@ -39,8 +43,12 @@ def splits_and_classes(
         for depth, part in enumerate(parts):
             children[parts[:depth]].add(part.lower())
 
-    def read(parts: Parts) -> tuple[bool, Parts]:
-        """`train` among `bus` and `car` is a class, and `testing` is held out beside `training`."""
+    def parse(parts: Parts) -> tuple[bool, Parts]:
+        """Return whether a folder is held out, and its path without the names of splits.
+
+        Siblings decide: `train` beside `bus` and `car` is a class, and `testing` is held out only
+        beside a training folder.
+        """
         held, rest = False, []
         for depth, part in enumerate(parts):
             name, siblings = part.lower(), children[parts[:depth]]
@@ -53,19 +61,23 @@ def splits_and_classes(
                 held = True
         return held, tuple(rest)
 
-    meanings, depth = {path: read(parts) for path, parts in folders.items()}, 0
-    trained = [rest for held, rest in meanings.values() if not held]
+    parsed, depth = {path: parse(parts) for path, parts in folders.items()}, 0
+    trained = [rest for held, rest in parsed.values() if not held]
     while len({rest[depth] for rest in trained if depth < len(rest)}) == 1:
         depth += 1
     if split is None:
         _check_unambiguous(dict(children), are_labelled)
-    each = [meanings[name.rpartition("/")[0]] for name in names]
-    classes = [rest[depth] if depth < len(rest) else None for _, rest in each]
-    return np.array([held for held, _ in each], bool), classes
+    per_file = [parsed[name.rpartition("/")[0]] for name in names]
+    classes = [rest[depth] if depth < len(rest) else None for _, rest in per_file]
+    return np.array([held for held, _ in per_file], bool), classes
 
 
 def _parts(path: str, are_packed: bool) -> Parts:
-    """An archive or a table is named by the split in its name. Only an archive may name a class."""
+    """Split a path into folder names, treating archives and tables as folders.
+
+    A container whose name includes a split counts as that split's folder. Otherwise an archive
+    counts as its name without the shard number, and a table is dropped.
+    """
 
     def name(part: str) -> str:
         if (stem := CONTAINER.sub("", part)) == part or not are_packed:
@@ -79,7 +91,7 @@ def _parts(path: str, are_packed: bool) -> Parts:
 
 
 def _check_unambiguous(children: dict[Parts, set[str]], are_labelled: bool) -> None:
-    """Refuse a folder such as test/ that stands where a class would, beside folders that are."""
+    """Refuse a folder such as test/ beside class folders, if it could be a class or a split."""
 
     def inside(parent: Parts, names: set[str]) -> set[str]:
         below = (p for p in children if p[:-1] == parent and p and p[-1].lower() in names)

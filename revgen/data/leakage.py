@@ -1,7 +1,8 @@
-"""The digests of the images that a run has trained on, and of those that it holds out.
+"""Keeping images that a model was trained on out of its held-out scores.
 
-The first include those of the run that it fine-tunes. They stay in the run's folder, so a model
-that is handed on says nothing of its data.
+A run records the digests of its held-out images and of its training images, including those of any
+run that it fine-tunes. The digests are stored in the run's folder and not in the model, so a shared
+model does not reveal them.
 """
 
 import dataclasses
@@ -21,7 +22,7 @@ TRAINED_ON, HELD_OUT = "trained_on.npy", "held_out.npy"
 
 
 def read_digests(folder: PathLike | None, name: str = TRAINED_ON) -> np.ndarray:
-    """Those of this run, or of the run that holds this model. Outside a run there are none."""
+    """Load the digests of a run, given its folder or a model in it. Other folders have none."""
     if folder and (run := run_of(folder)) and (run / name).is_file():
         try:
             return np.load(run / name, allow_pickle=False)
@@ -31,24 +32,27 @@ def read_digests(folder: PathLike | None, name: str = TRAINED_ON) -> np.ndarray:
 
 
 def write_digests(run: Path, name: str, digests: np.ndarray) -> None:
-    """Record them in a run's folder."""
+    """Save digests in a run's folder, atomically."""
     np.save(buffer := io.BytesIO(), digests)
     write_whole(run / name, buffer.getvalue())
 
 
 def with_run_split(request: Request, run: Path) -> Request:
-    """The request that gives a run's own split. One of format 1 did not record it."""
+    """Return a request that reproduces a run's split. Format 1 recorded none, so it is redone."""
     if (run / HELD_OUT).is_file():
         return dataclasses.replace(request, held_out=read_digests(run, HELD_OUT))
     return dataclasses.replace(request, format_1=True, split="folders")
 
 
 def unseen(
-    images: ImageSet, chosen: np.ndarray, seen: np.ndarray, exact: bool = False
+    images: ImageSet, chosen: np.ndarray, trained_on: np.ndarray, exact: bool = False
 ) -> np.ndarray:
-    """Which chosen images were not trained on, nor, unless `exact`, were their near-duplicates."""
+    """Return a mask over the `chosen` images that is true for those not trained on.
+
+    Near-duplicates of training images count as trained on, unless `exact` is true.
+    """
     groups = images.rows.digests if exact else images.rows.groups
-    fresh = ~np.isin(groups[chosen], groups[np.isin(images.rows.digests, seen)])
+    fresh = ~np.isin(groups[chosen], groups[np.isin(images.rows.digests, trained_on)])
     if not fresh.all():
         logging.getLogger(__name__).warning(
             "The model was trained on %d of these %d images, or on near-duplicates of them, so "
@@ -59,8 +63,8 @@ def unseen(
     return fresh
 
 
-def drop_leaked(images: ImageSet, seen: np.ndarray, exact: bool) -> ImageSet:
-    """The set without those held-out images that were trained on."""
+def drop_leaked(images: ImageSet, trained_on: np.ndarray, exact: bool) -> ImageSet:
+    """Remove the held-out images that the model has been trained on."""
     kept = ~images.held_out
-    kept[images.held_out] = unseen(images, images.held_out, seen, exact)
+    kept[images.held_out] = unseen(images, images.held_out, trained_on, exact)
     return images.where(kept)

@@ -1,4 +1,4 @@
-"""The named data sets: the demo that ships with revgen, and those of torchvision."""
+"""The named data sets: the demo that ships with revgen, MNIST, Fashion-MNIST and CIFAR-10."""
 
 import dataclasses
 import gzip
@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 
 from revgen.data.array_reader import read_arrays
 from revgen.data.spec import Request
-from revgen.data.splitting import Collection
+from revgen.data.splitting import LoadedImages
 from revgen.errors import RevgenError
 from revgen.storage.output import as_path, cache_folder
 
@@ -40,19 +40,19 @@ CIFAR_FOLDER = "cifar-10-batches-py"
 TIMEOUT_SECONDS = 15
 
 
-class Part(NamedTuple):
-    """Images as uint8 (N, C, H, W), and each one's place among the set's classes."""
+class Split(NamedTuple):
+    """The training or the test split: uint8 images (N, C, H, W) and their class indices."""
 
     images: np.ndarray
     labels: ArrayLike
 
 
-def read_named(name: str, request: Request) -> Collection:
-    """One of NAMES, in its standard split. Without a `root`, it is downloaded once."""
+def read_named(name: str, request: Request) -> LoadedImages:
+    """Load one of NAMES with its standard split. It is downloaded once, unless `root` is given."""
     if name == "demo":
         with (resources.files("revgen.data") / "demo/images.npz").open("rb") as file:
             saved = np.load(file)
-            parts = [Part(saved[key][:, None], saved[f"{key}_labels"]) for key in ("train", "val")]
+            parts = [Split(saved[key][:, None], saved[f"{key}_labels"]) for key in ("train", "val")]
     else:
         given = request.root
         root = as_path(given) if given else _download(name, cache_folder(request.cache))
@@ -68,11 +68,11 @@ def read_named(name: str, request: Request) -> Collection:
 def _download(name: str, cache: Path) -> Path:
     if (cache / name).is_dir():
         return cache / name
-    from torchvision import datasets  # slow to import
+    from torchvision import datasets  # Slow to import.
     from tqdm import tqdm
 
     def fetch(urls: list[str], path: Path, md5: str) -> None:
-        """torchvision's own download takes no timeout, and would wait for ever."""
+        """Download from the first mirror that works. torchvision's downloader has no timeout."""
         for url in urls:
             try:
                 with (
@@ -103,7 +103,7 @@ def _download(name: str, cache: Path) -> Path:
                     fetch([mirror + file for mirror in source.mirrors], root / file, md5)
             root.rename(cache / name)
     except (OSError, RuntimeError, http.client.HTTPException) as error:
-        if not (cache / name).is_dir():  # unless another run has just fetched it
+        if not (cache / name).is_dir():  # Another process may have just downloaded it.
             raise RevgenError(
                 f"Could not download {name}: {str(error).strip().splitlines()[-1]}. Point "
                 "data.root= at a copy on disk, or use data=demo, which needs no network."
@@ -111,7 +111,7 @@ def _download(name: str, cache: Path) -> Path:
     return cache / name
 
 
-def _read_mnist(name: str, root: Path) -> list[Part]:
+def _read_mnist(name: str, root: Path) -> list[Split]:
     parts = []
     for part in ("train", "t10k"):
         images = _read_idx(name, root, f"{part}-images-idx3-ubyte")
@@ -120,12 +120,12 @@ def _read_mnist(name: str, root: Path) -> list[Part]:
             raise RevgenError(
                 f"The {part} files in {root} are not those of {name}. Fetch it again."
             )
-        parts.append(Part(images[:, None], labels))
+        parts.append(Split(images[:, None], labels))
     return parts
 
 
 def _read_idx(name: str, root: Path, file: str) -> np.ndarray:
-    """torchvision reads these files only unpacked and in its own layout, so they are read here."""
+    """Read an IDX file, gzipped or not. torchvision reads only unpacked files in its layout."""
     folders = (root / TORCHVISION[name] / "raw", root / "raw", root)
     paths = [folder / (file + suffix) for folder in folders for suffix in ("", ".gz")]
     path = next((path for path in paths if path.is_file()), None)
@@ -139,7 +139,7 @@ def _read_idx(name: str, root: Path, file: str) -> np.ndarray:
         raise RevgenError(f"{path} is damaged ({error}). Fetch it again.") from error
 
 
-def _read_cifar(root: Path) -> list[Part]:
+def _read_cifar(root: Path) -> list[Split]:
     from torchvision.datasets import CIFAR10
 
     parent = root.parent if root.name == CIFAR_FOLDER else root
@@ -147,7 +147,7 @@ def _read_cifar(root: Path) -> list[Part]:
         parts = [CIFAR10(parent, train=train) for train in (True, False)]
     except RuntimeError as error:
         raise _no_copy("cifar10", root, f"an intact, unpacked {CIFAR_FOLDER}") from error
-    return [Part(part.data.transpose(0, 3, 1, 2), part.targets) for part in parts]
+    return [Split(part.data.transpose(0, 3, 1, 2), part.targets) for part in parts]
 
 
 def _no_copy(name: str, root: Path, wanted: str) -> RevgenError:

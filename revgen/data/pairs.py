@@ -1,84 +1,81 @@
-"""Pairs of images: each target with the input that has its name, or that is in its row."""
+"""Paired data: matching each target image with its input, by file name or by row."""
 
 import dataclasses
 import hashlib
 import posixpath
 import re
 import unicodedata
-from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
 from revgen.data.image_set import ImageSet
-from revgen.data.listing import complaint, summarise_skipped
-from revgen.data.splitting import Collection
+from revgen.data.listing import skip_note, summarise_skipped
+from revgen.data.splitting import LoadedImages
 from revgen.errors import RevgenError
 
-SLACK = 0.05
-"""How far the proportions of a pair's two images may differ."""
+ASPECT_TOLERANCE = 0.05
+"""The aspect ratios of a target and its input may differ by this fraction."""
 
 
 def with_inputs(
-    images: ImageSet, targets: Collection, inputs: ImageSet, found: Collection
+    images: ImageSet, targets: LoadedImages, input_set: ImageSet, inputs: LoadedImages
 ) -> ImageSet:
-    """The images that have an input, each with it. Files that lack a partner count as skipped.
+    """Attach each target's input. Images without a partner of the same shape are skipped.
 
-    `targets` and `found` are what the two sets were made from. `inputs` is in its source's order.
+    `images` was made from `targets`, and `input_set` from `inputs` without reordering.
     """
-    places = partners(targets.files, found.files, len(targets.traits), len(found.traits))
-    lone = [
-        complaint(targets.files[i], "it has no input") for i in np.flatnonzero(places < 0).tolist()
-    ]
-    unused = np.setdiff1d(np.arange(len(found.traits)), places)
-    lone += [complaint(found.files[i], "an input that has no target") for i in unused.tolist()]
-    own, other = targets.sizes, found.sizes[places]
+    matches = partners(targets.files, inputs.files, len(targets.stats), len(inputs.stats))
+    spec, own, other = input_set.spec, targets.sizes, inputs.sizes[matches]
     ratios = own / np.maximum(other, 1e-9)
-    if inputs.spec.fit == "tiles":
-        is_unlike = (own != np.rint(other * inputs.spec.zoom)).any(1)
+    if spec.fit == "tiles":
+        differs = (own != np.rint(other * spec.zoom)).any(1)
     else:
-        is_unlike = own.all(1) & other.all(1) & (np.ptp(ratios, axis=1) > SLACK * ratios.min(1))
-    is_unlike &= places >= 0
-    cause = "its input has other proportions, or another scale than the others"
-    lone += [complaint(_name(targets, i), cause) for i in np.flatnonzero(is_unlike).tolist()]
-    places[is_unlike] = -1
-    if places.max() < 0:
-        raise RevgenError(f"No pair can be used. {summarise_skipped(lone)}")
-    zoom = inputs.spec.zoom
-    if inputs.spec.fit != "tiles" and other.all():
-        zoom = float(np.median((inputs.spec.size / other[places >= 0]).max(1)))
-    images = images.where(places[images.rows.indices] >= 0)
-    given = inputs.rows.where(places[images.rows.indices])
-    content = images.fingerprint.encode() + found.traits["digest"][given.indices].tobytes()
+        differs = np.ptp(ratios, axis=1) > ASPECT_TOLERANCE * ratios.min(1)
+        differs &= own.all(1) & other.all(1)  # An unknown size is 0.
+    differs &= matches >= 0
+    unused = ~np.isin(np.arange(len(inputs.stats)), matches)
+    skipped = [
+        skip_note(side.files[i] if side.files else f"row {i}", reason)
+        for side, mask, reason in (
+            (targets, matches < 0, "it has no input"),
+            (inputs, unused, "an input that has no target"),
+            (targets, differs, "its input has other proportions, or another scale than the others"),
+        )
+        for i in np.flatnonzero(mask).tolist()
+    ]
+    matches[differs] = -1
+    if matches.max() < 0:
+        raise RevgenError(f"No pair can be used. {summarise_skipped(skipped)}")
+    if spec.fit != "tiles" and other.all():  # Record how much the inputs were resized.
+        spec = spec._replace(zoom=float(np.median((spec.size / other[matches >= 0]).max(1))))
+    images = images.where(matches[images.rows.indices] >= 0)
+    given = input_set.rows.where(matches[images.rows.indices])
+    content = images.fingerprint.encode() + inputs.stats["digest"][given.indices].tobytes()
     return dataclasses.replace(
         images,
         rows=dataclasses.replace(images.rows, given=given),
-        skipped=(*lone, *images.skipped, *inputs.skipped),
+        skipped=(*skipped, *images.skipped, *input_set.skipped),
         fingerprint=hashlib.sha256(content).hexdigest(),
-        given_spec=inputs.spec._replace(zoom=zoom),
+        given_spec=spec,
     )
 
 
 def partners(
     names: Sequence[str], others: Sequence[str], count: int, other_count: int
 ) -> np.ndarray:
-    """For each of `count` images, the place of its partner among the others, or -1.
+    """Return, for each of `count` images, the index of its partner among the others, or -1.
 
-    Names match whatever their suffixes. Arrays have no names, and match by row, as do two stacks.
+    Files are matched by path, ignoring suffixes and any parent folders that a whole side shares.
+    Arrays, which have no names, are matched by row, and so are the pages of two single files.
     """
-    keys, other_keys = _keys(names), _keys(others)
-    places = {key: place for place, key in enumerate(other_keys)}
-    for listed in keys, other_keys:
-        for twice in (key for key, times in Counter(listed).items() if times > 1):
-            raise RevgenError(
-                f"Two files are called {twice!r}, but for their suffixes. Remove one."
-            )
-    if (found := np.array([places.get(key, -1) for key in keys], int)).max(initial=-1) >= 0:
-        return found
+    keys, other_keys = (index_by_key(_without_common_folder(side)) for side in (names, others))
+    if (matches := np.array([other_keys.get(key, -1) for key in keys], int)).max(initial=-1) >= 0:
+        return matches
     if all(len({name.rpartition("#")[0] or name for name in each}) > 1 for each in (names, others)):
         raise RevgenError(
-            f"No two files have the same name, as {names[0]!r} and {others[0]!r} do not. Give each "
-            "pair one name in both folders."
+            f"No two files have the same name: the first are {names[0]!r} and {others[0]!r}. Give "
+            "each pair the same name in both folders."
         )
     if count != other_count:
         raise RevgenError(
@@ -88,16 +85,22 @@ def partners(
     return np.arange(count)
 
 
-def _name(found: Collection, place: int) -> str:
-    return found.files[place] if found.files else f"row {place}"
+def index_by_key(names: Sequence[str]) -> dict[str, int]:
+    """Map each name's `pairing_key` to its index, and refuse two names with the same key."""
+    indices: dict[str, int] = {}
+    for index, key in enumerate(map(pairing_key, names)):
+        if indices.setdefault(key, index) != index:
+            raise RevgenError(
+                f"Two files are called {key!r}, apart from their suffixes. Remove one."
+            )
+    return indices
 
 
-def key_of(name: str) -> str:
-    """What partners' paths share: all but their suffixes."""
+def pairing_key(name: str) -> str:
+    """Return a path without its suffix, keeping any page number: "a.tif#2" gives "a#2"."""
     return unicodedata.normalize("NFC", re.sub(r"\.\w+(#\d+)?$", r"\1", name))
 
 
-def _keys(names: Sequence[str]) -> list[str]:
-    """The `key_of` each path, without the folders that all of them lie in."""
+def _without_common_folder(names: Sequence[str]) -> list[str]:
     start = posixpath.commonprefix(list(names)).rfind("/") + 1
-    return [key_of(name[start:]) for name in names]
+    return [name[start:] for name in names]

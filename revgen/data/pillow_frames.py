@@ -1,4 +1,4 @@
-"""An 8-bit Pillow picture of any mode and size, as a person sees it."""
+"""Resizing 8-bit Pillow images, with their colour profile, orientation and transparency applied."""
 
 import contextlib
 import functools
@@ -19,29 +19,29 @@ SMALLEST_ART = 8
 def prepare_picture(
     picture: Image.Image, size: tuple[int, int], profile: object, alpha: bool
 ) -> np.ndarray:
-    """The picture in sRGB, scaled to cover `size` and cropped to its centre, as uint8 (H, W, C).
+    """Scale a picture to cover `size`, crop its centre and convert it to sRGB, as uint8 (H, W, C).
 
-    With `alpha` it is RGBA, and otherwise it is laid on white.
+    With `alpha` the result is RGBA. Otherwise it is RGB, composited on white.
     """
-    small = _fit(_resamplable(picture), size)  # What follows is then cheap.
-    seen = _in_srgb(small, profile)
-    cover = small.getchannel("A") if small.mode in ("LA", "RGBA") else None
+    small = _fit(_resamplable(picture), size)  # Resize first, so that the rest is cheap.
+    result = _in_srgb(small, profile)
+    opacity = small.getchannel("A") if small.mode in ("LA", "RGBA") else None
     if alpha:
-        seen.putalpha(cover or 255)
-    elif cover:
-        seen = Image.composite(seen, Image.new("RGB", seen.size, "white"), cover)
-    return np.asarray(seen)
+        result.putalpha(opacity or 255)
+    elif opacity:
+        result = Image.composite(result, Image.new("RGB", result.size, "white"), opacity)
+    return np.asarray(result)
 
 
 def turn_upright(picture: Image.Image) -> None:
     """Decode the picture and apply its orientation tag, in place."""
     picture.load()
-    with contextlib.suppress(Exception):  # Viewers too show a picture whose tags are damaged.
+    with contextlib.suppress(Exception):  # Ignore damaged tags, as image viewers do.
         ImageOps.exif_transpose(picture, in_place=True)
 
 
 def pixel_art_notes(pictures: Iterable[Image.Image], size: tuple[int, int]) -> list[str]:
-    """A remark if every picture is a smaller one enlarged, and `size` is not that one's."""
+    """Return a warning if all pictures are enlarged pixel art and `size` is not its native size."""
     block, sizes = 0, set()
     for picture in pictures:
         block = math.gcd(block, _block_side(picture))
@@ -59,7 +59,7 @@ def pixel_art_notes(pictures: Iterable[Image.Image], size: tuple[int, int]) -> l
 
 
 def _resamplable(picture: Image.Image) -> Image.Image:
-    """The picture in a mode that can be resampled, with any transparency as a channel."""
+    """Convert to a mode that Pillow can resample, with any transparency as an alpha channel."""
     if picture.mode in ("CMYK", "LAB"):
         return picture
     mode = "L" if picture.mode in ("1", "L", "LA", "La") else "RGB"
@@ -68,8 +68,9 @@ def _resamplable(picture: Image.Image) -> Image.Image:
 
 
 def _fit(picture: Image.Image, size: tuple[int, int]) -> Image.Image:
+    """Scale and crop to `size`. Pixel art enlarged by a whole factor is reduced exactly."""
     (height, width), (scale, box) = size, centre_box(picture.size[::-1], size)
-    if scale == 1:  # Half a pixel off centre is better than a blur.
+    if scale == 1:  # Crop at whole pixels, since a half-pixel shift would blur.
         return picture.crop((int(box[0]), int(box[1]), int(box[0]) + width, int(box[1]) + height))
     if scale.is_integer() and _block_side(picture) % scale == 0:
         return picture.resize((width, height), Image.Resampling.NEAREST, box)
@@ -77,7 +78,7 @@ def _fit(picture: Image.Image, size: tuple[int, int]) -> Image.Image:
 
 
 def _block_side(picture: Image.Image) -> int:
-    """The side of the largest squares, each of one colour, that tile the picture."""
+    """Return the side of the largest single-colour squares that tile the picture."""
 
     def spacing(x: np.ndarray) -> int:
         edges = np.flatnonzero((x[:, 1:] != x[:, :-1]).any((0, 2))) + 1
@@ -86,13 +87,13 @@ def _block_side(picture: Image.Image) -> int:
     middle = picture.height // 2
     row = picture.crop((0, middle, picture.width, middle + 1))
     if spacing(np.atleast_3d(np.asarray(row))) == 1:
-        return 1  # One row settles it for a photo.
-    whole = np.atleast_3d(np.asarray(picture))
-    return math.gcd(spacing(whole), spacing(whole.swapaxes(0, 1)))
+        return 1  # For a photo, one row is enough to tell.
+    pixels = np.atleast_3d(np.asarray(picture))
+    return math.gcd(spacing(pixels), spacing(pixels.swapaxes(0, 1)))
 
 
 def _in_srgb(picture: Image.Image, profile: object) -> Image.Image:
-    """In RGB, without its alpha."""
+    """Convert to RGB through the ICC profile, if there is one, and drop the alpha channel."""
     mode = {"LA": "L", "RGBA": "RGB"}.get(picture.mode, picture.mode)
     transform = _transform(profile, mode) if isinstance(profile, bytes) else None
     return transform.apply(picture.convert(mode)) if transform else picture.convert("RGB")
@@ -100,7 +101,7 @@ def _in_srgb(picture: Image.Image, profile: object) -> Image.Image:
 
 @functools.lru_cache(maxsize=32)
 def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """None for a profile that is damaged or made for another mode, which viewers also ignore."""
+    """Build the transform to sRGB. A damaged or mismatched profile gives None, and is ignored."""
     try:
         return ImageCms.buildTransform(
             io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB"

@@ -1,4 +1,4 @@
-"""Arrays of prepared images, in memory or mapped from a file, and what is measured of them."""
+"""Arrays of prepared images, in memory or memory-mapped, and their hashes and colour statistics."""
 
 import hashlib
 from collections.abc import Iterator
@@ -8,42 +8,46 @@ from typing import Any
 
 import numpy as np
 
-PIECE_ENTRIES = 2**20
-TRAITS = np.dtype([("digest", "u8"), ("luma_digest", "u8"), ("colour", "u1"), ("brightest", "u1")])
-"""Of one image. `colour` is the greatest difference between the channels of a pixel. It and
-`brightest` are 255 unless the image is 8-bit grey or RGB."""
+CHUNK_ENTRIES = 2**20
+STATS = np.dtype([("digest", "u8"), ("luma_digest", "u8"), ("colour", "u1"), ("brightest", "u1")])
+"""The record that `image_stats` computes for one image.
+
+`digest` is a hash of its pixels, and `luma_digest` of its grey version. `colour` is the largest
+difference between the channels of any pixel, and `brightest` the largest value. Unless the image is
+8-bit grey or RGB, the two hashes are equal and the other two fields are 255.
+"""
 
 
 @dataclass(frozen=True, eq=False)
 class Pixels:
-    """Images (N, C, H, W). Those mapped from a file are pickled as its path."""
+    """Images (N, C, H, W). If they are memory-mapped, pickling stores the path and not the data."""
 
     array: np.ndarray
     file: Path | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         layout = self.array.shape, self.array.dtype.name
-        return (mapped, (self.file, *layout)) if self.file else (Pixels, (self.array,))
+        return (memory_mapped, (self.file, *layout)) if self.file else (Pixels, (self.array,))
 
 
-def mapped(file: Path, shape: tuple[int, ...], dtype: str) -> Pixels:
-    """The images that a file holds as bare bytes, read-only."""
+def memory_mapped(file: Path, shape: tuple[int, ...], dtype: str) -> Pixels:
+    """Map a file of raw pixels into memory, read-only."""
     return Pixels(np.asarray(np.memmap(file, dtype, "r", shape=shape)), file)
 
 
-def pieces(images: np.ndarray) -> Iterator[np.ndarray]:
-    """The images in order, few enough at a time to compute on in little memory."""
-    step = max(1, PIECE_ENTRIES // images[0].size)
-    return (images[start : start + step] for start in range(0, len(images), step))
+def chunks(x: np.ndarray, rows: int | None = None) -> Iterator[np.ndarray]:
+    """Yield slices of the first axis, of `rows` rows or by default about a million entries."""
+    rows = rows or max(1, CHUNK_ENTRIES // x[0].size)
+    return (x[start : start + rows] for start in range(0, len(x), rows))
 
 
 def evenly_spaced(n: int, most: int) -> np.ndarray:
-    """Up to `most` of the places 0 to n - 1, from all over that range."""
+    """Return at most `most` indices, spread evenly from 0 to n - 1."""
     return np.linspace(0, n - 1, min(n, most)).round().astype(int)
 
 
 def with_channels(images: np.ndarray, channels: int) -> np.ndarray:
-    """uint8 (..., C, H, W) in RGB, or in grey by the luma of ITU-R BT.601, as Pillow rounds it."""
+    """Convert uint8 images (..., C, H, W) between grey and RGB. Grey is Pillow's BT.601 luma."""
     if images.shape[-3] == channels:
         return images
     if channels == 3:
@@ -58,16 +62,16 @@ def digest(content: bytes) -> int:
 
 
 def image_stats(images: np.ndarray) -> np.ndarray:
-    """The TRAITS of each image. A grey image has the same ones in one channel as in three."""
+    """Compute STATS for each image. A grey image gets the same in one channel as in three."""
 
-    def traits(piece: np.ndarray) -> Iterator[tuple[int, ...]]:
-        if piece.dtype != np.uint8 or piece.shape[1] not in (1, 3):
-            yield from ((*2 * [digest(image.tobytes())], 255, 255) for image in piece)
+    def stats(chunk: np.ndarray) -> Iterator[tuple[int, ...]]:
+        if chunk.dtype != np.uint8 or chunk.shape[1] not in (1, 3):
+            yield from ((*2 * [digest(image.tobytes())], 255, 255) for image in chunk)
             return
-        colours, brightest = np.ptp(piece, axis=1).max((1, 2)), piece.max((1, 2, 3))
-        for i, luma in enumerate(with_channels(piece, 1)):
+        colours, brightest = np.ptp(chunk, axis=1).max((1, 2)), chunk.max((1, 2, 3))
+        for i, luma in enumerate(with_channels(chunk, 1)):
             of_luma = digest(luma.tobytes())
-            whole = digest(piece[i].tobytes()) if colours[i] else of_luma
-            yield whole, of_luma, colours[i], brightest[i]
+            of_colour = digest(chunk[i].tobytes()) if colours[i] else of_luma
+            yield of_colour, of_luma, colours[i], brightest[i]
 
-    return np.fromiter((row for piece in pieces(images) for row in traits(piece)), TRAITS)
+    return np.fromiter((row for chunk in chunks(images) for row in stats(chunk)), STATS)

@@ -1,4 +1,4 @@
-"""Any source of images, as a set to train on or to look at."""
+"""The entry points for loading images: `read` for training and scoring, `read_images` for users."""
 
 import dataclasses
 import logging
@@ -16,7 +16,7 @@ from revgen.data.named import NAMES, TORCHVISION, read_named
 from revgen.data.pairs import with_inputs
 from revgen.data.prepared import with_channels
 from revgen.data.spec import Request, Size
-from revgen.data.splitting import Collection, arrange
+from revgen.data.splitting import LoadedImages, to_image_set
 from revgen.data.tables import HUB
 from revgen.errors import RevgenError, check_choice
 from revgen.storage.output import PathLike, as_path
@@ -24,15 +24,16 @@ from revgen.storage.output import PathLike, as_path
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class FoundImages:
-    """The images at a path, in the order of their files.
+    """The result of `read_images`, in the order of the files.
 
     Attributes:
-        images: (N, C, H, W), in the data's own type and units. It may be mapped from the cache;
-            changes never reach that.
-        files: Each image's path from the folder, joined by "/". Page 2 of a stack is "a.tif#2".
+        images: (N, C, H, W), in the data's own dtype and units. The array may be memory-mapped from
+            the cache, but writing to it never changes the cache.
+        files: Each image's path relative to the folder, with "/" as the separator. Page 2 of a
+            stack is "a.tif#2".
         labels: Each image's class, or None.
         splits: "train" or "val" for each image.
-        skipped: The files that could not be read, each with the cause.
+        skipped: The files that could not be read, each with the reason.
         alpha: Whether the four channels are RGBA.
     """
 
@@ -56,42 +57,50 @@ def read_images(
     labels: bool = True,
     cache: PathLike | None = None,
 ) -> FoundImages:
-    """Read images as training does: upright, of one size, and in their own type and units.
+    """Read images as training does: upright, resized to one size, and in their own dtype and units.
 
     Args:
-        folder: Image files at any depth, one such file, an archive, a parquet file, a .npy file or
-            hf://OWNER/NAME.
-        size: The side, or (height, width). By default the images' own if it is small and nearly all
-            share it, and otherwise their usual proportions in about 32 by 32 pixels.
-        channels: By default the images' own. 1 or 3 lays transparent pictures on white.
-        like: A model, whose size, channels and type the images are given.
-        given: Whether they are the inputs of that model of pairs.
-        fit: "crop", the default; "pad"; or "tiles", which cuts images up at their own scale.
-        split: "folders" or "content": whether folders such as test/ are held out, or are classes.
-        labels: Without it, labels that cannot be used are no error, and all are None.
-        cache: Where the prepared images are kept. By default ~/.cache/revgen.
+        folder: A folder of image files at any depth, one image file, an archive, a parquet file, a
+            .npy file or hf://OWNER/NAME.
+        size: One side, or (height, width). By default, small images that nearly all share a size
+            keep it. Others get their typical aspect ratio and an area of about 32 by 32 pixels.
+        channels: Inferred from the images by default. With 1 or 3, transparent pictures are
+            composited on white.
+        like: A model. The images are converted to its size, channels and dtype.
+        given: Match the inputs of `like`, a model that was trained on pairs, instead of its
+            outputs.
+        fit: "crop" (the default), "pad", or "tiles", which cuts images up at their own scale.
+        split: With "folders", folders such as test/ are held out. With "content" they are classes.
+        labels: If false, every label is None and unusable labels are not an error.
+        cache: Where the prepared images are kept. The default is ~/.cache/revgen.
     """
     request = Request(size, channels, fit, split, labels, cache=cache)
     if given and getattr(like, "given_space", None) is None:
         raise RevgenError("given=True reads the inputs of a model of pairs. Name one with like=.")
     request = request if like is None else request.for_model(like, given)
-    found = _collect(located(folder), request)
-    if found.skipped:
-        logging.getLogger(__name__).warning(summarise_skipped(found.skipped))
-    use, stored = arrange(found, request, by_content=False), found.pixels.array
-    images = np.memmap(str(found.pixels.file), stored.dtype, "c", shape=stored.shape)
+    loaded = _load(locate(folder), request)
+    if loaded.skipped:
+        logging.getLogger(__name__).warning(summarise_skipped(loaded.skipped))
+    image_set, stored = to_image_set(loaded, request, by_content=False), loaded.pixels.array
+    images = np.memmap(str(loaded.pixels.file), stored.dtype, "c", shape=stored.shape)
     return FoundImages(
-        images=with_channels(np.asarray(images), use.rows.channels),
-        files=list(found.files) or [f"{Path(folder).name}#{i + 1}" for i in range(len(images))],
-        labels=[use.classes[label] if labels and label >= 0 else None for label in use.rows.labels],
-        splits=["val" if held else "train" for held in use.held_out],
-        skipped=list(found.skipped),
-        alpha=found.spec.alpha,
+        images=with_channels(np.asarray(images), image_set.rows.channels),
+        files=list(loaded.files) or [f"{Path(folder).name}#{i + 1}" for i in range(len(images))],
+        labels=[
+            image_set.classes[label] if labels and label >= 0 else None
+            for label in image_set.rows.labels
+        ],
+        splits=["val" if held else "train" for held in image_set.held_out],
+        skipped=list(loaded.skipped),
+        alpha=loaded.spec.alpha,
     )
 
 
 def from_keys(name: str | None, path: Any, of_run: bool = False) -> str | Path:
-    """The source that the keys data= and data.path give."""
+    """Turn the config keys `data` and `data.path` into a source for `read`.
+
+    `of_run` says that the path comes from a saved run, which changes the error if it is missing.
+    """
     if path is None:
         check_choice("data.name", name, NAMES)
         return str(name)
@@ -105,7 +114,7 @@ def from_keys(name: str | None, path: Any, of_run: bool = False) -> str | Path:
 
 
 def check_root(data: Any, request: Request) -> None:
-    """Refuse a `root` beside anything but a set that can be downloaded."""
+    """Refuse `data.root` unless the source is a named set that can be downloaded."""
     if request.root is not None and not (isinstance(data, str) and data in TORCHVISION):
         raise RevgenError(
             f"data.root is a copy of a named set. Add data={' or '.join(TORCHVISION)}. "
@@ -120,33 +129,35 @@ def read(
     given: Any = None,
     given_request: Request | None = None,
 ) -> ImageSet:
-    """The images to train on, and those held out. Remarks on them are logged as warnings.
+    """Load a source, and split it into training and held-out images. Warnings are logged.
 
     Args:
-        data: One of NAMES; any other string or a Path, as in `read_images`; or an array, a list or
-            a torch Dataset of images or of (image, label).
-        request: By default, everything follows the images.
+        data: One of NAMES; a path or hub address, as in `read_images`; or an array, a list or a
+            torch Dataset of images or of (image, label).
+        request: The options. By default, everything is inferred from the images.
         to_train: Whether to refuse a set that has nothing to train on.
-        given: The inputs that are paired with the images, from a source of any such kind.
-        given_request: Their channels and type. Their size and fit are those of the images.
+        given: The inputs to pair with the images, from any of the same kinds of source.
+        given_request: The inputs' channels and dtype. They take their size and fit from the images.
     """
     check_root(data, request := request or Request())
-    found = _collect(data, request)
-    is_one_file = isinstance(data, str | os.PathLike) and found.files == [Path(data).name]
+    loaded = _load(data, request)
+    is_one_file = isinstance(data, str | os.PathLike) and loaded.files == [Path(data).name]
     if to_train and is_one_file and request.crop is None and as_path(data).is_file():
         raise RevgenError(f"{data} is one image. Give the folder of images, or set data.crop=.")
-    images = arrange(found, request, by_content=bool(found.files))
+    images = to_image_set(loaded, request, by_content=bool(loaded.files))
     if given is not None:
-        shared: dict[str, Any] = {
-            "size": found.spec.size,
-            "crop": request.crop,
-            "fit": found.spec.fit,
-        }
-        shared |= {"split": "content", "labels": False, "cache": request.cache}
-        shared["usual_height"] = found.usual_height
-        asked = dataclasses.replace(given_request or Request(), **shared)
-        inputs = _collect(given, asked)
-        images = with_inputs(images, found, arrange(inputs, asked, by_content=False), inputs)
+        asked = dataclasses.replace(
+            given_request or Request(),
+            size=loaded.spec.size,
+            crop=request.crop,
+            fit=loaded.spec.fit,
+            split="content",
+            labels=False,
+            cache=request.cache,
+            usual_height=loaded.usual_height,
+        )
+        inputs = _load(given, asked)
+        images = with_inputs(images, loaded, to_image_set(inputs, asked, by_content=False), inputs)
     if to_train and images.held_out.all():
         raise RevgenError(
             f"There are no images to train on in {data}: all are in folders called val, valid, "
@@ -155,8 +166,8 @@ def read(
     return images
 
 
-def located(data: PathLike) -> Path | str:
-    """An address on the hub, or a path that exists."""
+def locate(data: PathLike) -> Path | str:
+    """Return a hub address unchanged, or else a Path that is checked to exist."""
     if isinstance(data, str) and data.startswith(HUB):
         return data
     if not os.fspath(data) or not (path := as_path(data)).exists():
@@ -165,16 +176,15 @@ def located(data: PathLike) -> Path | str:
     return path
 
 
-def _collect(data: Any, request: Request) -> Collection:
+def _load(data: Any, request: Request) -> LoadedImages:
     if isinstance(data, str) and data in NAMES:
         return read_named(data, request)
     if not isinstance(data, str | os.PathLike):
         return read_arrays(data, request)
-    if isinstance(source := located(data), Path) and is_npy(source):
-        return read_npy(source, request)
-    return read_files(source, request)
+    source = locate(data)
+    return read_npy(Path(source), request) if is_npy(source) else read_files(source, request)
 
 
-def is_npy(path: Path) -> bool:
-    """Whether this is the file of one array."""
-    return path.suffix.lower() == ".npy" and path.is_file()
+def is_npy(source: Path | str) -> bool:
+    """Whether a result of `locate` is a .npy file."""
+    return isinstance(source, Path) and source.suffix.lower() == ".npy" and source.is_file()

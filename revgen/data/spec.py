@@ -1,4 +1,4 @@
-"""What a caller asks of the images, and the size, channels and type that are chosen for them."""
+"""What the caller asks for (`Request`), and the size, channels and dtype chosen (`ImageSpec`)."""
 
 import dataclasses
 import math
@@ -15,21 +15,21 @@ from revgen.values import MAX_CHANNELS
 
 MAX_SIDE, MAX_SIDE_TO_CROP = 1024, 4096
 KEPT_AREA = 128**2
-"""Images that share a size of up to so many pixels keep it."""
+"""Images that share one size keep it by default, if it has at most this many pixels."""
 DEFAULT_AREA = 32**2
 OWN_SIZE = (0, 0)
-"""The size of a form that leaves each image its own."""
+"""As `ImageSpec.size`, this means that each image keeps its original size."""
 NEARLY_ALL = 0.9
 MUCH_CROPPED = 0.3
-SURVEYED = 101
-"""How many images the defaults are chosen from."""
+SURVEY_SIZE = 101
+"""The number of images that are sampled to choose the defaults."""
 
 Size = int | tuple[int, int] | list[int] | None
-"""A side, or (height, width), or None to follow the data."""
+"""One side of a square, or (height, width), or None to infer the size from the data."""
 
 
 class Header(NamedTuple):
-    """What one image is like before it is prepared. `channels` does not count its alpha."""
+    """The size and dtype of an image as it is stored. `channels` does not count alpha."""
 
     height: int
     width: int
@@ -39,12 +39,12 @@ class Header(NamedTuple):
 
 
 class ImageSpec(NamedTuple):
-    """What every image of a set is turned into. The first fields are as in `Request`.
+    """What every image of a set is converted to. The first six fields are as in `Request`.
 
     Attributes:
-        zoom: How many times an image is enlarged before it is cut into tiles, or keeps its size.
-        widens: Whether 8-bit pictures belong to a set of 16 bits, or are strays.
-        holes: Whether NaN may stay, as pixels to draw.
+        zoom: The factor by which an image is scaled if `fit` is "tiles" or `size` is OWN_SIZE.
+        promotes_8_bit: In a 16-bit set, whether 8-bit pictures are converted or skipped as strays.
+        allows_nan: Whether NaN is accepted. It then marks pixels to inpaint.
     """
 
     size: tuple[int, int]
@@ -54,8 +54,8 @@ class ImageSpec(NamedTuple):
     fit: str
     white_level: int
     zoom: float = 1.0
-    widens: bool = True
-    holes: bool = False
+    promotes_8_bit: bool = True
+    allows_nan: bool = False
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -64,26 +64,29 @@ class ImageSpec(NamedTuple):
 
     @property
     def is_picture(self) -> bool:
-        """Whether the channels are grey, RGB or RGBA, and not bands of some other meaning."""
+        """Whether the channels are grey, RGB or RGBA, as opposed to arbitrary bands."""
         return self.alpha or self.channels in (1, 3)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Request:
-    """How to read a set of images. Whatever is None follows the images.
+    """The options for reading a set of images. A field that is None is inferred from the images.
 
     Attributes:
-        size, channels, fit, split, labels, crop, root, cache: The `data` keys of those names.
-        dtype: The name of the pixels' type.
-        alpha: Whether four channels are RGBA.
-        white_level: The value in deeper files that becomes 255, if it is not their type's greatest.
-            Only models of format 1 have one.
-        area: About how many pixels large images are reduced to, or what gives that if it is needed.
-        usual_height: For inputs that are cut into tiles, that of the images they are paired with.
-        multiple: What a size that is chosen must be a multiple of.
-        held_out: The digests of the images to hold out, if a run has settled them.
-        format_1: Whether to read only what a run of format 1 was given, and to split it as that
-            run did: the first page of each loose file, classes from folders, and exact copies.
+        size, channels, fit, split, labels, crop, root, cache: The config keys `data.size` and so
+            on.
+        dtype: The name of the pixels' NumPy dtype.
+        alpha: Whether four channels mean RGBA.
+        white_level: The value in a 16-bit file that maps to 255 in 8 bits, such as 4095 for 12-bit
+            data. 0 stands for 65535. Only models of format 1 set it.
+        area: Roughly how many pixels large images are reduced to. It may be a function, which is
+            called only if the value is needed.
+        usual_height: For paired inputs that are cut into tiles, the median height of their targets.
+        multiple: An inferred height and width are multiples of this.
+        held_out: The digests of the images to hold out, if a run has recorded its split.
+        format_1: Reproduce the data and the split of a run of format 1. That release read only the
+            first page of each loose file, took classes only from folders, and grouped only exact
+            copies.
     """
 
     size: Size = None
@@ -104,7 +107,7 @@ class Request:
     format_1: bool = False
 
     def __post_init__(self) -> None:
-        for key, size, most in ("size", self.size, self.most), ("crop", self.crop, MAX_SIDE):
+        for key, size, most in ("size", self.size, self.max_side), ("crop", self.crop, MAX_SIDE):
             for side in size if isinstance(size, list | tuple) and len(size) == 2 else [size]:
                 check_integer(f"data.{key}", 1 if size is None else side, 1, most)
         if self.channels is not None:
@@ -118,29 +121,32 @@ class Request:
                 raise RevgenError(f"{key}={value!r} is not possible. Give the path of a folder.")
 
     @property
-    def most(self) -> int:
-        """The longest side that images may be prepared at."""
+    def max_side(self) -> int:
+        """The largest height or width that prepared images may have."""
         return MAX_SIDE if self.crop is None else MAX_SIDE_TO_CROP
 
     @property
     def pixels(self) -> int:
-        """The value of `area`."""
+        """`area` as a number."""
         return self.area() if callable(self.area) else self.area
 
     @property
     def sides(self) -> tuple[int, int] | None:
-        """(height, width), if a size was asked for."""
+        """`size` as (height, width), or None if it is to be inferred."""
         return _sides(self.size)
 
     @property
     def crop_size(self) -> tuple[int, int] | None:
-        """(height, width) of the crops, if there are crops."""
+        """`crop` as (height, width), or None if there is no random cropping."""
         return _sides(self.crop)
 
     def for_model(self, model: Any, given: bool = False, crops: bool = False) -> "Request":
-        """The request for images that an `ImageModel` can take, or for those it is `given`.
+        """Return this request with the size, channels and dtype that an `ImageModel` needs.
 
-        With `crops`, the model takes crops of them, and their size is left as it was asked for.
+        Args:
+            given: Match the inputs of a model that was trained on pairs, instead of its outputs.
+            crops: The model takes random crops, so set `crop` to its size and leave `size` as it
+                is.
         """
         space = model.given_space if given else model.space
         (channels, *size), values = space.image_shape, space.image_values
@@ -164,19 +170,20 @@ def _sides(size: Size) -> tuple[int, int] | None:
 
 
 def as_key(size: Sequence[int]) -> int | list[int]:
-    """(height, width) as `data.size` takes it."""
+    """Write (height, width) as a value of `data.size`, which is one number for a square."""
     return size[0] if size[0] == size[1] else list(size)
 
 
 def choose_spec(
     request: Request, survey: Counter[Header], can_tile: bool = True
 ) -> tuple[ImageSpec, list[str]]:
-    """The form for images like those surveyed, and any remarks on it."""
-    survey = survey or Counter([Header(32, 32, 3, "uint8", False)])  # Reading will say why.
+    """Fill in what the request leaves open from the surveyed headers. Also return any warnings."""
+    # If no image was readable, any spec will do: the full read then reports why.
+    survey = survey or Counter([Header(32, 32, 3, "uint8", False)])
     dtype = request.dtype or _dtype(survey)
     channels, alpha = _channels(request, survey, dtype)
-    is_alike = _commonest(survey, lambda header: header[:2])[1] == 1
-    fit = request.fit or ("tiles" if request.crop and not (request.size or is_alike) else "crop")
+    is_one_size = _most_common(survey, lambda header: header[:2])[1] == 1
+    fit = request.fit or ("tiles" if request.crop and not (request.size or is_one_size) else "crop")
     if fit == "tiles" and not can_tile:
         raise RevgenError(
             "Only files are cut into tiles. Save the images as files, or give data.size."
@@ -187,14 +194,19 @@ def choose_spec(
             f"data.crop is {window[0]}x{window[1]} pixels, and the images are {size[0]}x{size[1]}. "
             "Lower data.crop, or raise data.size."
         )
-    widens = _each(survey, lambda header: header.dtype == "uint8").mean() > 1 - NEARLY_ALL
+    promotes_8_bit = (
+        _per_image(survey, lambda header: header.dtype == "uint8").mean() > 1 - NEARLY_ALL
+    )
+    # Tiled inputs are scaled to their targets, by a whole factor or the reciprocal of one.
     zoom = (request.usual_height or usual_height(survey)) / usual_height(survey)
     zoom = 1 if fit != "tiles" else round(zoom) if zoom >= 1 else 1 / round(1 / zoom)
     spec = ImageSpec(
-        size, channels, dtype, alpha, fit, request.white_level, float(zoom), bool(widens)
+        size, channels, dtype, alpha, fit, request.white_level, float(zoom), bool(promotes_8_bit)
     )
-    slants = np.exp(abs(_each(survey, lambda h: math.log(h.height * size[1] / h.width / size[0]))))
-    if spec.fit == "crop" and (cropped := 1 - (1 / slants).mean()) > MUCH_CROPPED:
+    aspect_mismatch = np.exp(
+        abs(_per_image(survey, lambda h: math.log(h.height * size[1] / h.width / size[0])))
+    )
+    if spec.fit == "crop" and (cropped := 1 - (1 / aspect_mismatch).mean()) > MUCH_CROPPED:
         return spec, [
             f"Cropping to {size[0]}x{size[1]} removes {cropped:.0%} of the average image. To keep "
             "all of it, set data.fit=pad, or a data.size=[HEIGHT,WIDTH] in its proportions."
@@ -203,12 +215,12 @@ def choose_spec(
 
 
 def usual_height(survey: Counter[Header]) -> float:
-    """The median height."""
-    return float(np.median(_each(survey, lambda header: header.height))) if survey else 1.0
+    """Return the median height of the surveyed images."""
+    return float(np.median(_per_image(survey, lambda header: header.height))) if survey else 1.0
 
 
-def _commonest(survey: Counter[Header], field: Callable[[Header], Hashable]) -> tuple[Any, float]:
-    """A field's commonest value, and the share of the images that have it."""
+def _most_common(survey: Counter[Header], field: Callable[[Header], Hashable]) -> tuple[Any, float]:
+    """Return a field's most common value, and the fraction of the images that have it."""
     counts: Counter[Any] = Counter()
     for header, count in sorted(survey.items()):
         counts[field(header)] += count
@@ -216,28 +228,26 @@ def _commonest(survey: Counter[Header], field: Callable[[Header], Hashable]) -> 
     return value, count / survey.total()
 
 
-def _each(survey: Counter[Header], field: Callable[[Header], float]) -> np.ndarray:
+def _per_image(survey: Counter[Header], field: Callable[[Header], float]) -> np.ndarray:
     return np.repeat([field(header) for header in survey], list(survey.values()))
 
 
 def _dtype(survey: Counter[Header]) -> str:
-    dtype, share = _commonest(survey, lambda header: header.dtype)
+    dtype, share = _most_common(survey, lambda header: header.dtype)
     is_mixed = share < NEARLY_ALL and {header.dtype for header in survey} == {"uint8", "uint16"}
     return "uint16" if is_mixed else dtype
 
 
 def _channels(request: Request, survey: Counter[Header], dtype: str) -> tuple[int, bool]:
-    """The channels to prepare, and whether they are RGBA.
+    """Return the number of channels to prepare, and whether they are RGBA.
 
-    8-bit pictures are prepared in colour, because only all their pixels tell whether they are grey.
+    8-bit pictures are always prepared in colour, because a sample cannot show that all are grey.
     """
-    bands = _commonest(survey, lambda header: 0 if header.channels in (1, 3) else header.channels)[
-        0
-    ]
+    bands, _ = _most_common(survey, lambda h: 0 if h.channels in (1, 3) else h.channels)
     asked, alpha = request.channels, request.alpha
-    is_mixed = _commonest(survey, lambda header: header.dtype)[1] < NEARLY_ALL
+    is_mixed = _most_common(survey, lambda header: header.dtype)[1] < NEARLY_ALL
     if alpha is None:
-        is_used = _each(survey, lambda header: header.uses_alpha).mean() > 0.5
+        is_used = _per_image(survey, lambda header: header.uses_alpha).mean() > 0.5
         alpha = not bands and dtype in ("uint8", "uint16") and (asked or 4 * is_used) == 4
     is_colour = any(h.channels == 3 and (h.dtype == dtype or is_mixed) for h in survey)
     channels = 4 if alpha else asked or bands or (3 if is_colour else 1)
@@ -249,24 +259,28 @@ def _channels(request: Request, survey: Counter[Header], dtype: str) -> tuple[in
 
 
 def _tile_size(request: Request, survey: Counter[Header]) -> tuple[int, int]:
-    """Room for a crop to move in, if the smallest image has it."""
+    """Choose tiles large enough for random crops to vary, but no larger than the smallest image."""
     window = request.crop_size or (math.isqrt(request.pixels),) * 2
-    roomy = [max(4 * side, 128) if request.crop_size else side for side in window]
+    preferred = [max(4 * side, 128) if request.crop_size else side for side in window]
     height, width = min(h.height for h in survey), min(h.width for h in survey)
-    return max(window[0], min(roomy[0], height)), max(window[1], min(roomy[1], width))
+    return max(window[0], min(preferred[0], height)), max(window[1], min(preferred[1], width))
 
 
 def _size(request: Request, survey: Counter[Header]) -> tuple[int, int]:
-    """The images' own size if it is small and shared, or else their usual proportions."""
-    own, share = _commonest(survey, lambda header: header[:2])
+    """Keep the images' size if it is small and shared, or else keep their typical aspect ratio."""
+    own, share = _most_common(survey, lambda header: header[:2])
     is_small = request.crop or math.prod(own) <= KEPT_AREA or math.prod(own) <= request.pixels
-    if share >= NEARLY_ALL and is_small and max(own) <= request.most:
+    if share >= NEARLY_ALL and is_small and max(own) <= request.max_side:
         sides, multiple = own, request.multiple
     else:
-        area = min(request.pixels, np.median(_each(survey, lambda h: h.height * h.width)))
-        # Between the quartiles, so that portraits and landscapes in like numbers give a square.
-        slopes = np.quantile(_each(survey, lambda h: math.log(h.height / h.width)), (0.25, 0.75))
-        sides = math.sqrt(area) * np.exp(slopes.mean() * np.array([0.5, -0.5]))
+        area = min(request.pixels, np.median(_per_image(survey, lambda h: h.height * h.width)))
+        # Average the quartiles, so that a mix of portraits and landscapes gives a square.
+        log_aspects = np.quantile(
+            _per_image(survey, lambda h: math.log(h.height / h.width)), (0.25, 0.75)
+        )
+        sides = math.sqrt(area) * np.exp(log_aspects.mean() * np.array([0.5, -0.5]))
         multiple = math.lcm(request.multiple, 4 if min(sides) >= 16 else 1)
-    height, width = (min(request.most, multiple * max(1, round(side / multiple))) for side in sides)
+    height, width = (
+        min(request.max_side, multiple * max(1, round(side / multiple))) for side in sides
+    )
     return height, width

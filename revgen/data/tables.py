@@ -1,4 +1,4 @@
-"""Hugging Face data sets, in parquet files or on the hub, as a file for each row."""
+"""Hugging Face data sets, in parquet files or on the hub. Each row is presented as a `File`."""
 
 import importlib
 import itertools
@@ -8,7 +8,7 @@ from typing import Any
 
 from revgen.data.decoding import File
 from revgen.data.labels import label_column
-from revgen.data.listing import complaint
+from revgen.data.listing import skip_note
 from revgen.errors import RevgenError, import_extra
 
 HUB = "hf://"
@@ -16,7 +16,7 @@ ROWS_AT_A_TIME = 64
 
 
 def parquet_rows(path: Path, prefix: str, skipped: list[str]) -> Iterator[File]:
-    """The images of a parquet file, named from `prefix`. What has none goes to `skipped`."""
+    """Yield a parquet file's images, named from `prefix`. A file without any goes to `skipped`."""
     datasets = import_extra("datasets", "datasets", f"Reading {path}")
     pyarrow, parquet = map(importlib.import_module, ("pyarrow", "pyarrow.parquet"))
     try:
@@ -26,20 +26,20 @@ def parquet_rows(path: Path, prefix: str, skipped: list[str]) -> Iterator[File]:
                 batches = table.iter_batches(ROWS_AT_A_TIME, columns=columns)
                 yield from _rows(batches, features, columns, prefix)
             else:
-                skipped.append(complaint(prefix[:-1] or path.name, "it has no column of images"))
+                skipped.append(skip_note(prefix[:-1] or path.name, "it has no column of images"))
     except (pyarrow.ArrowException, OSError) as error:
         raise RevgenError(f"Cannot read {path} ({error}). Copy it again.") from error
 
 
 def from_hub(address: str) -> Any:
-    """The splits of hf://OWNER/NAME or hf://OWNER/NAME/CONFIG, which are downloaded once."""
+    """Load the splits of hf://OWNER/NAME or hf://OWNER/NAME/CONFIG, downloading them once."""
     datasets = import_extra("datasets", "datasets", f"Reading {address}")
     parts = address.removeprefix(HUB).removeprefix("datasets/").strip("/").split("/")
     if len(parts) not in (2, 3):
         raise RevgenError(f"{address} names no data set. Write {HUB}OWNER/NAME.")
     try:
         return datasets.load_dataset("/".join(parts[:2]), *parts[2:])
-    except Exception as error:  # The hub's HTTP library, and so its errors, vary by version.
+    except Exception as error:  # The exception types depend on the hub client's version.
         raise RevgenError(
             f"Cannot load {address}: {' '.join(str(error).split())} Check its name and the "
             f"connection. One configuration of several is named as {HUB}OWNER/NAME/CONFIG."
@@ -47,7 +47,7 @@ def from_hub(address: str) -> Any:
 
 
 def hub_rows(address: str, splits: Any) -> Iterator[File]:
-    """The images of all splits, each as if in a folder of its split's name."""
+    """Yield the images of all splits, named as if each split were a folder."""
     embedded = importlib.import_module("datasets.table").embed_table_storage
     for name, split in splits.items():
         if not (columns := _columns(split.features, split.features.arrow_schema)):
@@ -57,7 +57,7 @@ def hub_rows(address: str, splits: Any) -> Iterator[File]:
 
 
 def _columns(features: Any, schema: Any) -> list[str]:
-    """The column of images, if there is one, and then that of their labels, if there is one."""
+    """Return [image column, label column], or [image column], or [] if there are no images."""
     images = [field.name for field in schema if "binary" in str(field.type)]
     classes = [name for name, feature in features.items() if hasattr(feature, "names")]
     label = label_column(features) or next(iter(classes), None)

@@ -1,35 +1,28 @@
-"""Work on files in parallel, in their order and in bounded memory."""
+"""Processing files on several threads, in order and with bounded memory."""
 
 import os
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
+from revgen.core.threads import in_thread
 from revgen.data.decoding import File
 
 WORKERS = min(8, os.cpu_count() or 1)
-"""Threads, as Pillow decodes without the GIL, and spawned processes would rerun a user's script."""
+"""Threads suffice, as Pillow releases the GIL. Spawned processes would rerun the user's script."""
 TASK_FILES, TASK_BYTES = 16, 2**17
-"""Small files are handed to a thread together, up to these limits."""
+"""Small files are batched into one task, up to this many files or bytes."""
 
 T = TypeVar("T")
 
 
 def in_parallel(work: Callable[[File], T], files: Iterable[File]) -> Iterator[tuple[File, T]]:
-    """Each file with its result. The threads are never far ahead, which also heeds Ctrl-C."""
+    """Yield (file, work(file)) in order. Few tasks are queued, so Ctrl-C takes effect quickly."""
 
     def run(task: list[File]) -> list[tuple[File, T]]:
         return [(file, work(file)) for file in task]
 
-    with ThreadPoolExecutor(WORKERS) as pool:
-        pending: deque[Future[list[tuple[File, T]]]] = deque()
-        for task in _tasks(files):
-            pending.append(pool.submit(run, task))
-            if len(pending) > 2 * WORKERS:
-                yield from pending.popleft().result()
-        for future in pending:
-            yield from future.result()
+    for results in in_thread(run, _tasks(files), ahead=2 * WORKERS, threads=WORKERS):
+        yield from results
 
 
 def _tasks(files: Iterable[File]) -> Iterator[list[File]]:

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import revgen
-from revgen.data import sources
+from revgen.data import full_size, sources
 from tests.data.folders import noise, save
 
 TARGETS = noise(0, (12, 6, 10, 3))
@@ -31,6 +31,16 @@ def test_pairs_that_cannot_be_matched_are_refused():
         save(f"{i}_noisy.png", folder="inputs")
     with pytest.raises(revgen.RevgenError, match="No two files have the same name"):
         sources.read("pics", given="inputs")
+
+
+def test_two_partners_with_one_name_are_refused_for_pairs_and_for_masks():
+    save("0.png")
+    for name in "0.png", "0.bmp":
+        save(name, folder="inputs")
+    with pytest.raises(revgen.RevgenError, match="Two files are called '0'"):
+        sources.read("pics", given="inputs")
+    with pytest.raises(revgen.RevgenError, match="Two files are called '0'"):
+        full_size.partner_reader("inputs", full_size.each_mask)
 
 
 def test_pairs_are_cropped_anew_and_mirrored_together():
