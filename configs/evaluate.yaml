@@ -7,9 +7,11 @@ defaults:
 model:
   path: null # set by model=: a run's folder, or a model's
   network: null # for a model with your own network: model.network._target_=MODULE.FUNCTION
+samples: null # in place of a model, images that any generator has saved
+protocol: quick # or standard: FID, Inception score and FD-DINOv2 of 50,000 samples
 split: held_out # or all, for a set that the model has not seen
 n: null # the most images for each score; follows the device and the size
-features: resnet18 # or dinov2; inception, or the path of its weights; none
+features: resnet18 # or dinov2, dinov2_large; inception, or the path of its weights; none
 steps: 4
 guidance: null # of the samples: 1.5
 label: null # score one class, against its own images

@@ -4,9 +4,11 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 
 from revgen.errors import RevgenError
+from revgen.evaluation import per_image
 from revgen.evaluation.calibration import Calibration, block_names
 from revgen.evaluation.dependence import Dependence
 from revgen.images.model import ImageModel
@@ -18,21 +20,24 @@ FALSE_ALARM = 1e-4
 
 
 @torch.inference_mode()
-def measure(
+def score(
     model: ImageModel, batches: Iterable[tuple[Any, dict[str, Any]]], steps: int, seed: int
-) -> dict[str, Any]:
-    """The `blocks`, `bits_per_dim` and `calibration` of `scores.json`.
+) -> tuple[dict[str, Any], np.ndarray]:
+    """Score batches, each of which is a pair of images and their conditions.
 
-    Each batch is some images, and their conditions.
+    Returns:
+        The `blocks`, `bits_per_dim` and `calibration` of `scores.json`, and the
+        `per_image.COLUMNS` of each image.
     """
     calibration, dependence, n = Calibration(), Dependence(), 0
-    shares, squares = torch.zeros(steps + 2, dtype=torch.float64), 0.0
+    shares, squares, each = torch.zeros(steps + 2, dtype=torch.float64), 0.0, []
     for images, conditions in batches:
         trace = model.trace(images, steps=steps, seed=seed, first=n, **conditions)
         if not (bits := trace.bits.cpu().double()).isfinite().all():
             raise RevgenError("The model gave values that are not finite. Train it again.")
         calibration.add(trace)
         dependence.add(trace)
+        each += per_image.score(trace).tolist()
         shares += bits.sum(0)
         squares += float(bits.sum(1).square().sum())
         n += len(images)
@@ -63,4 +68,4 @@ def measure(
             "dependence_limit": STATE_LIMIT + 2 * chance,
             "dependence_within_groups": {"side": sides, "size": sizes},
         },
-    }
+    }, np.array(each)

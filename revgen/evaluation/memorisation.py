@@ -10,6 +10,7 @@ from torch import Tensor
 
 from revgen.core.devices import arithmetic
 from revgen.data.prepared import evenly_spaced
+from revgen.evaluation.inputs import SavedSamples
 from revgen.evaluation.subsets import Images, chosen, progress
 from revgen.images.model import ImageModel
 from revgen.images.space import Space
@@ -26,7 +27,7 @@ SHOWN = 16
 
 
 def copies(
-    samples: Any, unseen: Any, train: Images, model: ImageModel
+    samples: Any, unseen: Any, train: Images, model: ImageModel | SavedSamples
 ) -> tuple[dict[str, Any], tuple[np.ndarray, np.ndarray]]:
     """The `memorisation` of `scores.json`, and the samples closest to training images, with those.
 

@@ -1,37 +1,43 @@
-"""Every score of an image model, and what they give cause to warn of."""
+"""All the scores of a model or of saved samples, and warnings about those beyond their limits."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from revgen.core import noise
 from revgen.data.image_set import Rows
-from revgen.errors import check_integer
-from revgen.evaluation import features, held_out, memorisation
+from revgen.errors import RevgenError, check_choice, check_integer
+from revgen.evaluation import features, held_out, memorisation, quality, standard
 from revgen.evaluation.display import visible
-from revgen.evaluation.origin import Evidence
+from revgen.evaluation.inputs import RealImages, SavedSamples
 from revgen.evaluation.subsets import chosen, chosen_rows, progress
 from revgen.evaluation.tasks import Task
 from revgen.images.model import ImageModel
 from revgen.images.sampling import Sampling
 from revgen.storage.hub import UnavailableError
+from revgen.storage.output import PathLike
 
+PROTOCOLS = ("quick", "standard")
+DEFAULT_FEATURES = "resnet18"
 CPU_PIXELS, CPU_IMAGES, GPU_IMAGES = 2**21, (200, 2000), 10_000
-"""The default n: a few minutes' work, at most."""
+"""These set the quick protocol's default n, so that it takes a few minutes at most."""
 SEARCHED_ENTRIES, SEARCHED_IMAGES = 2**23, (16, 200)
-"""How many samples have their nearest training images looked for."""
+"""These set the number of samples whose nearest training images are looked for."""
 GAP_LIMIT = 0.1
-"""How many bits per dimension better training images may score, beside three standard errors."""
-FEWEST = 10
-"""Images on each side. Precision and recall measure to the third nearest neighbour."""
+"""Training images may cost this many bits per dimension less, plus three standard errors."""
+FEWEST_IMAGES = 10
+"""Each side of a comparison needs this many, for nearest neighbours and for ten splits."""
+
+Generator = ImageModel | SavedSamples
 
 
 @dataclass
 class Scoring:
-    """What to measure. `n` and `batch_size` follow the device and the size unless they are set."""
+    """The settings of an evaluation. `n` and `batch_size` are chosen automatically if None."""
 
     steps: int
     guidance: float | None
@@ -43,64 +49,127 @@ class Scoring:
     class_guidance: float = 0.0
     mask: str | None = None
     factor: int | None = None
+    protocol: str = "quick"
 
     def __post_init__(self) -> None:
         self.guidance = Sampling(
             self.steps, self.guidance, class_guidance=self.class_guidance
         ).guidance
         self.features = "none" if self.features is None else str(self.features)
+        check_choice("protocol", self.protocol, PROTOCOLS)
         check_integer("seed", self.seed, 0, noise.MAX_KEY)
         for key in ("n", "batch_size"):
             if getattr(self, key) is not None:
                 check_integer(key, getattr(self, key), 1)
+        if self.protocol != "standard":
+            return
+        for key in ("label", "mask", "factor"):
+            if getattr(self, key) is not None:
+                raise RevgenError(
+                    f"protocol=standard scores samples of the whole data set. Leave out {key}."
+                )
+        if self.features != DEFAULT_FEATURES and not self.features.endswith(".pth"):
+            raise RevgenError(
+                "protocol=standard always uses Inception and DINOv2 ViT-L/14. Leave out features, "
+                "or give the path of Inception's weights."
+            )
 
 
-def evaluate(
-    model: ImageModel, data: Evidence, scoring: Scoring
-) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """The scores, and `visible` images to show: the "nearest" pairs, and the "task" in columns."""
-    n, size = scoring.n or default_count(model), scoring.batch_size or model.batch_size
+@dataclass
+class Report:
+    """The results of an evaluation.
+
+    Attributes:
+        scores: The measured part of `scores.json`. A section that does not apply is None.
+        nearest: Samples with their nearest training images, as uint8 (N, 2, C, H, W).
+        task_columns: The columns of `task.png`, each as uint8 (N, C, H, W).
+        per_image: The held-out images that were scored, and their `per_image.COLUMNS`.
+    """
+
+    scores: dict[str, Any] = field(default_factory=dict)
+    nearest: np.ndarray | None = None
+    task_columns: list[np.ndarray] | None = None
+    per_image: tuple[Rows, np.ndarray] | None = None
+
+    def __post_init__(self) -> None:
+        sections = "blocks", "bits_per_dim", "calibration", "quality", "standard", "task"
+        self.scores = dict.fromkeys((*sections, "memorisation", "channels")) | {"left_out": {}}
+
+
+def of_model(
+    model: ImageModel, data: RealImages, scoring: Scoring, cache: PathLike | None = None
+) -> Report:
+    """Score a model. `cache` is where the standard protocol keeps its statistics."""
+    n, size = scoring.n or _default_n(model, scoring), scoring.batch_size or model.batch_size
     keys = "steps", "guidance", "class_guidance", "seed"
     options: dict[str, Any] = {key: getattr(scoring, key) for key in keys} | {"batch_size": size}
     task = Task(model, scoring.label, scoring.mask, scoring.factor, scoring.seed)
-    reference, real = (data.held_out, data.train) if data.train else _halves(data.held_out)
-    network, left_out = _network(model, scoring, min(n, len(reference), len(real)))
-    shown: dict[str, Any] = {}
+    report = Report()
+    scores = report.scores
 
-    def some(rows: Rows, count: int) -> Iterator[Rows]:
-        return chosen_rows(rows, min(count, len(rows)), size, scoring.seed)
+    def subset(rows: Rows, count: int) -> Rows:
+        return next(chosen_rows(rows, min(count, len(rows)), count, scoring.seed))
 
-    def source(rows: Rows, count: int) -> Any:
-        return chosen(rows, count, size, scoring.seed), count
+    def batches(rows: Rows) -> Iterator[Rows]:
+        return chosen_rows(rows, len(rows), size)
 
-    batches = progress(some(data.held_out, n), min(n, len(data.held_out)), "Likelihood")
-    conditioned = ((rows[:], task.conditions(rows)) for rows in batches)
-    scores = held_out.measure(model, conditioned, scoring.steps, scoring.seed)
-    scores |= {"quality": None, "task": None, "memorisation": None}
-    if network:
-        from revgen.evaluation import quality  # torch-fidelity takes two seconds to import.
-
-        # A task's draws are of held-out images, so it is those that they are to equal.
-        floor, target = (reference, real) if task.name else (real, reference)
-        count = min(n, len(floor))
-        drawn = task.draws(some(floor, count), options), count
-        sources = source(floor, count), source(target, min(n, len(target)))
-        scores["quality"] = quality.measure(network, model.values, drawn, *sources)
-    count = min(n, int(np.clip(SEARCHED_ENTRIES // math.prod(model.shape), *SEARCHED_IMAGES)))
-    unseen = next(chosen_rows(data.held_out, min(count, len(data.held_out)), count, scoring.seed))
-    if task.name:
-        scores["task"], shown["task"] = task.measure(unseen, options)
-    plain = Task(model, scoring.label)
-    samples = model.sample(count, **options, **plain.conditions(unseen))
-    known = next(chosen(data.train or unseen, min(count, len(data.train or unseen)), count))
-    scores["channels"] = {"samples": moments(samples), "data": moments(known)}
-    if data.train:
-        scores["memorisation"], pairs = memorisation.copies(samples, unseen[:], data.train, model)
-        shown["nearest"] = np.stack([visible(x, model.values) for x in pairs], 1)
-        scores["memorisation"] |= _gap(task, data.train, count, scores["bits_per_dim"], scoring)
+    if scoring.protocol == "standard":
+        if task.name:
+            raise RevgenError("protocol=standard does not apply to a model of pairs. Leave it out.")
+        _add_standard(report, model, model.batches(n, **options), n, data, scoring, cache)
     else:
-        left_out["memorisation"] = "there are no training images to compare with."
-    return scores | {"left_out": left_out, "warnings": warnings(scores)}, shown
+        reference, floor = _reference_and_floor(data)
+        if task.name:  # A task is solved for held-out images, so those are the floor.
+            reference, floor = floor, reference
+
+        def draw(count: int) -> Iterator[Tensor]:
+            return task.draws(batches(subset(floor, count)), options)
+
+        _add_quality(report, model, draw, n, reference, floor, scoring, size)
+
+    scored = subset(data.held_out, n)
+    conditioned = (
+        (rows[:], task.conditions(rows))
+        for rows in progress(batches(scored), len(scored), "Likelihood")
+    )
+    likelihood, each = held_out.score(model, conditioned, scoring.steps, scoring.seed)
+    scores |= likelihood
+    report.per_image = scored, each
+
+    unseen = subset(data.held_out, count := _searched_count(model, n))
+    if task.name:
+        scores["task"], report.task_columns = task.score(unseen, options)
+    samples = model.sample(count, **options, **Task(model, scoring.label).conditions(unseen))
+    _add_pixel_scores(report, model, samples, unseen, data.train)
+    if data.train:
+        train = subset(data.train, count)
+        scores["memorisation"] |= _gap(task, train, scores["bits_per_dim"], scoring)
+    scores["warnings"] = warnings(scores)
+    return report
+
+
+def of_samples(
+    samples: SavedSamples, data: RealImages, scoring: Scoring, cache: PathLike | None = None
+) -> Report:
+    """Score saved samples as a model's are scored. They have no likelihood or calibration."""
+    if scoring.mask is not None or scoring.factor is not None:
+        raise RevgenError("mask and factor set a task for a model. With samples=, leave them out.")
+    n = min(scoring.n or _default_n(samples, scoring), len(samples.rows))
+    size = scoring.batch_size or max(1, SEARCHED_ENTRIES // 8 // math.prod(samples.shape))
+    report = Report()
+
+    def draw(count: int) -> Iterator[Tensor]:
+        return chosen(samples.rows, count, size, scoring.seed)
+
+    if scoring.protocol == "standard":
+        _add_standard(report, samples, draw(n), n, data, scoring, cache)
+    else:
+        _add_quality(report, samples, draw, n, *_reference_and_floor(data), scoring, size)
+    count, real = _searched_count(samples, n), data.held_out
+    unseen = next(chosen_rows(real, min(count, len(real)), count, scoring.seed), real)
+    _add_pixel_scores(report, samples, np.concatenate(list(draw(count))), unseen, data.train)
+    report.scores["warnings"] = warnings(report.scores)
+    return report
 
 
 def moments(images: Any) -> dict[str, list[float]]:
@@ -109,33 +178,22 @@ def moments(images: Any) -> dict[str, list[float]]:
     return {"mean": x.mean(axes, np.float64).tolist(), "spread": x.std(axes, np.float64).tolist()}
 
 
-def _network(
-    model: ImageModel, scoring: Scoring, fewest: int
-) -> tuple[features.Network | None, dict[str, str]]:
-    """The network that judges samples, or else why they are not judged."""
-    if scoring.features == "none":
-        return None, {"quality": "features=none."}
-    if fewest < FEWEST:
-        return None, {
-            "quality": f"it needs {FEWEST} samples and held-out images, and has {fewest}. Raise n, "
-            "or give more unseen images with data.path=FOLDER split=all."
-        }
-    try:
-        return features.load(scoring.features, model.shape, model.device), {}
-    except UnavailableError as error:
-        return None, {"quality": str(error)}
-
-
-def default_count(model: ImageModel) -> int:
-    """How many images to evaluate."""
-    if model.device.type == "cuda":
-        return GPU_IMAGES
-    return int(np.clip(CPU_PIXELS // math.prod(model.shape[1:]), *CPU_IMAGES))
-
-
 def warnings(scores: dict[str, Any]) -> dict[str, str]:
     """A sentence for each score that is beyond its limit."""
-    found, calibration, copies = {}, scores["calibration"], scores["memorisation"]
+    found = _calibration_warnings(scores) if scores["calibration"] else {}
+    copies = scores["memorisation"]
+    if copying := copies and memorisation.warning(copies):
+        found["memorisation"] = copying
+    elif copies and "gap" in copies and copies["gap"] > copies["gap_limit"]:
+        found["memorisation"] = (
+            f"The model is memorising: training images cost {copies['gap']:.2f} bits per dimension "
+            f"less than held-out ones (limit {copies['gap_limit']:.2f}). Train on more images."
+        )
+    return found
+
+
+def _calibration_warnings(scores: dict[str, Any]) -> dict[str, str]:
+    found, calibration = {}, scores["calibration"]
     worst, limit = max(calibration["kolmogorov"]), calibration["kolmogorov_limit"]
     if worst > limit:
         row = scores["blocks"][calibration["kolmogorov"].index(worst)]
@@ -157,27 +215,108 @@ def warnings(scores: dict[str, Any]) -> dict[str, str]:
     if found:
         cause = " The model is undertrained or overfitted, or these images are unlike its own."
         found[list(found)[-1]] += cause
-    if copying := copies and memorisation.warning(copies):
-        found["memorisation"] = copying
-    elif copies and copies["gap"] > copies["gap_limit"]:
-        found["memorisation"] = (
-            f"The model is memorising: training images cost {copies['gap']:.2f} bits per dimension "
-            f"less than held-out ones (limit {copies['gap_limit']:.2f}). Train on more images."
-        )
     return found
 
 
-def _halves(images: Rows) -> tuple[Rows, Rows]:
-    first, second = np.array_split(np.random.default_rng(0).permutation(len(images)), 2)
-    return images.where(np.sort(first)), images.where(np.sort(second))
+def _add_standard(
+    report: Report,
+    generator: Generator,
+    samples: Iterator[Tensor],
+    n: int,
+    data: RealImages,
+    scoring: Scoring,
+    cache: PathLike | None,
+) -> None:
+    channels, reference = generator.shape[0], data.standard_reference or data.held_out
+    if generator.values.dtype != "uint8" or channels not in (1, 3):
+        raise RevgenError(
+            "protocol=standard is defined for 8-bit grey or colour images, and these are "
+            f"{generator.values.summary(channels)}. Leave it out."
+        )
+    if min(n, len(reference)) < FEWEST_IMAGES:
+        raise RevgenError(
+            f"protocol=standard needs at least {FEWEST_IMAGES} samples and real images, and has "
+            f"{n} and {len(reference)}."
+        )
+    inception = "inception" if scoring.features == DEFAULT_FEATURES else scoring.features
+    networks, left_out = standard.load_networks(inception, generator.device)
+    report.scores["left_out"] |= left_out
+    report.scores["standard"] = standard.score(networks, samples, n, reference, cache)
 
 
-def _gap(
-    task: Task, train: Rows, n: int, unseen: dict[str, Any], scoring: Scoring
-) -> dict[str, float]:
-    """The bound on training images falls below that on unseen ones before samples are copies."""
-    rows = next(chosen_rows(train, min(n, len(train)), n, scoring.seed))
+def _add_quality(
+    report: Report,
+    generator: Generator,
+    draw: Callable[[int], Iterator[Tensor]],
+    n: int,
+    reference: Rows,
+    floor: Rows,
+    scoring: Scoring,
+    batch_size: int,
+) -> None:
+    """Compare the batches of `draw(count)` with the reference, or record why that is left out."""
+    left_out, fewest = report.scores["left_out"], min(n, len(reference), len(floor))
+    if scoring.features == "none":
+        left_out["quality"] = "features=none."
+        return
+    if fewest < FEWEST_IMAGES:
+        left_out["quality"] = (
+            f"it needs {FEWEST_IMAGES} samples and held-out images, and has {fewest}. Raise n, "
+            "or give more unseen images with data.path=FOLDER split=all."
+        )
+        return
+    try:
+        network = features.load(scoring.features, generator.shape, generator.device)
+    except UnavailableError as error:
+        left_out["quality"] = str(error)
+        return
+
+    def real(rows: Rows) -> quality.CountedBatches:
+        return chosen(rows, min(n, len(rows)), batch_size, scoring.seed), min(n, len(rows))
+
+    samples = draw(count := min(n, len(floor))), count
+    report.scores["quality"] = quality.score(
+        network, generator.values, samples, real(floor), real(reference)
+    )
+
+
+def _add_pixel_scores(
+    report: Report, generator: Generator, samples: Any, unseen: Rows, train: Rows | None
+) -> None:
+    """Add each channel's statistics, and the search for copies of training images."""
+    real, scores = train or unseen, report.scores
+    known = next(chosen(real, min(len(samples), len(real)), len(samples)))
+    scores["channels"] = {"samples": moments(samples), "data": moments(known)}
+    if train:
+        scores["memorisation"], pairs = memorisation.copies(samples, unseen[:], train, generator)
+        report.nearest = np.stack([visible(x, generator.values) for x in pairs], 1)
+    else:
+        scores["left_out"]["memorisation"] = "there are no training images to compare with."
+
+
+def _default_n(generator: Generator, scoring: Scoring) -> int:
+    if scoring.protocol == "standard":
+        return standard.SAMPLES
+    if generator.device.type == "cuda":
+        return GPU_IMAGES
+    return int(np.clip(CPU_PIXELS // math.prod(generator.shape[1:]), *CPU_IMAGES))
+
+
+def _searched_count(generator: Generator, n: int) -> int:
+    return min(n, int(np.clip(SEARCHED_ENTRIES // math.prod(generator.shape), *SEARCHED_IMAGES)))
+
+
+def _reference_and_floor(data: RealImages) -> tuple[Rows, Rows]:
+    """The held-out and the training images, or if there are none of those, two random halves."""
+    if data.train:
+        return data.held_out, data.train
+    first, second = np.array_split(np.random.default_rng(0).permutation(len(data.held_out)), 2)
+    return data.held_out.where(np.sort(first)), data.held_out.where(np.sort(second))
+
+
+def _gap(task: Task, train: Rows, unseen: dict[str, Any], scoring: Scoring) -> dict[str, float]:
+    """The bits saved on training images, which show overfitting before samples are copies."""
     options = {key: getattr(scoring, key) for key in ("steps", "seed", "batch_size")}
-    bits = task.model.bits_per_dim(rows[:], **options, **task.conditions(rows))
+    bits = task.model.bits_per_dim(train[:], **options, **task.conditions(train))
     error = float(bits.std(correction=0)) * math.sqrt(1 / len(bits) + 1 / unseen["images"])
     return {"gap": unseen["bound"] - float(bits.mean()), "gap_limit": GAP_LIMIT + 3 * error}

@@ -4,6 +4,7 @@ import textwrap
 from typing import Any
 
 from revgen.data.listing import printable
+from revgen.evaluation.standard import PUBLISHED_NAMES, SAMPLES
 
 WRAPPER = textwrap.TextWrapper(96, subsequent_indent="  ", break_on_hyphens=False)
 MOST_BLOCKS = 10
@@ -14,17 +15,28 @@ QUALITY = {
     "precision": "Precision",
     "recall": "Recall",
 }
+STANDARD = {
+    "fid": "FID",
+    "inception_score": "Inception score",
+    "fd_dinov2": "FD-DINOv2",
+    "frechet_inception": "Frechet distance in Inception",
+    "exp_kl": "exp(KL) of Inception's classes",
+    "frechet_dinov2_large": "Frechet distance in DINOv2 ViT-L",
+}
 
 
 def table(scores: dict[str, Any]) -> str:
     """Paragraphs of figures, then what was left out, then the warnings."""
     label = scores["settings"]["label"]
     parts = [] if label is None else [f"Only the class {printable(label)}"]
-    parts.append(_held_out(scores))
+    if scores["bits_per_dim"]:
+        parts.append(_held_out(scores))
     if scores["autoencoder"]:
         parts.append("The bits and the calibration are those of the autoencoder's latents.")
     if scores["quality"]:
         parts.append(_quality(scores["quality"]))
+    if scores["standard"]:
+        parts.append(_standard(scores["standard"], scores["data"]["source"]))
     if task := scores["task"]:
         parts.append(
             f"{task['name'].capitalize()}, on the unknown values of {task['images']:,} images\n"
@@ -37,12 +49,15 @@ def table(scores: dict[str, Any]) -> str:
         parts.append(
             f"Copies of the {copies['train']:,} training images: {copies['copies']:.1%} of "
             f"{copies['samples']} samples, and {copies['held_out_copies']:.1%} of "
-            f"{copies['held_out']} held out\n"
-            f"Bits per dimension, held out less trained on: {copies['gap']:.3f} "
-            f"(limit {copies['gap_limit']:.3f})"
+            f"{copies['held_out']} held out"
         )
+        if "gap" in copies:
+            parts[-1] += (
+                f"\nBits per dimension, held out less trained on: {copies['gap']:.3f} "
+                f"(limit {copies['gap_limit']:.3f})"
+            )
     remarks = [f"Left out {key}: {cause}" for key, cause in scores["left_out"].items()]
-    if not scores["data"]["training_is_known"]:
+    if scores["model"] and not scores["data"]["training_is_known"]:
         remarks.append(
             "Note: outside its run's folder, revgen cannot tell what the model was trained on."
         )
@@ -97,6 +112,20 @@ def _quality(quality: dict[str, Any]) -> str:
         for key, value in quality["model"].items()
     ]
     return "\n".join([title, _row("", ["samples", "real (floor)"]), *rows])
+
+
+def _standard(standard: dict[str, Any], source: str) -> str:
+    found, (_, height, width) = standard["scores"], standard["shape"]
+    lines = [
+        f"{standard['samples']:,} samples against all {standard['reference']:,} training images of "
+        f"{printable(source)}, at {height}x{width} pixels"
+    ]
+    for key in (key for key in found if key in STANDARD):
+        spread = f" +- {found[f'{key}_std']:.3f}" if f"{key}_std" in found else ""
+        lines.append(f"  {STANDARD[key]:<34}{found[key]:>12.3f}{spread}")
+    if not found.keys() & PUBLISHED_NAMES.values():
+        lines.append(f"  Published scores use {SAMPLES:,} samples, so these are not comparable.")
+    return "\n".join(lines)
 
 
 def _row(name: str, cells: list[str]) -> str:

@@ -77,9 +77,7 @@ class Task:
             yield self.model.sample(len(rows), first=first, **options, **self.conditions(rows))
             first += len(rows)
 
-    def measure(
-        self, rows: Rows, options: dict[str, Any]
-    ) -> tuple[dict[str, Any], list[np.ndarray]]:
+    def score(self, rows: Rows, options: dict[str, Any]) -> tuple[dict[str, Any], list[np.ndarray]]:
         """The `task` of `scores.json`, and columns to show: input, three draws, mean and truth."""
         model, values, conditions = self.model, self.model.values, self.conditions(rows)
         truth = rows[:]

@@ -49,16 +49,21 @@ def write(
         description = description | {"known_as": alias.known_as}
     path = folder / DESCRIPTION
     text = (json.dumps({"format_version": FORMAT_VERSION, **description}, indent=2) + "\n").encode()
-    # Copies, because safetensors refuses the shared memory of tied weights.
-    weights = {name: weight.to("cpu", copy=True).contiguous() for name, weight in weights.items()}
-    checksum = torch.tensor(list(digest(description, weights)), dtype=torch.uint8)
-    content = safetensors.torch.save(weights | {CHECKSUM: checksum})
+    content = with_checksum(description, weights)
     if path.exists() and path.read_bytes() == text:
         return write_whole(folder / WEIGHTS, content)
     with whole_file(path) as new_description, whole_file(folder / WEIGHTS) as new_weights:
         write_whole(new_weights, content)
         write_whole(new_description, text)
         path.unlink(missing_ok=True)
+
+
+def with_checksum(description: dict[str, Any], tensors: dict[str, Tensor]) -> bytes:
+    """The bytes of a safetensors file that holds the tensors, and their `digest` as CHECKSUM."""
+    # Copies, because safetensors refuses the shared memory of tied weights.
+    tensors = {name: x.to("cpu", copy=True).contiguous() for name, x in tensors.items()}
+    checksum = torch.tensor(list(digest(description, tensors)), dtype=torch.uint8)
+    return safetensors.torch.save(tensors | {CHECKSUM: checksum})
 
 
 def find(model: PathLike) -> Path:

@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw
 
 import revgen
 from revgen.cli import main
-from revgen.evaluation import features, origin, report, subsets
+from revgen.evaluation import features, inputs, report, subsets
 from tests.data.folders import read, save
 from tests.models import random_images, random_model
 
@@ -28,7 +28,9 @@ def _offline(monkeypatch, tmp_path):
 
 @pytest.fixture
 def pixel_features(monkeypatch):
-    network = features.Network("pixels", lambda x: x[:, 0].flatten(1) / 255, 8, torch.device("cpu"))
+    network = features.FeatureNetwork(
+        "pixels", lambda x: x[:, 0].flatten(1) / 255, 8, torch.device("cpu")
+    )
     monkeypatch.setattr(features, "load", lambda *_: network)
 
 
@@ -51,7 +53,7 @@ def evaluate(*arguments):
 
 def scores_of(model, held_out, train=None, n=200):
     settings = report.Scoring(steps=4, guidance=None, seed=0, n=n, batch_size=50, features="none")
-    return report.evaluate(model, origin.Evidence("", held_out, train, True), settings)[0]
+    return report.of_model(model, inputs.RealImages("", held_out, train, True), settings).scores
 
 
 def rows(images):

@@ -81,9 +81,8 @@ def test_dependence_within_a_group_is_seen_in_side_and_in_size():
 def test_the_bound_and_its_error_are_those_of_each_images_bound_in_any_batches():
     model, images = random_model((3, 4, 6)), torch.tensor(random_images(11, (3, 4, 6)))
     each = model.bits_per_dim(images, steps=2, seed=5).numpy()
-    bits = held_out.measure(model, [(x, {}) for x in images.split(4)], steps=2, seed=5)[
-        "bits_per_dim"
-    ]
+    scores, _ = held_out.score(model, [(x, {}) for x in images.split(4)], steps=2, seed=5)
+    bits = scores["bits_per_dim"]
     assert bits["bound"] == pytest.approx(each.mean(), abs=1e-4)
     assert bits["standard_error"] == pytest.approx(stats.sem(each), abs=1e-4)
     assert sum(bits["by_block"]) == pytest.approx(bits["bound"])
