@@ -52,9 +52,10 @@ def weights(old: Weights, version: int, prefix: str = "") -> Weights:
 
 
 def checkpoint(old: dict[str, Any]) -> dict[str, Any]:
-    """A checkpoint. The optimiser's state goes by the parameters' order, which has stayed.
+    """A checkpoint in today's format.
 
-    One from a user's own Trainer has no version, no description and no best weights.
+    The optimiser's state needs no change, since the parameters are still in the same order. A
+    checkpoint from a user's own Trainer has no version, no description and no best weights.
     """
     version, new = old.get("format_version", 1), dict(old)
     new["state_dict"] = weights(weights(old["state_dict"], version, "model."), version, "average.")

@@ -1,1 +1,1 @@
-"""Training with Lightning: the module, the data module, and a run with its folder."""
+"""Training with Lightning: the module, the data modules, and a run with its folder."""

@@ -8,14 +8,16 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Timer
 from tqdm import tqdm
 
-from revgen.training.batches import examples_of
-from revgen.training.loggers import log_numbers
+from revgen.training.loader import examples_of
 
 THROUGHPUT_SECONDS = 5
 
 
 class Clock(Timer):
-    """The time spent training, over all resumes. It leaves stopping to `Snapshots`."""
+    """Lightning's Timer, which counts over all resumes, but without its power to stop the run.
+
+    It could stop in the middle of an accumulated update. `Snapshots` stops between updates.
+    """
 
     def on_fit_start(self, *_: Any, **__: Any) -> None:
         pass
@@ -29,7 +31,7 @@ class _Bar(tqdm):
 
 
 class Progress(Callback):
-    """One bar for the whole run, with the time left. In a log file it moves every ten seconds."""
+    """One progress bar for the whole run. In a log file, it is redrawn every ten seconds."""
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         self.bar = _Bar(
@@ -60,7 +62,7 @@ class Progress(Callback):
 
 
 class Throughput(Callback):
-    """Logs the examples trained on in a second, on all devices together."""
+    """Logs the training examples per second, summed over all devices."""
 
     def on_train_start(self, *_: Any) -> None:
         self.count, self.since = 0, time.monotonic()
@@ -70,7 +72,7 @@ class Throughput(Callback):
     ) -> None:
         self.count += len(examples_of(batch))
         if (seconds := time.monotonic() - self.since) > THROUGHPUT_SECONDS:
-            log_numbers(
-                trainer, {"train/examples_per_second": trainer.world_size * self.count / seconds}
-            )
+            rate = {"train/examples_per_second": trainer.world_size * self.count / seconds}
+            for logger in trainer.loggers:
+                logger.log_metrics(rate, trainer.global_step - 1)
             self.on_train_start()

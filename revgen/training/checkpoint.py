@@ -1,4 +1,13 @@
-"""A run's checkpoint, which is Lightning's, and the models that are exported from it."""
+"""A run's checkpoint, and the model folders that are exported from it.
+
+The checkpoint is Lightning's, with these entries added:
+
+    format_version  That of this layout.
+    model           The model's description, from which `loading.restore` rebuilds it.
+    best            The EMA weights with the lowest held-out loss. See `best.py`.
+    finished        The limits that the run has reached, or None if it is unfinished.
+    seconds, loss   The training time over all resumes, and the recent training loss.
+"""
 
 import io
 import zipfile
@@ -7,6 +16,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.plugins import CheckpointIO
 from safetensors import SafetensorError
 
 from revgen.errors import RevgenError, check_version
@@ -21,24 +31,87 @@ LAST = Path("checkpoints", "last.ckpt")
 Checkpoint = dict[str, Any]
 
 
-def take(trainer: Trainer, **extra: Any) -> Checkpoint:
-    """The state of training. `trainer.save_checkpoint` is not atomic, and hides some failures."""
-    state = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
-    return state | {"format_version": FORMAT_VERSION, **extra}
+class RunCheckpointIO(CheckpointIO):
+    """Has Lightning use `write` and `read` for the run's own checkpoint.
+
+    Lightning's default is not atomic across file systems, and it hides a PermissionError. Other
+    paths, such as those of a user's ModelCheckpoint, go to the plugin that the Trainer had before.
+
+    Attributes:
+        enabled: Without it, the run's checkpoint is not written.
+    """
+
+    def __init__(self, trainer: Trainer, folder: Path, enabled: bool) -> None:
+        self.folder, self.path, self.enabled = folder, path_of(folder), enabled
+        self.accumulated, self.other = (
+            trainer.accumulate_grad_batches,
+            trainer.strategy.checkpoint_io,
+        )
+
+    def save_checkpoint(
+        self, checkpoint: Checkpoint, path: Any, storage_options: Any = None
+    ) -> None:
+        if Path(path) != self.path:
+            self.other.save_checkpoint(checkpoint, path, storage_options)
+        elif self.enabled:
+            write(self.folder, checkpoint)
+
+    def load_checkpoint(self, path: Any, *arguments: Any, **options: Any) -> Checkpoint:
+        if Path(path) != self.path:
+            return self.other.load_checkpoint(path, *arguments, **options)
+        if (state := read(self.folder)) is None:
+            raise FileNotFoundError(path)
+        state["loops"]["fit_loop"] |= _new_epoch(state, self.accumulated)
+        return state
+
+    def remove_checkpoint(self, path: Any) -> None:
+        self.other.remove_checkpoint(path)
+
+    def teardown(self) -> None:
+        self.other.teardown()
+
+
+def _new_epoch(state: Checkpoint, accumulated: int) -> dict[str, Any]:
+    """Loop counters, in the layout of Lightning's checkpoints, that begin a new epoch.
+
+    A run saves at the start of a batch, from where Lightning would miscount updates. The position
+    within the epoch is also void if the batch size or the accumulation has changed. These counters
+    are those of a save in `on_train_batch_end`, as ModelCheckpoint makes it, at an epoch's start.
+    """
+
+    def at_end_of(batch: int) -> dict[str, int]:
+        return {"ready": batch, "started": batch, "processed": batch, "completed": batch - 1}
+
+    updates, epoch = state["global_step"], state["epoch"]
+    batches = {"total": at_end_of(updates * accumulated), "current": at_end_of(0)}
+    epochs = {"ready": epoch + 1, "started": epoch, "processed": epoch, "completed": epoch}
+    return {
+        "epoch_loop.state_dict": {"_batches_that_stepped": updates - 1},
+        "epoch_loop.batch_progress": batches | {"is_last_batch": False},
+        "epoch_progress": {"total": epochs, "current": epochs},
+    }
+
+
+def path_of(folder: Path) -> Path:
+    """The path of the run's checkpoint. It is absolute, so Lightning cannot take it for a URL."""
+    return (folder / LAST).absolute()
 
 
 def write(folder: Path, state: Checkpoint) -> None:
-    """Replace the run's checkpoint."""
+    """Replace the run's checkpoint atomically."""
     torch.save(state, buffer := io.BytesIO())  # On a full disk, torch's own errors name no cause.
     write_whole(folder / LAST, buffer.getvalue())
 
 
 def read(folder: Path) -> Checkpoint | None:
-    """The run's checkpoint, if it has one, in today's format. Reading runs no code."""
+    """The run's checkpoint in today's format, if it has one. Reading runs no code from the file.
+
+    The entry `alias` is added. For a migrated checkpoint, it holds the hash that the model had.
+    """
     if not (path := folder / LAST).is_file():
         return None
     try:
-        with zipfile.ZipFile(path) as archive:  # torch.load ignores its checksums.
+        with zipfile.ZipFile(path) as archive:  # torch.load ignores the archive's checksums.
             if broken := archive.testzip():
                 raise zipfile.BadZipFile(broken)
         state = torch.load(path, "cpu", weights_only=True)
@@ -50,26 +123,11 @@ def read(folder: Path) -> Checkpoint | None:
         ) from error
     check_version(path, version, FORMAT_VERSION)
     *_, alias = files.migrated(state["model"], chosen_weights(state), version)
-    return migrations.checkpoint(state) | {"alias": alias}
-
-
-def restore_counters(trainer: Trainer, state: Checkpoint) -> None:
-    """Have the trainer begin a fresh epoch at the checkpoint's update.
-
-    Lightning's own return into the middle of an epoch miscounts updates that fall on a validation,
-    and fails if epochs have changed their length. Batches and noise follow the update's number.
-    """
-    del state["loops"]
-    step, loop = state["global_step"], trainer.fit_loop.epoch_loop
-    loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step
-    loop._batches_that_stepped = step
-    loop.batch_progress.total.ready = step * trainer.accumulate_grad_batches
-    epochs: Any = trainer.fit_loop.epoch_progress.current
-    epochs.processed = epochs.completed = state["epoch"]
+    return migrations.checkpoint(state) | {"format_version": FORMAT_VERSION, "alias": alias}
 
 
 def export(folder: Path, state: Checkpoint, only_damaged: bool = False) -> None:
-    """Write `model/`, and beside a checkpoint both of the models that it is chosen from."""
+    """Write `model/`. If the run has a checkpoint, write the last and the best model beside it."""
     models: list[tuple[Path, dict[str, torch.Tensor], files.Alias | None]] = []
     if (folder / LAST).exists():
         models.append((LAST.with_name("last"), last_weights(state), None))
@@ -77,18 +135,18 @@ def export(folder: Path, state: Checkpoint, only_damaged: bool = False) -> None:
             models.append((LAST.with_name("best"), state["best"]["weights"], None))
     models.append((Path("model"), chosen_weights(state), state.get("alias")))
     for place, weights, alias in models:
-        if not (only_damaged and _is_whole(folder / place)):
+        if not (only_damaged and _is_intact(folder / place)):
             files.write(folder / place, state["model"], weights, alias)
 
 
 def keep_model(folder: Path, state: Checkpoint) -> Path:
-    """Write a finished run's model to where further training leaves it alone."""
-    if not _is_whole(kept := folder / f"model_step{state['global_step']}"):
+    """Copy a finished run's model to a folder that further training leaves alone."""
+    if not _is_intact(kept := folder / f"model_step{state['global_step']}"):
         files.write(kept, state["model"], chosen_weights(state), state.get("alias"))
     return kept
 
 
-def _is_whole(model: Path) -> bool:
+def _is_intact(model: Path) -> bool:
     try:
         files.read(model)
     except (OSError, ValueError, TypeError, LookupError, SafetensorError):

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningDataModule
 from PIL import Image
 
 from revgen.core.devices import choose_device
@@ -21,21 +20,28 @@ from revgen.evaluation.previews import preview
 from revgen.images.autoencoder import Autoencoder
 from revgen.images.model import ImageModel
 from revgen.images.space import statistics_of
-from revgen.networks.sizes import area_for
+from revgen.networks.interface import NetworkFactory
+from revgen.networks.sizes import area_for, size_for
 from revgen.storage.output import PathLike
-from revgen.training.batches import Batches, own_rows
+from revgen.training import monitor
+from revgen.training.data_interface import DataModule, Diagnostics, Options
 from revgen.training.latents import latents_of
+from revgen.training.loader import TrainingLoader, ValidationLoader, own_rows
 from revgen.values import Values
 
 BATCH = {"cpu": (64, 2**16), "cuda": (256, 2**20)}
-"""The most images and pixels that one device takes of a default batch."""
+"""The most images and the most pixels on each device, in a batch of the default size."""
 SMALLEST_BATCH = 4
 SHORTEST_EPOCH = 16
 VALIDATION_PIXELS, VALIDATION_IMAGES, VALIDATION_BATCHES = 2**15, (4, 32), (4, 32)
-"""The pixels of a held-out batch, the range of its images, and the range of their number."""
+"""The pixels in a validation batch, and the bounds on its images and on the number of batches."""
+UNTIMED_MINUTES = 3
+"""A run without a time limit reduces large images as a run of this length would."""
+ADJUSTABLE = {"dropout", "network", "repair", "autoencoder"}
+"""The `model.` settings that a fine-tuning run may give. The model of `init` fixes the others."""
 
 
-class ImageDataModule(LightningDataModule):
+class ImageDataModule(DataModule):
     """Batches of images (N, C, H, W), of (images, labels), or of (images, labels, inputs).
 
     Args:
@@ -47,10 +53,12 @@ class ImageDataModule(LightningDataModule):
         crop: A side, or (height, width), to train on random crops of that size.
         labels: Whether to use the classes, if the data have any.
         flip: Whether to mirror half of the training images, left to right.
-        batch_size: Of all devices together. By default it follows the devices and the size.
+        batch_size: Summed over all devices. The default depends on them and on the image size.
         autoencoder: The name or folder of a diffusers `AutoencoderKL`. Batches are then latents.
         seed: For the order of the images, their crops and their mirroring.
     """
+
+    ema_check_size = 1024
 
     def __init__(
         self,
@@ -78,9 +86,9 @@ class ImageDataModule(LightningDataModule):
             check_integer("data.batch_size", batch_size, 1)
         self.data, self.given, self.given_request = data, given, Request()
         self.flip, self.batch_size, self.seed = flip, batch_size, seed
+        self.has_private_pictures = given is not None
         self.autoencoder: Autoencoder | None = None
-        if autoencoder is not None:
-            self.use(Autoencoder.find(str(autoencoder)))
+        self._find_autoencoder(autoencoder)
 
     @functools.cached_property
     def images(self) -> ImageSet:
@@ -91,7 +99,7 @@ class ImageDataModule(LightningDataModule):
 
     @functools.cached_property
     def examples(self) -> tuple[Rows, Rows]:
-        """What the network sees of the training and the held-out images: crops, latents or all."""
+        """The training and the held-out examples, which are whole images, crops or latents."""
         rows, held_out = self._encoded(mirrored=False), self.images.held_out
         train, val = (
             rows.where(x).fixed_crops(self.request.crop_size) for x in (~held_out, held_out)
@@ -100,20 +108,13 @@ class ImageDataModule(LightningDataModule):
 
     @property
     def classes(self) -> tuple[str, ...]:
-        """The names that labels stand for."""
+        """The class names, in the order of their labels."""
         return self.images.classes if self.request.labels else ()
 
     @property
     def fingerprint(self) -> str:
-        """Changes with the prepared images, and not with their place."""
+        """A hash of the prepared images, which does not depend on where their files are."""
         return self.images.fingerprint
-
-    def suit(self, device_type: str, minutes: float) -> None:
-        """Let large images be reduced only as far as this device and this time limit need."""
-        factor = 1 if self.autoencoder is None else self.autoencoder.factor
-        self.request = dataclasses.replace(
-            self.request, area=area_for(device_type, minutes, factor)
-        )
 
     def new_model(self, **architecture: Any) -> ImageModel:
         """An untrained model that suits the images."""
@@ -125,49 +126,65 @@ class ImageDataModule(LightningDataModule):
         model.space = dataclasses.replace(model.space, autoencoder=self.autoencoder)
         return self._described(model)
 
+    def untrained(
+        self, options: Options, network: NetworkFactory | None, seconds: float | None
+    ) -> tuple[ImageModel, Options]:
+        options = options | {"network": network}
+        self._find_autoencoder(options.pop("autoencoder", None))
+        # Large images are reduced only as far as the device and the time limit require.
+        factor = 1 if self.autoencoder is None else self.autoencoder.factor
+        minutes = UNTIMED_MINUTES if seconds is None else seconds / 60
+        self._change_request(area=area_for(self._device_type(), minutes, factor))
+        chosen = {"repair": options.get("repair") or 0.0}
+        if network is None and options.get("size") is None:
+            chosen["size"] = "tiny" if options["widths"] else self._network_size(seconds)
+        return self.new_model(**options | chosen), chosen
+
+    def fine_tuned(self, model: Any, options: Options, given: Options) -> tuple[Any, Options]:
+        if not isinstance(model, ImageModel):
+            return super().fine_tuned(model, options, given)  # This refuses it.
+        model.set_dropout(options.get("dropout", 0))
+        if options.get("repair") is not None:
+            model.set_repair(options["repair"])
+        self._find_autoencoder(options.get("autoencoder"))
+        described = model.describe() | model.architecture["network"]
+        fixed = {name: described.get(name) for name in options if name not in ADJUSTABLE}
+        for name, own in fixed.items():
+            if given.get(name, own) != own:
+                has = f"no model.{name}" if own is None else f"model.{name}={own}"
+                raise RevgenError(
+                    f"The model of init has {has}. Leave that key out, and any preset that sets it."
+                )
+        return self.adapt(model), fixed | {"repair": model.repair}
+
     def adapt(self, model: ImageModel) -> ImageModel:
-        """A copy of a model to fine-tune, with its shape and with the data's classes and units."""
+        """A copy of a model to fine-tune, with the classes, offsets and scales of these images.
+
+        The images are prepared at the model's size and channels, but keep their own type.
+        """
         if "cropped_from" in model.preparation and self.request.size is self.request.crop is None:
-            self.request = dataclasses.replace(self.request, crop=as_key(model.shape[1:]))
+            self._change_request(crop=as_key(model.shape[1:]))
         fit = self.request.fit
-        self.follow(model)
+        self._prepare_for(model)
         if self.request.crop is not None:  # Whether to cut tiles depends on the new images.
-            self.request = dataclasses.replace(self.request, fit=fit)
+            self._change_request(fit=fit)
         if self.autoencoder is None:
-            self.request = dataclasses.replace(self.request, dtype=None, white_level=0)
+            self._change_request(dtype=None, white_level=0)
             self.given_request = dataclasses.replace(self.given_request, dtype=None)
         model, train = model.with_classes(self.classes), self.examples[0]
         if self.autoencoder is None:
             model.space = statistics_of(train, self.seed, self.images.spec.alpha)[0]
-        if train.given is not None and self.images.given_spec is not None:
-            model.given_space = statistics_of(train.given, self.seed, self.images.given_spec.alpha)[
-                0
-            ]
+        if train.given is not None and (spec := self.images.given_spec):
+            model.given_space = statistics_of(train.given, self.seed, spec.alpha)[0]
         return self._described(model)
 
-    def follow(self, model: ImageModel, run: Path | None = None) -> None:
-        """Read the images as this model takes them, and split them as its `run` did."""
-        if (model.given_space is None) != (self.given is None):
-            kind = "Leave out" if model.given_space is None else "It needs"
-            was = "was not" if model.given_space is None else "was"
-            raise RevgenError(f"The model {was} trained on pairs. {kind} data.given.")
-        own = model.space.autoencoder
-        if self.autoencoder is not None and (own is None or own.sha256 != self.autoencoder.sha256):
-            raise RevgenError(
-                "The model was not trained with that autoencoder. Leave that key out."
-            )
-        self.request = self.request.for_model(model, crops=self.request.crop is not None)
-        if own is not None:
-            self.use(own)
-        if model.given_space is not None:
-            self.given_request = Request().for_model(model, given=True)
-        if run is not None:
+    def resume(self, model: Any, run: Path) -> None:
+        if isinstance(model, ImageModel):  # A system's run is refused later, by its fingerprint.
+            self._prepare_for(model)
             self.request = leakage.with_run_split(self.request, run)
-        for name in "images", "examples":
-            vars(self).pop(name, None)
 
-    def after(self, earlier: np.ndarray) -> dict[str, np.ndarray]:
-        """Hold out no image with one of these digests. Returns the run's files of digests."""
+    def settle_split(self, earlier_run: Path | str | None) -> dict[str, np.ndarray]:
+        earlier = leakage.read_digests(earlier_run)
         images = leakage.drop_leaked(self.images, earlier, exact=self.request.format_1)
         if len(images.rows) < len(self.images.rows):
             self.images = images
@@ -176,27 +193,19 @@ class ImageDataModule(LightningDataModule):
         return files if self.request.format_1 else files | {leakage.HELD_OUT: self.held_out_digests}
 
     def choices(self) -> dict[str, Any]:
-        """The settings that follow the images and the devices unless they are given."""
         _, channels, *size = self.images.train.shape
-        chosen: dict[str, Any] = {
-            "size": as_key(size),
-            "channels": channels,
-            "batch_size": self._batch_size(),
-        }
-        chosen["fit"] = self.images.spec.fit
+        chosen: dict[str, Any] = {"size": as_key(size), "channels": channels}
+        chosen |= {"batch_size": self._batch_size(), "fit": self.images.spec.fit}
         chosen |= {"crop": as_key(window)} if (window := self.request.crop_size) else {}
         return {f"data.{key}": value for key, value in chosen.items()}
 
     def summary(self) -> str:
-        """What is trained on, and what is not."""
         images, window = self.images, self.request.crop_size
         (count, channels, height, width), spec = images.train.shape, images.spec
         kind = Values(spec.dtype, alpha=spec.alpha).summary(channels)
-        part = (
-            f"{window[0]}x{window[1]} crops of "
-            if window
-            else "the latents of " * bool(self.autoencoder)
-        )
+        part = "the latents of " if self.autoencoder else ""
+        if window:
+            part = f"{window[0]}x{window[1]} crops of "
         classes = f" in {len(self.classes):,} classes" if self.classes else ""
         return (f"{summarise_skipped(images.skipped)}\n" if images.skipped else "") + (
             f"Training on {part}{count:,} {kind} images of {height}x{width} pixels{classes}"
@@ -208,11 +217,25 @@ class ImageDataModule(LightningDataModule):
         train, val = self.examples
         return preview(model, val or train)
 
+    def diagnostics(self, model: ImageModel) -> Diagnostics:
+        return monitor.diagnose(model.on_latents(), *self.examples)
+
+    def finalised(self, model: ImageModel, finished: bool) -> ImageModel:
+        """The model with the temperature of its last step calibrated on some training images."""
+        some = monitor.few_of(self.examples[0], 2)
+        calibrated = model.on_latents().calibrated(some[:], given=some.inputs())
+        model.temperature.copy_(calibrated.temperature)
+        return model
+
+    def check_samples(self, model: ImageModel, examples_seen: int) -> None:
+        """Warn of copies. To bound the cost, no more images are searched than the run has seen."""
+        monitor.check_copies(model.on_latents(), *self.examples, most=examples_seen)
+
     def prepare_data(self) -> None:
         """Download and decode, on one process of each machine."""
         _ = self.examples
 
-    def train_dataloader(self) -> Batches:
+    def train_dataloader(self) -> TrainingLoader:
         """Shuffled batches. A small set is repeated, so that an epoch is never very short."""
         count, size, window = len(self.images.train), self._batch_size(), self.request.crop_size
         repeats, rows = math.ceil(SHORTEST_EPOCH * size / count), own_rows(self.trainer, size)
@@ -239,27 +262,52 @@ class ImageDataModule(LightningDataModule):
                 pixels[mirrored[rows]] = reflections[chosen[rows][mirrored[rows]]]
             return _as_batch(parts)
 
-        return Batches(batch, length, self.trainer, ahead=self._on_gpu())
+        return TrainingLoader(batch, length, self.trainer, prefetch=self._device_type() == "cuda")
 
-    def val_dataloader(self) -> Batches | list[Any]:
-        """Held-out batches that follow from the images alone, so that losses always compare.
+    def val_dataloader(self) -> ValidationLoader | list[Any]:
+        """Held-out batches that depend only on the images, so that the losses of runs compare.
 
-        They are few enough to cost little, or a few images repeated. Every rank takes them all.
+        A large set is subsampled, and a small one is repeated. Every rank takes all the batches.
         """
         if len(images := self.examples[1]) == 0:
             return []
         size = int(np.clip(VALIDATION_PIXELS // _pixels_of(images), *VALIDATION_IMAGES))
         length = int(np.clip(math.ceil(len(images) / size), *VALIDATION_BATCHES))
         chosen = np.resize(np.random.default_rng(0).permutation(len(images)), (length, size))
-        return Batches(lambda i: _as_batch(self._arrays(images.where(chosen[i]))), length)
+        return ValidationLoader(lambda i: _as_batch(self._arrays(images.where(chosen[i]))), length)
 
     def _arrays(self, rows: Rows) -> list[np.ndarray]:
         if rows.given is not None:
             return [np.array(rows[:]), rows.labels, np.array(rows.given[:])]
         return [np.array(rows[:]), rows.labels] if self.classes else [np.array(rows[:])]
 
-    def use(self, autoencoder: Autoencoder) -> None:
-        """Have batches be this autoencoder's latents."""
+    def _change_request(self, **changes: Any) -> None:
+        self.request = dataclasses.replace(self.request, **changes)
+
+    def _prepare_for(self, model: ImageModel) -> None:
+        """Have the images read as this model takes them."""
+        if model.given_space is None and self.given is not None:
+            raise RevgenError("The model was not trained on pairs. Leave out data.given.")
+        if model.given_space is not None and self.given is None:
+            raise RevgenError("The model was trained on pairs. It needs data.given.")
+        own = model.space.autoencoder
+        if self.autoencoder is not None and (own is None or own.sha256 != self.autoencoder.sha256):
+            raise RevgenError(
+                "The model was not trained with that autoencoder. Leave that key out."
+            )
+        self.request = self.request.for_model(model, crops=self.request.crop is not None)
+        if own is not None:
+            self._use_latents(own)
+        if model.given_space is not None:
+            self.given_request = Request().for_model(model, given=True)
+        for name in "images", "examples":  # They are read again on their next use.
+            vars(self).pop(name, None)
+
+    def _find_autoencoder(self, name: PathLike | None) -> None:
+        if name is not None:
+            self._use_latents(Autoencoder.find(str(name)))
+
+    def _use_latents(self, autoencoder: Autoencoder) -> None:
         request, factor = self.request, autoencoder.factor
         if self.given is not None or request.crop is not None:
             raise RevgenError(
@@ -271,9 +319,10 @@ class ImageDataModule(LightningDataModule):
             raise RevgenError(
                 f"The autoencoder has data.channels={autoencoder.channels}. Leave it out."
             )
-        own: Any = {"channels": autoencoder.channels, "dtype": "uint8", "multiple": factor}
-        area = area_for("cpu", 0, factor)
-        self.autoencoder, self.request = autoencoder, dataclasses.replace(request, **own, area=area)
+        self.autoencoder, area = autoencoder, area_for("cpu", 0, factor)
+        self._change_request(
+            channels=autoencoder.channels, dtype="uint8", multiple=factor, area=area
+        )
 
     def _encoded(self, mirrored: bool) -> Rows:
         if self.autoencoder is None:
@@ -282,7 +331,7 @@ class ImageDataModule(LightningDataModule):
         return latents_of(self.images, self.autoencoder, mirrored, device, self.request.cache)
 
     def _described(self, model: ImageModel) -> ImageModel:
-        """The model, with what it must remember of the data."""
+        """Record in the model the class frequencies, and how the images were prepared."""
         labels, spec = self.images.train.labels, self.images.spec
         counts = np.bincount(labels[labels >= 0], minlength=len(self.classes))
         model.frequencies = tuple((counts / len(labels)).tolist()) if self.classes else ()
@@ -293,17 +342,28 @@ class ImageDataModule(LightningDataModule):
                 model.preparation["zoom"] = self.images.given_spec.zoom
         return model
 
-    def _on_gpu(self) -> bool:
-        return self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
+    def _network_size(self, seconds: float | None) -> str:
+        """The size of network that suits the run's limits, its devices and its images."""
+        trainer: Any = self.trainer
+        shape, seen = self.examples[0].shape, [math.inf]
+        if trainer.max_steps > 0:
+            seen.append(trainer.max_steps * self._batch_size() * trainer.accumulate_grad_batches)
+        if (trainer.max_epochs or 0) > 0:
+            seen.append(trainer.max_epochs * shape[0])
+        minutes = math.inf if seconds is None else trainer.world_size * seconds / 60
+        return size_for(shape, self._device_type(), minutes, min(seen))
+
+    def _device_type(self) -> str:
+        return self.trainer.strategy.root_device.type if self.trainer else "cpu"
 
     def _batch_size(self) -> int:
-        most, pixels = BATCH["cuda" if self._on_gpu() else "cpu"]
+        most, pixels = BATCH.get(self._device_type(), BATCH["cpu"])
         each = min(most, max(SMALLEST_BATCH, pixels // _pixels_of(self.examples[0])))
         return self.batch_size or each * (self.trainer.world_size if self.trainer else 1)
 
 
 def _pixels_of(rows: Rows) -> int:
-    """Those of one image, with each four channels beyond the first four counted again."""
+    """The pixels of one image, multiplied by channels / 4 if it has more than four channels."""
     return math.prod(rows.shape[2:]) * max(4, rows.shape[1]) // 4
 
 

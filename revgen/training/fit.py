@@ -1,8 +1,7 @@
-"""The one loop of all runs: start or continue, train, and say how it ended."""
+"""Carries out a run: start or resume it, train, and report how it ended."""
 
 import contextlib
 import copy
-import math
 from typing import Any, NamedTuple
 
 import torch
@@ -12,26 +11,20 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from revgen.data import leakage
 from revgen.errors import RevgenError, check_integer, check_number
 from revgen.images.architecture import check_architecture
-from revgen.images.autoencoder import Autoencoder
 from revgen.images.model import ImageModel
 from revgen.loading import build, load, restore
 from revgen.networks.interface import NetworkFactory
-from revgen.networks.sizes import size_for
 from revgen.training import checkpoint, messages, process, ranks
-from revgen.training.batches import own_rows
 from revgen.training.best import chosen_weights, final_loss, last_weights
 from revgen.training.checkpoint import Checkpoint
-from revgen.training.datamodule import ImageDataModule
+from revgen.training.dashboards import check_logger, log_hparams
+from revgen.training.data_interface import DataModule
 from revgen.training.folder import Run, init_key
-from revgen.training.loggers import check_logger, dashboards, log_hparams
+from revgen.training.loader import own_rows
 from revgen.training.module import ReversalModule, check_optimizer
-from revgen.training.monitor import check_copies
-from revgen.training.paths import PathDataModule
 from revgen.training.settings import group, limits
 from revgen.training.snapshots import Snapshots
-from revgen.training.trainer import DEFAULT_MINUTES, make_trainer
-
-DataModule = ImageDataModule | PathDataModule
+from revgen.training.trainer import make_trainer
 
 
 class Result(NamedTuple):
@@ -57,7 +50,7 @@ def fit(
     check_logger(group(settings, "logger"))
 
     with process.borrowed(), messages.explained(run), contextlib.ExitStack() as stack:
-        trainer, snapshots = make_trainer(run, objects, small=isinstance(data, PathDataModule))
+        trainer, snapshots = make_trainer(run, data, objects)
         if ranks.is_first() and run.record.data is not None:
             stack.enter_context(run.locked())
         state = _last_checkpoint(run)
@@ -65,31 +58,33 @@ def fit(
             print("The run is finished. To extend it, raise minutes or trainer.max_steps.")
             if ranks.is_first():
                 checkpoint.export(run.folder, state, only_damaged=run.record.finished)
+            has_trained = False
         else:
             data.trainer = trainer
             if state:
                 model = restore(state["model"], last_weights(state), None, network)
-            elif settings["init"] is None:
-                model = _new_model(run, data, network, trainer, snapshots)
+                data.resume(model, run.folder)
             else:
-                model = _adapted_model(run, data, network)
-            if state and isinstance(data, ImageDataModule) and isinstance(model, ImageModel):
-                data.follow(model, run.folder)
+                model = _first_model(run, data, network, snapshots.clock.time_remaining())
             if network is not None:
                 _check_own_network(model, network)
             _check_continues(run, data, state, trainer, snapshots)
             _begin(run, data, state, trainer, stack)
-            state = _train(run, data, model, state is not None, trainer, snapshots)
+            if ranks.is_first():
+                opened = snapshots.dashboards.opened(state["global_step"] if state else 0)
+                trainer.loggers = [*trainer.loggers, stack.enter_context(opened)]
+            state, has_trained = _train(run, data, model, bool(state), trainer, snapshots), True
         if ranks.is_first() and not run.record.finished:
             log_hparams(run, state["global_step"], final_loss(state))
             run.record.finished = True
             run.save()
-        result = _result(state, network, trainer.strategy.root_device)
-        if ranks.is_first() and isinstance(data, ImageDataModule) and data.trainer is trainer:
+        model = restore(state["model"], chosen_weights(state), state.get("alias"), network)
+        model.to(trainer.strategy.root_device)
+        if ranks.is_first() and has_trained:
             batch = settings["data.batch_size"] * trainer.accumulate_grad_batches
-            check_copies(data, result.model, state["global_step"] * batch)
+            data.check_samples(model, state["global_step"] * batch)
         messages.report(run, state)
-    return result
+    return Result(model, final_loss(state))
 
 
 def _last_checkpoint(run: Run) -> Checkpoint | None:
@@ -102,76 +97,27 @@ def _last_checkpoint(run: Run) -> Checkpoint | None:
     return state
 
 
-def _new_model(
-    run: Run,
-    data: DataModule,
-    network: NetworkFactory | None,
-    trainer: Trainer,
-    snapshots: Snapshots,
+def _first_model(
+    run: Run, data: DataModule, network: NetworkFactory | None, seconds: float | None
 ) -> Any:
-    options = group(run.settings, "model")
-    if isinstance(data, PathDataModule):
-        return data.new_model(**options)
-    if options.get("network") is not None and network is None:
+    """The model that a new run starts from. Whatever is chosen for it goes into the settings."""
+    options, init = group(run.settings, "model"), run.settings["init"]
+    if init is not None:
+        old: Any = load(init, "cpu", network)
+        model, chosen = data.fine_tuned(old, options, group(run.given, "model"))
+        kept = len({*old.classes} & {*model.classes})
+        classes = f", and keeping {kept} of its {len(old.classes)} classes" if old.classes else ""
+        print(f"Fine-tuning {init}{classes}.")
+    elif options.get("network") is not None and network is None:
         raise RevgenError("The run was started with model.network, which is code. Give it again.")
-    if (autoencoder := options.pop("autoencoder", None)) is not None:
-        data.use(Autoencoder.find(autoencoder))
-    seconds = snapshots.clock.time_remaining()
-    data.suit(
-        trainer.strategy.root_device.type, DEFAULT_MINUTES if seconds is None else seconds / 60
-    )
-    if network is None and options.get("size") is None:
-        options["size"] = "tiny" if options["widths"] else _size(data, trainer, seconds)
-        run.settings["model.size"] = options["size"]
-    options["repair"] = run.settings["model.repair"] = options.get("repair") or 0.0
-    return data.new_model(**options | {"network": network})
-
-
-def _size(data: ImageDataModule, trainer: Trainer, seconds: float | None) -> str:
-    """The size of network that suits the run's limits, its devices and its images."""
-    shape, counts = data.examples[0].shape, [math.inf]
-    if trainer.max_steps > 0:
-        batch = data.choices()["data.batch_size"] * trainer.accumulate_grad_batches
-        counts.append(trainer.max_steps * batch)
-    if (trainer.max_epochs or 0) > 0:
-        counts.append((trainer.max_epochs or 0) * shape[0])
-    minutes = math.inf if seconds is None else trainer.world_size * seconds / 60
-    return size_for(shape, trainer.strategy.root_device.type, minutes, min(counts))
-
-
-def _adapted_model(run: Run, data: DataModule, network: NetworkFactory | None) -> ImageModel:
-    model = load(run.settings["init"], "cpu", network)
-    if not isinstance(data, ImageDataModule) or not isinstance(model, ImageModel):
-        raise RevgenError("init fine-tunes an image model on images. Leave it out for a system.")
-    model.set_dropout(run.settings.get("model.dropout", 0))
-    if (repair := run.settings.get("model.repair")) is not None:
-        model.set_repair(repair)
-    run.settings["model.repair"] = model.repair
-    if (autoencoder := run.settings.get("model.autoencoder")) is not None:
-        data.use(Autoencoder.find(autoencoder))
-    described = model.describe() | model.architecture["network"]
-    for name in group(run.settings, "model").keys() - {
-        "dropout",
-        "network",
-        "repair",
-        "autoencoder",
-    }:
-        key, own = f"model.{name}", described.get(name)
-        if run.given.get(key, own) != own:
-            raise RevgenError(
-                f"The model of init has {f'no {key}' if own is None else f'{key}={own}'}. Leave "
-                "that key out, and any preset that sets it."
-            )
-        run.settings[key] = own
-    adapted = data.adapt(model)
-    kept = len({*model.classes} & {*adapted.classes})
-    classes = f", and keeping {kept} of its {len(model.classes)} classes" if model.classes else ""
-    print(f"Fine-tuning {run.settings['init']}{classes}.")
-    return adapted
+    else:
+        model, chosen = data.untrained(options, network, seconds)
+    run.settings |= {f"model.{name}": value for name, value in chosen.items()}
+    return model
 
 
 def _check_own_network(model: ImageModel, network: NetworkFactory) -> None:
-    """Meet a mistake in a user's network before the run's folder is written."""
+    """Try a user's network, so that a mistake shows before the run's folder is written."""
     trial = copy.deepcopy(model).eval()
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         x_0, given = torch.zeros(2, *model.spec.shape), model.given_space
@@ -189,6 +135,7 @@ def _check_own_network(model: ImageModel, network: NetworkFactory) -> None:
 def _check_continues(
     run: Run, data: DataModule, state: Checkpoint | None, trainer: Trainer, snapshots: Snapshots
 ) -> None:
+    """Refuse to resume on other data, without checkpoints, or to a limit that is already met."""
     if run.record.data not in (None, data.fingerprint):
         raise RevgenError(
             f"The data are not those that {run.folder} was trained on. Put them back, or fine-tune "
@@ -201,15 +148,15 @@ def _check_continues(
             "A resumed run must keep its checkpoint up to date. Leave out "
             "trainer.enable_checkpointing."
         )
-    step, seconds = state["global_step"], state["seconds"]
+    updates, seconds = state["global_step"], state["seconds"]
     allowed = snapshots.clock.time_remaining()  # All of the limit: the clock is not restored yet.
     if (
-        0 < trainer.max_steps <= step
+        0 < trainer.max_steps <= updates
         or 0 < (trainer.max_epochs or 0) <= state["epoch"]
         or (state["finished"] and allowed is not None and allowed <= seconds)
     ):
         raise RevgenError(
-            f"The run has had {step} steps in {seconds / 60:.3g} minutes, and its limit counts "
+            f"The run has had {updates} steps in {seconds / 60:.3g} minutes, and its limit counts "
             "from the start. Give a higher one."
         )
 
@@ -221,20 +168,16 @@ def _begin(
     trainer: Trainer,
     stack: contextlib.ExitStack,
 ) -> None:
-    """Settle what follows from the data. The first rank then takes the folder and dashboards."""
-    digests = {}
-    if isinstance(data, ImageDataModule):
-        digests = data.after(
-            leakage.read_digests(run.folder if run.record.data else run.settings["init"])
-        )
+    """Complete the settings from the data. The first rank then locks and writes the folder."""
+    digests = data.settle_split(run.folder if run.record.data else run.settings["init"])
     run.settings |= data.choices()
     own_rows(trainer, run.settings["data.batch_size"])  # Refuse before anything is written.
     if not ranks.is_first():
         return
     if run.record.data is None:
         stack.enter_context(run.locked())
-    if step := state["global_step"] if state else 0:
-        print(f"Resuming at step {step}.")
+    if state:
+        print(f"Resuming at step {state['global_step']}.")
     if state and state["finished"]:
         print(f"The model so far is kept in {checkpoint.keep_model(run.folder, state)}")
     messages.announce(run, data.summary(), trainer)
@@ -242,14 +185,13 @@ def _begin(
     run.save()
     for name, each in digests.items():
         leakage.write_digests(run.folder, name, each)
-    trainer.loggers = [*trainer.loggers, *stack.enter_context(dashboards(run, step))]
 
 
 def _train(
     run: Run, data: DataModule, model: Any, resumes: bool, trainer: Trainer, snapshots: Snapshots
 ) -> Checkpoint:
     module = ReversalModule(model, seed=run.settings["seed"], **group(run.settings, "optimizer"))
-    path = (run.folder / checkpoint.LAST).absolute() if resumes else None
+    path = checkpoint.path_of(run.folder) if resumes else None
     try:
         trainer.fit(module, data, ckpt_path=path, weights_only=True)
     except MisconfigurationException as error:
@@ -269,8 +211,3 @@ def _train(
     if not (snapshots.state and snapshots.state["finished"] == limits(run.settings)):
         raise RevgenError("The trainer's limits allowed no update. Raise them.")
     return snapshots.state
-
-
-def _result(state: Checkpoint, network: NetworkFactory | None, device: torch.device) -> Result:
-    model = restore(state["model"], chosen_weights(state), state.get("alias"), network)
-    return Result(model.to(device), final_loss(state))

@@ -1,4 +1,4 @@
-"""The forward and the backward pass of an image model, as one function that a graph can hold."""
+"""An image model's forward and backward pass, as one function that a CUDA graph can record."""
 
 from typing import Any
 
@@ -11,13 +11,14 @@ from revgen.core.graphs import Replayed
 class Gradients:
     """Computes a batch's loss and gradient together, and keeps each `grad` at one address.
 
-    The gradient is taken of aliases of the weights, so DDP's hooks, which a graph cannot hold,
-    never run. All the gradients are views of `total`, which one all-reduce can average instead.
+    A CUDA graph cannot record DDP's hooks. So the gradient is taken with respect to detached
+    aliases of the weights, which have no hooks. Every `grad` is a view of the vector `total`, and
+    one all-reduce of that replaces DDP's.
 
     Args:
-        model: Its `forward` is the loss, as a pure function.
-        of_guide: Whether that is the guide's loss, for its weights, or the network's.
-        records: Without it, every call is eager.
+        model: Its `forward` computes the loss, and draws no random numbers.
+        of_guide: Whether to train the guide on its own loss, rather than the main network.
+        records: Whether calls are recorded and replayed. Otherwise they are eager.
         compiles: Whether to compile the blocks.
     """
 
@@ -47,7 +48,7 @@ class Gradients:
         return loss
 
     def average_over_ranks(self) -> None:
-        """In place of DDP's all-reduce."""
+        """Average the accumulated gradient over all ranks, as DDP would."""
         torch.distributed.all_reduce(self.total.div_(torch.distributed.get_world_size()))
 
     def _add(self, gradient: Tensor, factor: Tensor) -> None:
@@ -72,6 +73,6 @@ class Gradients:
         return loss.detach(), gradient
 
     def _views(self, vector: Tensor) -> list[Tensor]:
-        """A part of the vector for each weight, laid out in memory as that weight is."""
+        """A view of the vector for each weight, with that weight's shape and strides."""
         parts = zip(vector.split(self.sizes), self.weights.values(), strict=True)
         return [part.as_strided(weight.shape, weight.stride()) for part, weight in parts]

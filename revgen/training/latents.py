@@ -23,7 +23,10 @@ def latents_of(
     device: torch.device,
     cache: PathLike | None,
 ) -> Rows:
-    """The set's rows, with latents for pixels. A latent cannot be mirrored, so its image may be."""
+    """The set's rows, with each image replaced by its latent.
+
+    Flipping a latent does not flip its image, so `mirrored` flips the images before encoding.
+    """
     rows = images.rows
 
     def build(file: BinaryIO, _: Any) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What a run says as it starts, ends or fails."""
+"""What a run prints when it starts, ends or fails."""
 
 import contextlib
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from revgen.training.module import LEARNING_RATE
 
 
 def announce(run: Run, summary: str, trainer: Trainer) -> None:
-    """What is trained on, where, and how to follow it."""
+    """Print what is trained on, on which devices, and how to follow the run."""
     if not run.kept:
         return
     devices = f"{trainer.world_size} x " if trainer.world_size > 1 else ""
@@ -29,7 +29,7 @@ def announce(run: Run, summary: str, trainer: Trainer) -> None:
 
 
 def report(run: Run, state: Checkpoint) -> None:
-    """Where the results are, and what to do with them."""
+    """Print where the results are and how to use them, and whether the best model was exported."""
     if not run.kept:
         return
     folder, best = run.folder, state["best"]
@@ -56,7 +56,7 @@ def report(run: Run, state: Checkpoint) -> None:
 
 @contextlib.contextmanager
 def explained(run: Run) -> Iterator[None]:
-    """Turn the failures that a long run meets into messages, each with the way to go on."""
+    """Turn divergence, a full disk and a lack of memory into errors that say how to continue."""
     try:
         yield
     except Diverged as error:

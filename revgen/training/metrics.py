@@ -12,14 +12,14 @@ from revgen.storage.output import write_whole
 
 
 class MetricsFile(Logger):
-    """Appends a row for each record. Rows from `first_step` on, which a crash left, are dropped."""
+    """Appends a row for each call. Rows that a crash left, from `first_update` on, are dropped."""
 
     name, version = "metrics", ""
 
-    def __init__(self, path: Path, first_step: int) -> None:
+    def __init__(self, path: Path, first_update: int) -> None:
         super().__init__()
         self.path, self.columns = path, ["step"]
-        self._rewrite(row for row in self._rows() if int(row["step"]) < first_step)
+        self._rewrite(row for row in self._rows() if int(row["step"]) < first_update)
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         if new := sorted(metrics.keys() - self.columns):
@@ -33,7 +33,7 @@ class MetricsFile(Logger):
 
     def _rows(self) -> list[dict[str, str]]:
         text = self.path.read_text("utf-8-sig", "replace") if self.path.exists() else ""
-        reader = csv.DictReader(text.replace("\0", "").split("\n")[:-1])  # The last may be cut.
+        reader = csv.DictReader(text.replace("\0", "").split("\n")[:-1])  # Drop a partial line.
         self.columns = list(dict.fromkeys([*(reader.fieldnames or ()), *self.columns]))
         return [row for row in reader if None not in row and (row.get("step") or "").isdecimal()]
 

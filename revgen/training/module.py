@@ -1,6 +1,7 @@
-"""The Lightning module, which trains a model's conditioner and keeps an average of its weights."""
+"""The Lightning module, which trains a model and keeps an EMA of its weights."""
 
 import copy
+import itertools
 import logging
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -19,29 +20,29 @@ from revgen.core.devices import arithmetic
 from revgen.errors import RevgenError, check_choice, check_number
 from revgen.images.model import ImageModel
 from revgen.storage import migrations
-from revgen.training.batches import examples_of
 from revgen.training.divergence import Diverged
 from revgen.training.gradients import Gradients
+from revgen.training.loader import examples_of
 from revgen.training.optimizer import MuonAdam
 
 LEARNING_RATE = 6e-3
-WARM_UP_STEPS = 40
+WARM_UP_UPDATES = 40
 DECAY_SHARE = 0.6
 """The learning rate falls linearly over this last share of the run."""
-AVERAGE_POWER = 8
-"""Update i weighs i^AVERAGE_POWER in the average, which so needs no warm-up and no length."""
+EMA_POWER = 8
+"""The EMA weighs update i by i^EMA_POWER. Its window thus grows with the run, with no warm-up."""
 MOST_SKIPPED = 10
-"""So many updates in a row that are not finite end a run."""
+"""A run ends after this many consecutive updates whose gradient is not finite."""
 GUIDE_EVERY = 5
-"""The guide trains in one of so many updates, on half the batch. It is meant to stay weak."""
-COMPILED_MINUTES, COMPILED_STEPS = 20, 50_000
-"""The least that must be left of a run for compiling, which takes minutes. Both are estimates."""
+"""The guide is meant to stay weak, so it trains only in every fifth update, on half the batch."""
+COMPILED_MINUTES, COMPILED_UPDATES = 20, 50_000
+"""Compiling takes minutes, so it is done only if this much of a run is left. Both are estimates."""
 
 
 def check_optimizer(
     lr: float, weight_decay: float = 0.0, replay: bool = True, compile_blocks: bool | None = None
 ) -> None:
-    """Refuse settings that cannot train."""
+    """Refuse optimiser settings that are out of range."""
     check_number("optimizer.lr", lr, 1e-8, 1)
     check_number("optimizer.weight_decay", weight_decay, 0, 1)
     check_choice("optimizer.replay", replay, (True, False))
@@ -49,7 +50,7 @@ def check_optimizer(
 
 
 def check_precision(trainer: Trainer) -> None:
-    """Refuse a precision that would reach the cdf's arithmetic."""
+    """Refuse a precision under which the cdf would be computed in 16 bits."""
     if trainer.precision in ("16-true", "bf16-true"):
         raise RevgenError(
             f"trainer.precision={trainer.precision} takes the cdf below float32. Use bf16-mixed."
@@ -57,20 +58,22 @@ def check_precision(trainer: Trainer) -> None:
 
 
 class ReversalModule(LightningModule):
-    """Trains a model under any Trainer, whose limit of time, steps or epochs shapes the rate.
+    """Trains a model under any Trainer.
+
+    The learning rate warms up, and decays towards the Trainer's limit of time, steps or epochs.
 
     Args:
         model: The model to train: one of revgen's, or any module with a method
             `loss(examples, generator, labels)`.
         lr: The peak learning rate.
-        seed: A training batch's noise depends on this, the rank and the batch's place alone.
+        seed: The noise of a training batch depends only on this, the rank and the batch's number.
         weight_decay: Each update shrinks the wide matrices by this times the learning rate.
         replay: Whether an image model's updates on a GPU are replayed as CUDA graphs.
         compile_blocks: Whether those graphs hold compiled blocks. By default they do in long runs.
-        muon: Without it, Adam trains the wide matrices too.
+        muon: Whether Muon trains the wide matrices. Otherwise Adam trains all parameters.
 
     Attributes:
-        average: The model with averaged weights, which is the one to sample from and to save.
+        average: The EMA of the model, which is the one to sample from and to save.
     """
 
     def __init__(
@@ -97,15 +100,15 @@ class ReversalModule(LightningModule):
 
     @property
     def skipped(self) -> int:
-        """How many of the latest updates, in a row, were left out as not finite."""
+        """How many of the latest updates in a row were skipped for a non-finite gradient."""
         return int(self.optimizer.skips[1]) if self.optimizer else 0
 
     @property
     def progress(self) -> float:
         """The share of the run that is done, by the nearest of the Trainer's limits."""
         trainer, shares = self.trainer, [0.0]
-        if (steps := trainer.estimated_stepping_batches) > 0:
-            shares.append(trainer.global_step / steps)
+        if (updates := trainer.estimated_stepping_batches) > 0:
+            shares.append(trainer.global_step / updates)
         shares += [gone / max(gone + left, 1e-9) for gone, left in self._clocks()]
         return min(1.0, max(shares))
 
@@ -128,7 +131,7 @@ class ReversalModule(LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         network = migrations.network_of(checkpoint["state_dict"])
         if network is not None and self.model.architecture["network"]["name"] != network["name"]:
-            for model in self.model, self.average:  # A user's script has built today's networks.
+            for model in self.model, self.average:  # The user's script built a newer network.
                 model.set_networks(network, None, None)
                 model.frequencies = ()
             self.average.requires_grad_(False)
@@ -171,7 +174,7 @@ class ReversalModule(LightningModule):
         if self.guide_gradients is not None and self.global_step % GUIDE_EVERY == 0:
             half = tree_map_only(Tensor, lambda x: x[::2], arguments)
             guide_loss = self.guide_gradients.loss(*self.model.loss_inputs(*half))
-            loss = loss + (guide_loss - guide_loss.detach())
+            loss = loss + (guide_loss - guide_loss.detach())  # Adds its gradient, not its value.
             computed.append(self.guide_gradients)
         ends_update = (batch_idx + 1) % accumulated == 0 or self.trainer.is_last_batch
         self.unreduced = list(filter(None, computed)) if ends_update else []
@@ -188,11 +191,11 @@ class ReversalModule(LightningModule):
         self.log("val/loss", loss, batch_size=len(examples_of(batch)), sync_dist=True)
 
     def held_out_loss(self, model: Any, batch: Any, batch_idx: int) -> Tensor:
-        """The loss on a validation batch, whose noise follows from the batch's number alone."""
+        """The loss on a validation batch, with noise that depends only on the batch's number."""
         key = np.random.SeedSequence(batch_idx)
         if not isinstance(model, ImageModel):
             return model.loss(*self._arguments(batch, key, self.device))
-        # Each kind of device draws other numbers from one seed, so these come from the CPU.
+        # The same seed gives different noise on each kind of device, so it is drawn on the CPU.
         like = torch.empty(0, dtype=torch.float32, device="cpu")
         with arithmetic(self.device, "float32"):
             inputs = model.loss_inputs(*self._arguments(batch, key, like.device), like=like)
@@ -200,55 +203,71 @@ class ReversalModule(LightningModule):
             return model(x_0, condition._replace(label=inputs[1].label), noise)
 
     @torch.no_grad()
-    def average_loss(self, batches: Iterable[Any]) -> Tensor:
-        """The average's loss on these batches, measured as in a validation."""
-        moved = (move_data_to_device(batch, self.device) for batch in batches)
-        losses = [self.held_out_loss(self.average, batch, i) for i, batch in enumerate(moved)]
-        return torch.stack(losses).mean()
+    def mean_loss(self, model: Any, batches: Iterable[Any]) -> Tensor:
+        """A model's loss on these batches, computed as in a validation."""
+        precision = self.trainer.precision_plugin
+        moved = (move_data_to_device(precision.convert_input(b), self.device) for b in batches)
+        with precision.val_step_context():
+            return torch.stack(
+                [self.held_out_loss(model, b, i) for i, b in enumerate(moved)]
+            ).mean()
+
+    def validate(self, weights: dict[str, Tensor]) -> Tensor:
+        """The held-out loss that the EMA would have with other weights."""
+        loader: Any = self.trainer.val_dataloaders
+        batches = itertools.islice(loader, int(self.trainer.num_val_batches[0]))
+        return self.mean_loss(self.with_weights(weights), batches)
+
+    def with_weights(self, weights: dict[str, Tensor]) -> Any:
+        """A copy of the EMA model with other weights."""
+        model = copy.deepcopy(self.average).eval()
+        model.load_state_dict(weights)
+        return model
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        # Every rank must take the same step, and their clocks differ.
+        # All ranks need the same learning rate, but their clocks differ.
         left = 1 - self.trainer.strategy.broadcast(self.progress)
         rate = (
             self.lr
-            * min(1, (self.global_step + 1) / WARM_UP_STEPS)
+            * min(1, (self.global_step + 1) / WARM_UP_UPDATES)
             * min(1, left / DECAY_SHARE + 0.02)
         )
         for group in optimizer.param_groups:
             group["lr"] = rate
-        self.log("train/lr", torch.full((), rate, device=self.device))  # A float would be copied.
+        # Lightning would copy a float to the device, which waits for it.
+        self.log("train/lr", torch.full((), rate, device=self.device))
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        step = self.global_step + 1
+        update = self.global_step + 1
         if self.optimizer is not None:
-            self.optimizer.average_share = 1 - (1 - 1 / step) ** (AVERAGE_POWER + 1)
+            self.optimizer.ema_rate = 1 - (1 - 1 / update) ** (EMA_POWER + 1)
         before = self.optimizer and self.optimizer.calls
         super().optimizer_step(*args, **kwargs)
         if self.optimizer is not None and self.optimizer.calls == before:
-            self.optimizer.skips += 1  # The gradient scaler of 16-mixed has left the step out.
-        if self.gradients is None or step % MOST_SKIPPED == 0:  # Reading waits for the device.
-            self._check_skips(step)
+            self.optimizer.skips += 1  # The gradient scaler of 16-mixed has skipped the update.
+        if self.gradients is None or update % MOST_SKIPPED == 0:  # Reading waits for the device.
+            self._check_skips(update)
 
     def on_train_end(self) -> None:
         self._check_skips(self.global_step)
 
-    def _check_skips(self, step: int) -> None:
+    def _check_skips(self, update: int) -> None:
         total, in_a_row = map(int, self.optimizer.skips.tolist()) if self.optimizer else (0, 0)
         if new := total - self.reported_skips:
-            which = f"{new} of the steps up to {step}" if self.gradients else f"step {step}"
+            which = f"{new} of the steps up to {update}" if self.gradients else f"step {update}"
             logging.getLogger(__name__).warning("Skipped %s: not finite.", which)
         self.reported_skips = total
         if in_a_row >= MOST_SKIPPED:
-            raise Diverged(step)
+            raise Diverged(update)
 
     def _is_long(self) -> bool:
         """Whether enough of the run is left to repay compiling."""
-        steps = self.trainer.estimated_stepping_batches
-        enough = [steps < 0 or steps - self.global_step >= COMPILED_STEPS]
+        updates = self.trainer.estimated_stepping_batches
+        enough = [updates < 0 or updates - self.global_step >= COMPILED_UPDATES]
         return all(enough + [left >= 60 * COMPILED_MINUTES for _, left in self._clocks()])
 
     def _clocks(self) -> Iterator[tuple[float, float]]:
-        """The seconds gone and left of each time limit."""
+        """The elapsed and the remaining seconds of each time limit."""
         for timer in self.trainer.callbacks:  # type: ignore[attr-defined]
             if isinstance(timer, Timer) and (left := timer.time_remaining()) is not None:
                 yield timer.time_elapsed(), left

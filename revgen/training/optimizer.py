@@ -1,4 +1,4 @@
-"""All that follows the backward pass: clipping, Muon and Adam, weight decay, and the EMA."""
+"""Everything after the backward pass: clipping, Muon and Adam, weight decay, and the EMA."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -13,8 +13,9 @@ from revgen.core.graphs import Replayed
 
 MOMENTUM = 0.9
 NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
-"""The quintic of Muon's authors, which drives singular values quickly to near 1."""
+"""The coefficients of Muon's Newton-Schulz iteration, which drives singular values to near 1."""
 SMALLEST_SIDE = 16
+"""A layer is "wide", and is trained by Muon, if it has at least this many inputs and outputs."""
 
 
 def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
@@ -28,7 +29,7 @@ def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
             gram = x @ x.mT
             x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
         return x.to(matrices.dtype)
-    # Each step multiplies x by a polynomial in x x^T, so only that small matrix need be iterated.
+    # Each iteration multiplies x by a polynomial in x x^T, so it is enough to iterate on x x^T.
     # That diverges with fewer digits than float32 has.
     gram = x @ x.mT
     total = identity = torch.eye(x.shape[1], dtype=x.dtype, device=x.device)
@@ -42,20 +43,21 @@ class MuonAdam(torch.optim.Adam):
     """Muon on a model's wide matrices and convolutions, and fused Adam on its other parameters.
 
     Muon's updates are scaled to the size of Adam's, so one learning rate serves both. Unlike
-    `torch.optim.Muon`, it takes convolutions and batches matrices of one shape. A step whose
-    gradient is not finite changes nothing. No step waits for the device, so each can be a replay.
+    `torch.optim.Muon`, it handles convolutions, and batches matrices of the same shape. An update
+    whose gradient is not finite changes nothing. `step` never waits for the device, so a CUDA graph
+    can record it.
 
     Args:
-        model: Whose parameters to update.
+        model: The model whose parameters are updated.
         lr: The learning rate, which may be changed in `param_groups`.
-        weight_decay: Each step shrinks Muon's matrices by this times the learning rate.
-        average: A copy of the model, which each step moves towards it by `average_share`.
+        weight_decay: Each update shrinks Muon's matrices by this times the learning rate.
+        ema: A copy of the model. Each update moves it towards the model by the fraction `ema_rate`.
         clips: Whether to clip the gradient to a norm of 1.
         bfloat16: Whether Muon iterates in bfloat16, which is slow where it is emulated.
-        muon: Without it, Adam updates every parameter.
+        muon: Whether to use Muon. Otherwise Adam updates every parameter.
 
     Attributes:
-        skips: How many steps were left out: in all, and in a row up to the latest.
+        skips: Two counts of skipped updates: the total, and the latest consecutive ones.
     """
 
     def __init__(
@@ -63,7 +65,7 @@ class MuonAdam(torch.optim.Adam):
         model: nn.Module,
         lr: float,
         weight_decay: float = 0.0,
-        average: nn.Module | None = None,
+        ema: nn.Module | None = None,
         clips: bool = True,
         bfloat16: bool = False,
         muon: bool = True,
@@ -75,15 +77,15 @@ class MuonAdam(torch.optim.Adam):
         super().__init__(groups, lr=lr, betas=(0.9, 0.99), fused=True)
         self._step_supports_amp_scaling = False  # Muon needs its gradients unscaled for it.
         self.weight_decay, self.clips, self.bfloat16 = weight_decay, clips, bfloat16
-        self.averaged = [] if average is None else [_floats(average), _floats(model)]
-        self.average_share, self.calls = 0.0, 0
+        self.ema_and_weights = [] if ema is None else [_floats(ema), _floats(model)]
+        self.ema_rate, self.calls = 0.0, 0
         self.skips = next(model.parameters()).new_zeros(2, dtype=torch.float32)
         self.graphs: dict[int, Replayed] | None = None
 
     def record(self) -> None:
-        """Replay later steps as graphs. That needs gradients that stay at one address.
+        """Replay later updates as CUDA graphs. Each `grad` must then stay at one address.
 
-        There is a graph for each number of parameters that have a gradient.
+        The guide has gradients only in some updates, so each number of gradients has its own graph.
         """
         name = "the optimiser's step"
         self.graphs = defaultdict(lambda: Replayed(self._update, name, writes=self._written))
@@ -92,19 +94,19 @@ class MuonAdam(torch.optim.Adam):
         """Update all parameters that have a gradient."""
         loss = closure() if closure else None
         self.calls += 1
-        numbers = self.param_groups[0]["lr"], self.average_share
+        numbers = self.param_groups[0]["lr"], self.ema_rate
         with torch.no_grad(), arithmetic(self.skips.device, "float32"):
             count = sum(map(len, self._trained()))
             update = self._update if self.graphs is None else self.graphs[count]
             update(*(self.skips.new_full((), number) for number in numbers))
         return loss
 
-    def _update(self, rate: Tensor, share: Tensor) -> Tensor:
-        """One step, which returns the gradient's norm."""
+    def _update(self, rate: Tensor, ema_rate: Tensor) -> Tensor:
+        """Make one update, and return the gradient's norm."""
         wide, rest = self._trained()
         gradients = [p.grad for p in (*wide, *rest)]
         norm = torch.nn.utils.get_total_norm(gradients)
-        # Ranks have averaged their gradients by now, so all of them skip the same steps.
+        # Ranks have averaged their gradients by now, so all of them skip the same updates.
         skip = norm.isfinite().logical_not().float()
         self.skips.add_(skip)[1].mul_(skip)
         if self.clips:
@@ -112,14 +114,14 @@ class MuonAdam(torch.optim.Adam):
         go = 1 - skip
         self._muon(wide, rate * go, (1 - MOMENTUM) * go)
         self._adam(rest, rate, skip)
-        if self.averaged:  # `_foreach_lerp_` is slow with a share that is a tensor.
-            average, weights = self.averaged
-            moves = torch._foreach_sub(weights, average)
-            torch._foreach_mul_(moves, share * go)
-            torch._foreach_add_(average, moves)
+        if self.ema_and_weights:  # `_foreach_lerp_` is slow with a weight that is a tensor.
+            ema, weights = self.ema_and_weights
+            moves = torch._foreach_sub(weights, ema)
+            torch._foreach_mul_(moves, ema_rate * go)
+            torch._foreach_add_(ema, moves)
         return norm
 
-    def _muon(self, parameters: list[Any], rate: Tensor, share: Tensor) -> None:
+    def _muon(self, parameters: list[Any], rate: Tensor, momentum_rate: Tensor) -> None:
         by_shape = defaultdict(list)
         for p in parameters:
             by_shape[p.shape].append(p)
@@ -127,7 +129,7 @@ class MuonAdam(torch.optim.Adam):
             # Convolutions are stored channels last, so these stacks are plain copies.
             kept = [self._state(p, "momentum")["momentum"].movedim(1, -1) for p in weights]
             gradients = torch.stack([p.grad.movedim(1, -1) for p in weights]).nan_to_num_(0, 0, 0)
-            momenta = torch.stack(kept).lerp_(gradients, share.to(gradients))
+            momenta = torch.stack(kept).lerp_(gradients, momentum_rate.to(gradients))
             torch._foreach_copy_(kept, momenta.unbind())
             nesterov = gradients.lerp_(momenta, MOMENTUM).flatten(2)
             updates = orthogonalise(nesterov, torch.bfloat16 if self.bfloat16 else nesterov.dtype)
@@ -155,7 +157,7 @@ class MuonAdam(torch.optim.Adam):
         )
 
     def _state(self, p: Tensor, *moments: str) -> dict[str, Tensor]:
-        if not self.state[p]:  # Adam looks for a step in each state that it loads, even Muon's.
+        if not self.state[p]:  # Adam expects `step` in each state that it loads, even Muon's.
             step = p.new_zeros((), dtype=torch.float32)
             self.state[p] = {"step": step} | {name: torch.zeros_like(p) for name in moments}
         return self.state[p]
@@ -166,7 +168,7 @@ class MuonAdam(torch.optim.Adam):
     def _written(self) -> list[Tensor]:
         trained = [p for group in self._trained() for p in group]
         tensors = [x for p in trained for x in (p, p.grad, *self.state.get(p, {}).values())]
-        return [self.skips, *tensors, *(self.averaged[0] if self.averaged else ())]
+        return [self.skips, *tensors, *(self.ema_and_weights[0] if self.ema_and_weights else ())]
 
 
 def _floats(model: nn.Module) -> list[Tensor]:

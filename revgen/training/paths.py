@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningDataModule
 from PIL import Image
 from torch import Tensor
 from torch.distributions import Distribution
@@ -19,24 +18,27 @@ from revgen.systems.mlp import VectorModel, as_table
 from revgen.systems.simulation import as_samples, as_systems, probe, run_forward, seeded
 from revgen.systems.support import state_bounds
 from revgen.systems.witness import Witness
-from revgen.training.batches import Batches, own_rows
+from revgen.training.data_interface import DataModule, Options
+from revgen.training.loader import TrainingLoader, ValidationLoader, own_rows
 
 BATCH_ROWS = 8192
-"""A default batch holds about this many steps in all."""
+"""A default batch holds about this many states, over all of its paths."""
 EPOCH_BATCHES = 1000
 VALIDATION_BATCHES = 16
 HELD_OUT_EVERY = 20
 
 
-class PathDataModule(LightningDataModule):
+class PathDataModule(DataModule):
     """Batches of forward paths, for a `VectorModel`.
 
     Args:
         systems: The forward steps, first to last.
         initial: The law of x_0, or samples of it as rows, of which one in 20 is held out.
-        batch_size: Paths in a batch, on all devices. By default it follows the number of steps.
+        batch_size: Paths in a batch, on all devices. The default depends on their length.
         seed: For the paths and the first weights.
     """
+
+    has_small_model = True
 
     def __init__(
         self,
@@ -62,7 +64,7 @@ class PathDataModule(LightningDataModule):
 
     @property
     def fingerprint(self) -> str:
-        """Changes with the systems and the law of x_0, and not with a machine's rounding."""
+        """A hash of the paths' moments, which are rounded so that all machines agree."""
         moments = torch.cat(torch.std_mean(as_table(self.paths), 0)).flatten().tolist()
         return hashlib.sha256(str([f"{round(m, 9):.4g}" for m in moments]).encode()).hexdigest()
 
@@ -75,30 +77,31 @@ class PathDataModule(LightningDataModule):
             **architecture,
         )
 
+    def untrained(self, options: Options, *_: Any) -> tuple[VectorModel, Options]:
+        return self.new_model(**options), {}
+
     def choices(self) -> dict[str, Any]:
-        """The settings that follow the systems unless they are given."""
         return {"data.batch_size": self.batch_size}
 
     def summary(self) -> str:
-        """What is trained on."""
         return (
             f"Training on paths of {len(self.systems) + 1} states in R^{self.paths.x[0].shape[1]}"
         )
 
     def preview(self, model: VectorModel) -> Image.Image:
-        """v against x_next on simulated paths, which is even once the model is right."""
+        """A plot of v against x_next on simulated paths. It is uniform if the model is right."""
         from revgen.figures import to_pillow  # Matplotlib is slow to import.
         from revgen.systems import plots
 
         return to_pillow(plots.calibration(model.chain(self.systems), self.paths))
 
-    def train_dataloader(self) -> Batches:
+    def train_dataloader(self) -> TrainingLoader:
         """New paths in every batch."""
-        return Batches(functools.partial(self._batch, False), EPOCH_BATCHES, self.trainer)
+        return TrainingLoader(functools.partial(self._batch, False), EPOCH_BATCHES, self.trainer)
 
-    def val_dataloader(self) -> Batches:
+    def val_dataloader(self) -> ValidationLoader:
         """The same held-out paths for every seed, batch size and rank, so that losses compare."""
-        return Batches(functools.partial(self._batch, True), VALIDATION_BATCHES)
+        return ValidationLoader(functools.partial(self._batch, True), VALIDATION_BATCHES)
 
     def _batch(self, held_out: bool, number: int) -> Tensor:
         seed, rows = self.seed, range(self.batch_size)[own_rows(self.trainer, self.batch_size)]

@@ -1,4 +1,4 @@
-"""The state of the caller's process, which a run leaves as it found it."""
+"""Lets a run change the global state of the caller's process, and restores it afterwards."""
 
 import contextlib
 import io
@@ -8,7 +8,6 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator
-from unittest import mock
 
 import torch
 from lightning.pytorch.utilities.seed import isolate_rng
@@ -17,12 +16,12 @@ from lightning.pytorch.utilities.warnings import PossibleUserWarning
 from revgen.training import ranks
 
 LAUNCH = ("MASTER_ADDR", "MASTER_PORT", "NODE_RANK", "LOCAL_RANK")
-"""By these, a script's next run finds the processes that Lightning started for its first."""
+"""These stay set, so that a script's next run reuses the processes that Lightning has started."""
 
 
 @contextlib.contextmanager
 def borrowed() -> Iterator[None]:
-    """Quieten the libraries, and afterwards undo that and whatever they have set for themselves."""
+    """Quieten the libraries. On exit, undo that and any global setting that they have changed."""
     with contextlib.ExitStack() as stack:
         stack.callback(_restore_environment, dict(os.environ))
         stack.enter_context(isolate_rng(include_cuda=torch.cuda.is_initialized()))
@@ -40,10 +39,10 @@ def borrowed() -> Iterator[None]:
 
 
 def _quieten(stack: contextlib.ExitStack) -> None:
-    """Hide Lightning's banners, its advice on choices that are deliberate here, and other ranks."""
+    """Hide Lightning's banners and its advice, and all printing by ranks other than the first."""
     stack.enter_context(warnings.catch_warnings())
     warnings.simplefilter("ignore", PossibleUserWarning)
-    warnings.filterwarnings("ignore", "Total length of `list`")  # Nothing is held out.
+    warnings.filterwarnings("ignore", "Total length of `list`")  # When nothing is held out.
     warnings.filterwarnings("ignore", category=FutureWarning, module="lightning")
     for name in ("pytorch", "fabric"):
         logger = logging.getLogger(f"lightning.{name}")
@@ -53,12 +52,12 @@ def _quieten(stack: contextlib.ExitStack) -> None:
         stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
 
     def print_unless_tensorboard(failure: threading.ExceptHookArgs) -> None:
-        """TensorBoard's writer raises its thread's error again, where `loggers` reports it."""
+        """TensorBoard raises its thread's error again in ours, where `Dashboards` reports it."""
         if not type(failure.thread).__module__.startswith("tensorboard."):
             print_failure(failure)
 
-    print_failure = threading.excepthook
-    stack.enter_context(mock.patch.object(threading, "excepthook", print_unless_tensorboard))
+    print_failure, threading.excepthook = threading.excepthook, print_unless_tensorboard
+    stack.callback(setattr, threading, "excepthook", print_failure)
 
 
 def _restore_environment(before: dict[str, str]) -> None:

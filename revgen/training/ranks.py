@@ -1,10 +1,14 @@
-"""This process's place among those of one run. Every launcher runs the whole command in each."""
+"""The rank of this process, inferred from the launcher's environment variables.
+
+Every launcher runs the whole command in each process. Nothing here imports torch, because the rank
+is needed before there is a Trainer.
+"""
 
 import os
 
 
 def under_torchrun() -> bool:
-    """Whether torchrun started this process. It then decides, even inside a job of SLURM."""
+    """Whether torchrun started this process. Its ranks then hold, even inside a SLURM job."""
     return "LOCAL_WORLD_SIZE" in os.environ and "WORLD_SIZE" in os.environ
 
 

@@ -1,4 +1,4 @@
-"""Signals that ask a run to stop. They are only noted, so that it can save between two updates."""
+"""Records signals that ask a run to stop, so that it can finish its update and save first."""
 
 import signal
 import threading
@@ -7,7 +7,7 @@ from typing import Any
 
 SIGNALS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1")]
 SAME_KEYPRESS_SECONDS = 1
-"""Launchers pass Ctrl-C on to a process that has had it already."""
+"""Launchers forward Ctrl-C to a process that has had it already. Repeats this quick are ignored."""
 
 
 class Listener:

@@ -1,8 +1,8 @@
 """When a run validates, previews, saves and stops: between updates, and on all ranks at once."""
 
-import copy
 import signal
 import sys
+import time
 from typing import Any
 
 import torch
@@ -10,16 +10,15 @@ from lightning.pytorch import Callback, Trainer
 
 from revgen.errors import RevgenError
 from revgen.evaluation.display import write_png
-from revgen.images.model import ImageModel
 from revgen.training import checkpoint
-from revgen.training.batches import examples_of
 from revgen.training.best import chosen_weights, last_weights
 from revgen.training.callbacks import Clock
-from revgen.training.datamodule import ImageDataModule
+from revgen.training.checkpoint import Checkpoint
+from revgen.training.dashboards import Dashboards
+from revgen.training.data_interface import DataModule
 from revgen.training.divergence import RAISED, WILD, Diverged, Watch
 from revgen.training.folder import Run
-from revgen.training.loggers import flush, log_picture
-from revgen.training.monitor import Monitor, few_of
+from revgen.training.loader import examples_of
 from revgen.training.settings import limits
 from revgen.training.signals import Listener
 
@@ -27,73 +26,80 @@ PREVIEWS = 5
 SAVE_MINUTES = 1
 LONGEST_PREVIEW_GAP_SECONDS = 600
 TRAINED_PER_VALIDATED = 50
-"""This ratio of examples keeps validation near 2% of a run, and makes it frequent on few images."""
+"""Training examples for each validated one. This keeps validation near 2% of a run's time."""
+DIAGNOSTICS_SHARE = 0.02
+"""Diagnostics are left out while the earlier ones have taken more than this share of the run."""
 
 
 class Snapshots(Callback):
     """Decides after each update what is due, and does it before the next, once validation is over.
 
-    Saves and previews wait while the loss is raised, so what is on disk is from before a blow-up.
+    Saves and previews wait while the loss is raised, so what is on disk predates any blow-up.
 
     Attributes:
-        state: The latest checkpoint that was taken or restored.
+        checkpoints: Whether the run keeps a checkpoint. Without one, it still exports `model/`.
+        schedules_validation: False if the user has given Lightning a schedule for it.
+        state: The latest checkpoint that was saved or restored.
     """
 
     def __init__(
-        self, run: Run, clock: Clock, watch: Watch, checkpoints: bool, validates: bool
+        self,
+        run: Run,
+        data: DataModule,
+        clock: Clock,
+        checkpoints: bool,
+        schedules_validation: bool,
     ) -> None:
-        self.run, self.clock, self.watch = run, clock, watch
-        self.checkpoints, self.validates = checkpoints, validates
-        self.state: checkpoint.Checkpoint | None = None
-        self.stop, self.save_due, self.preview_due = 0, False, False
-        self.monitor, self.listener = Monitor(), Listener()
+        self.run, self.data, self.clock = run, data, clock
+        self.checkpoints, self.schedules_validation = checkpoints, schedules_validation
+        self.watch, self.dashboards = Watch(data.ema_check_size), Dashboards(run)
+        self.listener, self.stop_signal = Listener(), 0
+        self.save_due = self.preview_due = self.is_saving = self.is_finished = False
+        self.state: Checkpoint | None = None
 
-    def on_save_checkpoint(self, trainer: Trainer, module: Any, state: dict[str, Any]) -> None:
-        state["model"] = module.model.describe()
-
-    def on_load_checkpoint(self, trainer: Trainer, module: Any, state: dict[str, Any]) -> None:
+    def on_load_checkpoint(self, trainer: Trainer, module: Any, state: Checkpoint) -> None:
         self.state = state
-        checkpoint.restore_counters(trainer, state)
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        self.step = trainer.global_step
-        if trainer.strategy.reduce_boolean_decision(
-            trainer.strategy.broadcast(self.step) != self.step, all=False
-        ):
+        self.updates = trainer.global_step
+        differs = trainer.strategy.broadcast(self.updates) != self.updates
+        if trainer.strategy.reduce_boolean_decision(differs, all=False):
             raise RevgenError(f"The machines see different files in {self.run.folder}. Share it.")
-        self.marks = self._marks(*self._agree(trainer, module)[:2])
-        self.gap = self._validation_gap(trainer)
+        self.ticks = self._ticks(*self._synchronise(trainer, module)[:2])
+        self.validation_gap = self._validation_gap(trainer)
+        self.start, self.diagnostics_seconds = time.monotonic(), 0.0
         self.listener.listen()
-        if trainer.received_sigterm:
+        if trainer.received_sigterm:  # It came before the listener took over from Lightning's.
             raise SystemExit(128 + signal.SIGTERM)
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
         validate = False
-        if trainer.global_step > self.step:
-            self.step = trainer.global_step
-            progress, seconds, self.stop = self._agree(trainer, module)
-            marks = self._marks(progress, seconds)
-            if self.stop:  # There is no later chance, so only a wild loss prevents this save.
+        if trainer.global_step > self.updates:  # Otherwise gradients are still being accumulated.
+            self.updates = trainer.global_step
+            progress, seconds, self.stop_signal = self._synchronise(trainer, module)
+            ticks = self._ticks(progress, seconds)
+            if self.stop_signal:  # There is no later chance, so only a wild loss prevents a save.
                 self.save_due = self.watch.is_calm(WILD)
-            if marks != self.marks and not module.skipped and self.watch.is_calm(RAISED):
-                self.save_due, self.preview_due = True, marks[1:] != self.marks[1:]
-                self.marks = marks
+            if ticks != self.ticks and not module.skipped and self.watch.is_calm(RAISED):
+                self.save_due, self.preview_due = True, ticks[1:] != self.ticks[1:]
+                self.ticks = ticks
             trainer.should_stop |= progress >= 1  # Lightning then validates the final weights.
-            # The first save is validated, so that a blow-up has weights to fall back on.
-            first = self.save_due and not self.stop and "val/loss" not in trainer.callback_metrics
-            validate = first or self.preview_due or self.step % self.gap == 0
-        if self.validates:  # Lightning's timed validation would let each rank read its own clock.
+            # The first save is validated, so that a blow-up has best weights to fall back on.
+            first = self.save_due and "val/loss" not in trainer.callback_metrics
+            is_regular = self.updates % self.validation_gap == 0
+            validate = (first and not self.stop_signal) or self.preview_due or is_regular
+        if self.schedules_validation:  # Under Lightning's timed schedule, ranks could disagree.
             trainer.val_check_batch = 1 if validate else sys.maxsize
 
     def on_train_batch_start(self, trainer: Trainer, module: Any, *_: Any) -> None:
-        if self.save_due and self.watch.wild_average(module):
+        if self.save_due and self.watch.wild_ema_loss(module):
             self.save_due = self.preview_due = False
         if self.save_due:
-            self._save(trainer, module, finished=False)
-        if self.stop:
+            self._save(trainer, module)
+        if self.stop_signal:
             if not self.save_due:
                 print("The loss has blown up, so the latest updates are not saved.")
-            raise SystemExit(128 + self.stop)
+            raise SystemExit(128 + self.stop_signal)
         if self.preview_due:
             self._preview(trainer, module)
         self.save_due = self.preview_due = False
@@ -103,26 +109,41 @@ class Snapshots(Callback):
             raise Diverged(trainer.global_step)
         if trainer.global_step > 0:
             self.watch.check_end(module)
-            self._save(trainer, module, finished=True)
-            self._preview(trainer, module, last=True)
+            self.is_finished = True
+            self._save(trainer, module)
+            self._preview(trainer, module)
         trainer.strategy.barrier()
+
+    def on_save_checkpoint(self, trainer: Trainer, module: Any, state: Checkpoint) -> None:
+        state.update(format_version=checkpoint.FORMAT_VERSION, model=module.model.describe())
+        if not self.is_saving:  # The checkpoint is that of a user's callback.
+            return
+        finished = limits(self.run.settings) if self.is_finished else None
+        state.update(finished=finished, seconds=self.clock.time_elapsed(), loss=self.watch.mean())
+        if self.is_finished or self.stop_signal:
+            weights = chosen_weights(state)
+            final = self.data.finalised(module.with_weights(weights), self.is_finished)
+            state["model"] = final.describe()
+            for name, weight in final.state_dict().items():
+                weights[name].copy_(weight)  # This also changes the EMA, if that was chosen.
+        self.state = state
 
     def on_exception(self, trainer: Trainer, module: Any, error: BaseException) -> None:
         """After a blow-up, put weights that are known to be good in the checkpoint and `model/`.
 
-        The saved ones may have been on their way to it before any training loss showed that.
+        The saved weights may have been unstable before any training loss showed it. So their EMA
+        is validated, and either it or the best EMA replaces both the raw and the EMA weights.
         """
         if not (isinstance(error, Diverged) and trainer.is_global_zero):
             return
         if (state := checkpoint.read(self.run.folder)) is None or state["finished"]:
             return
         if state["best"] and trainer.val_dataloaders:
-            module.average.load_state_dict(last_weights(state))
-            state["best"]["latest"] = float(module.average_loss(trainer.val_dataloaders))
+            state["best"]["latest"] = float(module.validate(last_weights(state)))
         for name, weight in chosen_weights(state).items():
             state["state_dict"] |= {f"model.{name}": weight, f"average.{name}": weight}
         del state["alias"]
-        checkpoint.write(self.run.folder, state | {"format_version": checkpoint.FORMAT_VERSION})
+        checkpoint.write(self.run.folder, state)
         checkpoint.export(self.run.folder, state)
 
     def _validation_gap(self, trainer: Trainer) -> int:
@@ -134,8 +155,8 @@ class Snapshots(Callback):
         cost = sum(trainer.num_val_batches) * max(size / update, 1 / 2)
         return TRAINED_PER_VALIDATED * max(1, round(cost))
 
-    def _agree(self, trainer: Trainer, module: Any) -> tuple[float, float, int]:
-        """The progress and the time by the first rank's clock, and any rank's signal."""
+    def _synchronise(self, trainer: Trainer, module: Any) -> tuple[float, float, int]:
+        """The progress and the seconds by the first rank's clock, and any rank's stop signal."""
         values = [module.progress, self.clock.time_elapsed()] if trainer.is_global_zero else [0, 0]
         values.append(self.listener.number)
         if trainer.world_size > 1:
@@ -143,8 +164,8 @@ class Snapshots(Callback):
             values = trainer.strategy.reduce(shared, reduce_op="max").tolist()
         return values[0], values[1], int(values[2])
 
-    def _marks(self, progress: float, seconds: float) -> tuple[float, ...]:
-        """Counts that each tick when something is due: a checkpoint, then two kinds of preview."""
+    def _ticks(self, progress: float, seconds: float) -> tuple[float, ...]:
+        """Three counters. The first changes when a save is due, the others when a preview is."""
         settings = self.run.settings
         return (
             seconds // (60 * settings["save_minutes"]),
@@ -152,40 +173,33 @@ class Snapshots(Callback):
             settings["previews"] and seconds // LONGEST_PREVIEW_GAP_SECONDS,
         )
 
-    def _save(self, trainer: Trainer, module: Any, finished: bool) -> None:
+    def _save(self, trainer: Trainer, module: Any) -> None:
         if not all(weight.isfinite().all() for weight in module.parameters()):
             raise Diverged(trainer.global_step)
-        self.state = checkpoint.take(
-            trainer,
-            finished=limits(self.run.settings) if finished else None,
-            seconds=self.clock.time_elapsed(),
-            loss=self.watch.mean(),
-        )
-        data = trainer.datamodule  # type: ignore[attr-defined]
-        if (finished or self.stop) and isinstance(data, ImageDataModule):
-            _calibrate(module.average, self.state, data)
-        if trainer.is_global_zero:
-            if self.checkpoints:
-                checkpoint.write(self.run.folder, self.state)
+        self.is_saving = True
+        try:
+            trainer.save_checkpoint(checkpoint.path_of(self.run.folder), weights_only=False)
+        finally:
+            self.is_saving = False
+        if trainer.is_global_zero and self.state:
             checkpoint.export(self.run.folder, self.state)
-            flush(trainer)
+            self.dashboards.flush()
 
-    def _preview(self, trainer: Trainer, module: Any, last: bool = False) -> None:
-        if trainer.is_global_zero and self.run.settings["previews"]:
-            data = trainer.datamodule  # type: ignore[attr-defined]
-            picture = data.preview(module.average)
-            write_png(self.run.folder / "previews" / f"{self.step:07d}.png", picture)
-            log_picture(
-                trainer, "samples", picture, private=getattr(data, "given", None) is not None
-            )
-            if isinstance(data, ImageDataModule):
-                self.monitor.report(trainer, data, module.average, last)
+    def _preview(self, trainer: Trainer, module: Any) -> None:
+        if not (trainer.is_global_zero and self.run.settings["previews"]):
+            return
+        step, private = self.updates - 1, self.data.has_private_pictures  # Loggers count from 0.
+        picture = self.data.preview(module.average)
+        write_png(self.run.folder / "previews" / f"{self.updates:07d}.png", picture)
+        self.dashboards.log_picture("samples", picture, step, private)
 
-
-def _calibrate(average: ImageModel, state: checkpoint.Checkpoint, data: ImageDataModule) -> None:
-    """Fit the temperature of the model that a run leaves behind. Training never reads it."""
-    model = copy.deepcopy(average)
-    model.load_state_dict(weights := chosen_weights(state))
-    some = few_of(data.examples[0], 2)
-    fitted = model.on_latents().calibrated(some[:], given=some.inputs()).temperature
-    weights["temperature"].copy_(fitted)  # in the state, and in `average` if that is chosen
+        now = time.monotonic()
+        if self.is_finished or self.diagnostics_seconds <= DIAGNOSTICS_SHARE * (now - self.start):
+            numbers, pictures, histograms = self.data.diagnostics(module.average)
+            for key, picture in pictures.items():
+                self.dashboards.log_picture(key, picture, step, private)
+            for key, density in histograms.items():
+                self.dashboards.log_histogram(key, density, step)
+            if numbers:
+                self.dashboards.log_metrics(numbers, step)
+            self.diagnostics_seconds += time.monotonic() - now

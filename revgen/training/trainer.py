@@ -19,7 +19,8 @@ from revgen.errors import RevgenError, check_integer, check_keys, check_number
 from revgen.training import ranks
 from revgen.training.best import Best
 from revgen.training.callbacks import Clock, Progress, Throughput
-from revgen.training.divergence import Watch
+from revgen.training.checkpoint import RunCheckpointIO
+from revgen.training.data_interface import DataModule
 from revgen.training.folder import Run
 from revgen.training.module import check_precision
 from revgen.training.settings import group, limits, names_code
@@ -29,22 +30,23 @@ DEFAULT_MINUTES = 3
 TRAINER_KEYS = tuple(inspect.signature(Trainer).parameters)
 
 
-def make_trainer(run: Run, objects: dict[str, Any], small: bool) -> tuple[Trainer, Snapshots]:
-    """A Trainer without loggers. Its time limit and precision go into the run's settings.
+def make_trainer(run: Run, data: DataModule, objects: dict[str, Any]) -> tuple[Trainer, Snapshots]:
+    """A Trainer, as yet without the run's dashboards, and the callback that saves the run.
+
+    The time limit and the precision that are chosen here are added to the run's settings.
 
     Args:
         run: Its `trainer.` settings are the arguments. Those that are None take revgen's default.
         objects: The caller's arguments that are not plain values, such as callbacks.
-        small: Whether the network is too small to gain from a GPU or from bfloat16.
     """
-    given = _arguments(run, objects)
+    given, small = _arguments(run, objects), data.has_small_model
     accelerator = given.pop("accelerator", "auto")
     device = choose_device(
         {"auto": "cpu" if small else None, "gpu": "cuda"}.get(str(accelerator), accelerator)
     )
     asked = (run.record.command | run.given).get("trainer.precision")
     if given.get("precision") == "bf16-mixed" and not asked and not has_fast_bfloat16(device):
-        del given["precision"]  # It was chosen for another machine, and this one would crawl.
+        del given["precision"]  # It was chosen for another machine, and this one emulates it.
     extra = given.pop("callbacks", [])
     extra = list(extra) if isinstance(extra, list | tuple) else [extra]
     if not all(isinstance(callback, Callback) for callback in extra):
@@ -54,8 +56,9 @@ def make_trainer(run: Run, objects: dict[str, Any], small: bool) -> tuple[Traine
     try:
         clock = Clock(_duration(run, given.pop("max_time", None)))
         own_validation = interval is None and "check_val_every_n_epoch" not in given
-        watch, checkpoints = Watch(), given.pop("enable_checkpointing", True)
-        snapshots = Snapshots(run, clock, watch, checkpoints, own_validation)
+        checkpoints = given.pop("enable_checkpointing", True)
+        snapshots = Snapshots(run, data, clock, checkpoints, own_validation)
+        watch = snapshots.watch
         bar = [Progress()] if given.pop("enable_progress_bar", True) and ranks.is_first() else []
         defaults: dict[str, Any] = {
             **ranks.launched(),
@@ -79,6 +82,7 @@ def make_trainer(run: Run, objects: dict[str, Any], small: bool) -> tuple[Traine
         trainer = Trainer(**{**defaults, **given})
     except (MisconfigurationException, RuntimeError, TypeError, ValueError) as error:
         raise RevgenError(f"Lightning refused the trainer's arguments: {error}") from error
+    trainer.strategy.checkpoint_io = RunCheckpointIO(trainer, run.folder, checkpoints)
     check_precision(trainer)
     _check_processes(trainer, timed_validation=not isinstance(interval, int | float | None))
     run.settings["trainer.precision"] = trainer.precision
@@ -86,7 +90,11 @@ def make_trainer(run: Run, objects: dict[str, Any], small: bool) -> tuple[Traine
 
 
 def _cluster() -> ClusterEnvironment | None:
-    """Under SLURM, Lightning would take it that srun ran, and would requeue with its own files."""
+    """The cluster plugin for a SLURM job, or None to let Lightning choose.
+
+    Lightning would assume that srun started any process of a job, and would requeue the job with
+    checkpoints of its own.
+    """
     if ranks.under_srun():
         return SLURMEnvironment(auto_requeue=False)
     if "SLURM_NTASKS" not in os.environ or ranks.under_torchrun():
@@ -122,7 +130,7 @@ def _duration(run: Run, max_time: Any) -> Any:
 
 
 def _check_processes(trainer: Trainer, timed_validation: bool) -> None:
-    if getattr(trainer.strategy, "_start_method", "popen") != "popen":
+    if hasattr(trainer.strategy.launcher, "get_extra_results"):  # Only spawn and fork have this.
         raise RevgenError(
             "Several devices need a process each. Use trainer.strategy=ddp, from the command line "
             "or a script, and not from a notebook."

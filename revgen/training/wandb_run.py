@@ -1,4 +1,4 @@
-"""A run on Weights & Biases, which is sent no more than its dashboard shows."""
+"""Starts and ends a Weights & Biases run, which is sent only what its dashboard shows."""
 
 import contextlib
 import functools
@@ -15,13 +15,13 @@ from revgen.training.settings import nest, without_paths
 
 WANDB_KEYS = ("project", "entity", "name", "tags", "group")
 START_SECONDS, FINISH_SECONDS, ARTIFACT_SECONDS = 30, 60, 600
-"""The longest waits for the server: at the start, at the end, and there with a model to upload."""
+"""The timeouts for starting, for finishing, and for finishing with a model to upload."""
 
 
 @contextlib.contextmanager
 def wandb_run(run: Run) -> Iterator[Any]:
     """A Weights & Biases run that never prompts: without a key it records offline."""
-    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # `process.borrowed` takes it back.
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # `process.borrowed` undoes this.
     import wandb
 
     with contextlib.ExitStack() as stack:

@@ -18,7 +18,8 @@ class Spy(Callback):
 
         module.model.loss = loss
         if trainer.global_rank == 1:
-            trainer.callbacks[0]._offset += 3600  # Its clock says that time is up.
+            # Its clock says that time is up.
+            trainer.callbacks[0].load_state_dict({"time_elapsed": {"train": 3600}})
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
         self.batches.append(batch[0] if isinstance(batch, list | tuple) else batch)

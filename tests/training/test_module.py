@@ -42,7 +42,7 @@ def fit(data=None, callbacks=(), ckpt_path=None, **arguments):
 
 @pytest.mark.parametrize("limit", [{"max_steps": 24}, {"max_epochs": 1}], ids=str)
 def test_the_trainers_limit_shapes_the_rate(limit, monkeypatch):
-    monkeypatch.setattr("revgen.training.module.WARM_UP_STEPS", 8)
+    monkeypatch.setattr("revgen.training.module.WARM_UP_UPDATES", 8)
     _, record, trainer = fit(**limit)
     peak = record.rates.index(max(record.rates))
     assert record.rates[peak] == pytest.approx(0.01)

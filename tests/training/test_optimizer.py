@@ -49,8 +49,8 @@ def test_gradients_are_clipped_as_torch_clips_them():
 
 def test_the_average_follows_a_batch_norms_statistics():
     model = nn.BatchNorm1d(3)
-    optimizer = MuonAdam(model, 0.01, average=(average := copy.deepcopy(model)))
+    optimizer = MuonAdam(model, 0.01, ema=(average := copy.deepcopy(model)))
     model(5 + torch.randn(8, 3)).square().sum().backward()
-    optimizer.average_share = 0.25
+    optimizer.ema_rate = 0.25
     optimizer.step()
     torch.testing.assert_close(average.running_mean, model.running_mean / 4)

@@ -54,6 +54,13 @@ def test_a_signal_to_one_rank_stops_all_and_one_device_resumes():
     assert list(column("été, (1)", "val/loss")) == [0, 1, 2, 3, 4]
 
 
+@pytest.mark.parametrize("strategy", ["ddp_spawn", "ddp_fork"])
+def test_strategies_that_do_not_rerun_the_command_are_refused(strategy):
+    with pytest.raises(revgen.RevgenError, match=r"trainer\.strategy=ddp"):
+        train(max_steps=1, devices=2, strategy=strategy)
+    assert not Path("run").exists()
+
+
 @pytest.mark.parametrize(
     "environment",
     [

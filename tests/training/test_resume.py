@@ -14,7 +14,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import revgen
@@ -111,6 +112,53 @@ def test_a_moved_run_resumes_with_its_weights_and_dashboards(options):
         assert column("moved", name) == column("whole", name)
         events = EventAccumulator("moved/tensorboard").Reload().Scalars(name)
         assert [event.step for event in events] == list(column("whole", name))
+
+
+@pytest.mark.parametrize(
+    ("options", "validated"),
+    [
+        ({"val_check_interval": 4}, [3, 7, 9]),
+        ({"val_check_interval": 4, "accumulate_grad_batches": 2}, [1, 3, 5, 7, 9]),
+        ({"check_val_every_n_epoch": 1}, [9]),
+    ],
+    ids=str,
+)
+def test_a_resume_keeps_lightnings_schedules_of_logs_and_validation(options, validated):
+    stopped_run(4, max_steps=10, previews=0, log_every_n_steps=3, **options)
+    revgen.train(IMAGES, resume="run")
+    assert list(column("run", "val/loss")) == validated
+    assert {2, 5, 8} <= column("run", "train/loss").keys() <= {2, 5, 8, 9}
+
+
+def test_a_run_resumes_into_epochs_that_are_shorter_than_its_position():
+    stopped_run(30, max_steps=50, batch_size=1, previews=0, log_every_n_steps=1)
+    revgen.train(IMAGES, resume="run", batch_size=16)
+    assert list(column("run", "train/loss")) == list(range(50))
+
+
+def test_a_loaders_state_continues_its_batches():
+    first, second = (
+        revgen.ImageDataModule(IMAGES, batch_size=4, flip=True).train_dataloader() for _ in range(2)
+    )
+    expected = [*first, *first]
+    assert not torch.equal(expected[0], expected[len(first)])
+    first.load_state_dict({"position": 0})
+    batches = iter(first)
+    next(batches), next(batches), next(batches)
+    second.load_state_dict(first.state_dict())
+    assert torch.cat(list(second)).equal(torch.cat(expected[3 : 3 + len(second)]))
+
+
+def test_a_users_checkpoint_callback_saves_apart_and_their_trainer_resumes_it():
+    save = ModelCheckpoint(filename="{step}", every_n_train_steps=2, save_last=True, save_top_k=-1)
+    train(max_steps=4, previews=0, callbacks=[save])
+    assert checkpoint("run")["finished"]
+    data = revgen.ImageDataModule(IMAGES, batch_size=8)
+    module = revgen.ReversalModule(data.new_model(widths=[8]))
+    trainer = Trainer(max_steps=4, accelerator="cpu", barebones=True)
+    trainer.fit(module, data, ckpt_path="run/tensorboard/checkpoints/step=2.ckpt")
+    for name, weight in module.model.named_parameters():
+        assert weight.equal(checkpoint("run")["state_dict"][f"model.{name}"])
 
 
 @pytest.mark.parametrize("change", [{"seed": 0}, {"flip": False}, {"components": 2}], ids=str)
