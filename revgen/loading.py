@@ -1,4 +1,4 @@
-"""Models from their folders. No name in a file is ever imported or called."""
+"""Build and load models. No name that is read from a file is ever imported or called."""
 
 import contextlib
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ from revgen.systems.mlp import VectorModel
 
 
 def build(description: dict[str, Any], network: NetworkFactory | None = None) -> Any:
-    """The untrained model that `describe` described."""
+    """Build an untrained model from the result of a model's `describe`."""
     fields = {key: value for key, value in description.items() if key != "kind"}
     with torch.random.fork_rng(devices=[]):
         if description["kind"] == "vectors":
@@ -35,7 +35,7 @@ def restore(
     alias: files.Alias | None,
     network: NetworkFactory | None,
 ) -> Any:
-    """The trained model, on the CPU and ready to sample from."""
+    """Build a model and load its weights. It is on the CPU, frozen and in eval mode."""
     model = build(description, network)
     try:
         model.load_state_dict(weights)
@@ -54,12 +54,13 @@ def restore(
 def load(
     model: PathLike, device: str | torch.device | None = None, network: NetworkFactory | None = None
 ) -> Any:
-    """Read the `ImageModel` or `VectorModel` in a run's folder, or in one that `save` wrote.
+    """Load an `ImageModel` or a `VectorModel`.
 
     Args:
-        model: The folder.
+        model: A run's folder, a folder that `save` wrote, the name of a built-in model, or
+            "hf://OWNER/NAME" for a model on the Hugging Face hub.
         device: "cpu" or "cuda". By default a GPU, if there is one.
-        network: If it was trained with a network of your own, the function that builds that.
+        network: For a model with a network of your own, the function that builds the network.
     """
     folder, device = files.find(model), choose_device(device)
     with _damaged(folder):
