@@ -1,1 +1,1 @@
-"""Ways to look at a model."""
+"""Scores of image models and of saved samples, and the plots and pictures that show them."""

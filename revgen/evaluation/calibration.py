@@ -1,4 +1,4 @@
-"""Whether v is uniform on images that the model has not seen, counted a batch at a time."""
+"""Calibration: whether v, the model's cdf at the true noise, is uniform on held-out images."""
 
 from typing import TYPE_CHECKING
 
@@ -22,15 +22,15 @@ class Calibration:
         worst = calibration.kolmogorov().max()
 
     Attributes:
-        counts: (blocks, scales, BINS), on the CPU. The blocks are those of the traces, and the
-            scales are the levels of the Haar transform, finest first.
+        counts: (blocks, scales, BINS), on the CPU. A block is the first state or one reverse step,
+            as in `Trace`. The scales are those of the Haar transform, finest first.
     """
 
     def __init__(self) -> None:
         self.counts = torch.zeros((), dtype=torch.int64, device="cpu")
 
     def add(self, trace: "Trace") -> None:
-        """Count the v of one batch."""
+        """Add the v of one batch to the histograms."""
         z = trace.z  # (N, blocks, C, H, W)
         blocks, sizes = z.shape[1], haar.sizes(*z.shape[-2:])
         row = torch.arange(blocks, device=z.device).view(-1, 1, 1, 1) * len(sizes)
@@ -47,21 +47,21 @@ class Calibration:
         return counts / counts.mean(1, keepdim=True)
 
     def kolmogorov(self) -> Tensor:
-        """The distance of v from uniform, pooled within each block: (blocks,)."""
-        return kolmogorov(self.counts.sum(1))
+        """The Kolmogorov distance of v from uniform, pooled within each block: (blocks,)."""
+        return _distance_from_uniform(self.counts.sum(1))
 
     def kolmogorov_by_scale(self) -> Tensor:
-        """The same for each scale on its own: (blocks, scales)."""
-        return kolmogorov(self.counts)
+        """The Kolmogorov distance for each block and each scale: (blocks, scales)."""
+        return _distance_from_uniform(self.counts)
 
 
-def kolmogorov(counts: Tensor) -> Tensor:
-    """max |F(v) - v| over the edges of equal bins (..., bins). The supremum is within one bin."""
+def _distance_from_uniform(counts: Tensor) -> Tensor:
+    """max |F(v) - v| from histograms (..., bins) of v. It is exact to within one bin's width."""
     cdf = counts.cumsum(-1).double()
     edges = torch.arange(1, cdf.shape[-1] + 1).to(cdf) / cdf.shape[-1]
     return (cdf / cdf[..., -1:] - edges).abs().amax(-1)
 
 
 def block_names(blocks: int) -> list[str]:
-    """What each block of a trace makes, in the order of use. Step 1 is the noisiest."""
+    """A name for each block of a trace, in the order of sampling. Step 1 is the noisiest."""
     return ["first state", *(f"step {k}" for k in range(1, blocks - 1)), "to the image"]

@@ -1,4 +1,4 @@
-"""Images as files that hold them exactly, and as pictures to look at, alone or in a grid."""
+"""Write images to lossless files, and turn them into 8-bit pictures and grids to look at."""
 
 import math
 from collections.abc import Sequence
@@ -15,19 +15,19 @@ GRID_SIDE = 2048
 SMALLEST_CELL = 56
 SHOWN_BANDS = 8
 CHECKS = (150, 200)
-"""The two greys that show through clear pixels."""
+"""The two greys of the chequerboard behind transparent pixels."""
 NAME_WIDTH, NAME_LENGTH = 120, 18
 BYTES = Values()
 
 
 def suffix_of(channels: int, values: Values) -> str:
-    """PNG where common programs read it back exactly, and otherwise TIFF."""
+    """The file suffix: PNG if common programs read such images back exactly, or else TIFF."""
     kinds = ("uint8", 1), ("uint8", 3), ("uint16", 1)
     return ".png" if values.alpha or (values.dtype, channels) in kinds else ".tif"
 
 
 def write_image(stem: Path, image: ArrayLike, values: Values) -> None:
-    """Write an image (C, H, W) whole, with the suffix that suits it."""
+    """Write an image (C, H, W) atomically and losslessly, adding its `suffix_of` to `stem`."""
     x = np.ascontiguousarray(np.moveaxis(np.asarray(image), 0, -1))
     channels, suffix = x.shape[2], suffix_of(x.shape[2], values)
     x = x[..., 0] if channels == 1 else x
@@ -47,16 +47,16 @@ def write_image(stem: Path, image: ArrayLike, values: Values) -> None:
 
 
 def write_png(path: Path, drawn: Image.Image) -> None:
-    """Write a picture whole, or not at all."""
+    """Write a picture atomically."""
     with whole_file(path) as scratch:
         drawn.save(scratch, "PNG")
 
 
 def visible(images: ArrayLike, values: Values = BYTES) -> np.ndarray:
-    """Images (N, C, H, W) as uint8 grey or RGB.
+    """Convert images (N, C, H, W) of any type to uint8 grey or RGB, for display.
 
-    RGBA lies on a chequerboard. Other channels stand side by side in grey, or if there are many,
-    a few from all over their range do.
+    RGBA is laid over a chequerboard. With any other number of channels, up to SHOWN_BANDS evenly
+    spaced ones are shown side by side in grey.
     """
     x = values.to_display(images)
     _, channels, height, width = x.shape
@@ -71,13 +71,13 @@ def visible(images: ArrayLike, values: Values = BYTES) -> np.ndarray:
 
 
 def with_grey_holes(images: ArrayLike, mask: ArrayLike, values: Values) -> np.ndarray:
-    """Images (N, C, H, W) with each channel's offset where the mask is true."""
+    """Fill images (N, C, H, W) where the mask is true with the value that is shown as grey."""
     images = np.asarray(images)
     return np.where(mask, np.reshape(values.offset, (-1, 1, 1)).astype(images.dtype), images)
 
 
 def picture(image: ArrayLike, values: Values = BYTES) -> Image.Image:
-    """One image (C, H, W), to look at."""
+    """One image (C, H, W) as a Pillow picture."""
     pixels = visible(np.asarray(image)[None], values)[0]
     return Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))
 
@@ -88,7 +88,7 @@ def grid_capacity(shape: tuple[int, ...]) -> int:
 
 
 def grid(images: ArrayLike, columns: int | None = None, values: Values = BYTES) -> Image.Image:
-    """Images (N, C, H, W), by default in about a square. Small ones are enlarged.
+    """Lay out images (N, C, H, W) in a grid, by default about square. Small ones are enlarged.
 
     torchvision's `make_grid` would add a second of imports to every `revgen sample`.
     """
@@ -102,7 +102,7 @@ def grid(images: ArrayLike, columns: int | None = None, values: Values = BYTES) 
 
 
 def beside(*columns: np.ndarray) -> Image.Image:
-    """A row for each case, from columns of `visible` images of any channels and width."""
+    """A grid with these columns of `visible` images, which may differ in channels and width."""
     width = max(column.shape[-1] for column in columns)
     cells = [np.pad(x, ((0, 0),) * 3 + ((0, width - x.shape[-1]),)) for x in columns]
     rows = np.stack(np.broadcast_arrays(*cells), 1)
@@ -110,23 +110,23 @@ def beside(*columns: np.ndarray) -> Image.Image:
 
 
 def named(sheet: Image.Image, names: Sequence[str]) -> Image.Image:
-    """A grid with a name to the left of each of its rows."""
-    whole = Image.new("RGB", (NAME_WIDTH + sheet.width, sheet.height))
-    pen, font = ImageDraw.Draw(whole), ImageFont.load_default(12)
+    """Add a name to the left of each row of a grid."""
+    canvas = Image.new("RGB", (NAME_WIDTH + sheet.width, sheet.height))
+    pen, font = ImageDraw.Draw(canvas), ImageFont.load_default(12)
     for row, name in enumerate(names):
         text = " ".join(name.split())
         text = text if len(text) <= NAME_LENGTH else text[: NAME_LENGTH - 3] + "..."
         pen.text((4, (row + 0.5) * sheet.height / len(names)), text, "white", font, "lm")
-    whole.paste(sheet, (NAME_WIDTH, 0))
-    return whole
+    canvas.paste(sheet, (NAME_WIDTH, 0))
+    return canvas
 
 
 def stacked(sheets: Sequence[Image.Image]) -> Image.Image:
-    """Pictures one below the other, with a gap."""
+    """Stack pictures vertically, with gaps between them."""
     if len(sheets) == 1:
         return sheets[0]
     tops = np.cumsum([0, *(sheet.height + 8 for sheet in sheets)]).tolist()
-    whole = Image.new("RGB", (max(sheet.width for sheet in sheets), tops[-1] - 8))
+    canvas = Image.new("RGB", (max(sheet.width for sheet in sheets), tops[-1] - 8))
     for sheet, top in zip(sheets, tops, strict=False):
-        whole.paste(sheet, (whole.width - sheet.width, top))
-    return whole
+        canvas.paste(sheet, (canvas.width - sheet.width, top))
+    return canvas

@@ -15,8 +15,9 @@ from revgen.images.model import ImageModel
 from revgen.networks import haar
 
 KOLMOGOROV_LIMIT, SCALE_LIMIT, STATE_LIMIT = 0.02, 0.06, 0.04
-"""What a fair model stays within. Chance adds to each when the images are few."""
+"""A reasonably trained model stays within these. Each is widened by the sampling error."""
 FALSE_ALARM = 1e-4
+"""The probability that sampling error alone exceeds what is allowed for it."""
 
 
 @torch.inference_mode()
@@ -44,7 +45,7 @@ def score(
 
     bound = float(shares.sum()) / n
     error = math.sqrt(max(0, squares / n - bound**2) / (n - 1)) if n > 1 else None
-    # The Dvoretzky-Kiefer-Wolfowitz inequality, since a right model's v are independent.
+    # The Dvoretzky-Kiefer-Wolfowitz inequality, since a correct model's v are independent.
     entries, spread = calibration.counts[0].sum(1), math.log(2 / FALSE_ALARM) / 2
     chance, chance_by_scale = math.sqrt(spread / int(entries.sum())), (spread / entries).sqrt()
     sides, sizes = dependence.within_groups().T.tolist()

@@ -1,4 +1,4 @@
-"""Whether samples copy training images, judged in pixels so that it needs no network."""
+"""A search for samples that copy training images. It compares pixels, and needs no network."""
 
 import math
 from collections.abc import Callable
@@ -16,23 +16,27 @@ from revgen.images.model import ImageModel
 from revgen.images.space import Space
 
 COPY = 0.5
-"""Below this ratio, a sample is nearer to its neighbour than to any other training image."""
-SAME_PICTURE = 0.35
-"""Training images that differ by less than this times their contrast count as one picture."""
+"""A sample counts as a copy if its ratio, as `neighbours` defines it, is below this."""
+NEAR_DUPLICATE = 0.35
+"""Training images that differ by less than this times their contrast are near-duplicates."""
 COPIES_LIMIT, MOSTLY_COPIES = 0.1, 0.5
-"""How much more often than held-out images the samples may match training images, and at most."""
+"""The share of copies may exceed that of held-out images by the first, and never the second."""
 ENTRIES = 2**20
-"""Of the training images, and of their distances, that are held at a time."""
+"""How many pixel values, or distances, are held in memory at a time."""
 SHOWN = 16
 
 
 def copies(
     samples: Any, unseen: Any, train: Images, model: ImageModel | SavedSamples
 ) -> tuple[dict[str, Any], tuple[np.ndarray, np.ndarray]]:
-    """The `memorisation` of `scores.json`, and the samples closest to training images, with those.
+    """Search the training images for copies of the samples.
 
-    Held-out images, if there are any, are searched for too: they match as often as the samples of a
-    model that copies nothing.
+    The `unseen` images, which may be none, are the control: they match as often as the samples of
+    a model that copies nothing.
+
+    Returns:
+        The `memorisation` of `scores.json`, and a pair of arrays: the samples with the lowest
+        ratios, and their nearest training images.
     """
     samples = np.asarray(samples)
     space = Space(model.shape, model.values)
@@ -56,7 +60,7 @@ def copies(
 
 
 def warning(found: dict[str, Any]) -> str | None:
-    """A sentence, if what `copies` found is beyond its limits."""
+    """Return a warning if the result of `copies` is beyond its limits."""
     chance = found["held_out_copies"] if found["held_out"] else COPIES_LIMIT
     if found["copies"] <= min(MOSTLY_COPIES, chance + COPIES_LIMIT):
         return None
@@ -69,11 +73,12 @@ def warning(found: dict[str, Any]) -> str | None:
 def neighbours(
     images: np.ndarray, train: Images, states: Callable[[Any], Tensor]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The nearest training image to each image, mirrored where that is nearer, and a ratio.
+    """Return each image's nearest training image, mirrored if that is nearer, and a ratio.
 
-    That is the distance to it, over the distance from it to the next training image that is another
-    picture. So a set of similar images needs a closer match to count as copied, and one that holds
-    each picture many times does not.
+    The ratio is the distance to that neighbour, divided by the distance from the neighbour to the
+    next training image that is not its near-duplicate. In a set of similar images a match must
+    therefore be closer to count as a copy, and repeated training images cannot hide a copy.
+    `states` turns images into the float tensors that are compared.
     """
     mean = states(train[evenly_spaced(len(train), max(16, ENTRIES // images[0].size))]).mean(0)
 
@@ -90,8 +95,8 @@ def neighbours(
     contrast = (
         (x - x.mean((2, 3), True)).flatten(1).norm(dim=1).clamp(min=0.01 * x[0].numel() ** 0.5)
     )
-    # What all images share, such as a coastline, does not make two of them one picture.
-    same = (SAME_PICTURE * contrast.minimum(vectors(found).norm(dim=1))).maximum(contrast / 100)
+    # What all images share, such as a coastline, does not make them near-duplicates.
+    same = (NEAR_DUPLICATE * contrast.minimum(vectors(found).norm(dim=1))).maximum(contrast / 100)
     spacing = _nearest(vectors(found), same[:, None], train, vectors, "Their spacing")[0]
     spacing = torch.where(spacing.isfinite(), spacing, contrast.cpu())
     found = np.where(mirrored.view(-1, 1, 1, 1).numpy(), found[..., ::-1], found)
@@ -101,7 +106,7 @@ def neighbours(
 def _nearest(
     queries: Tensor, beyond: Any, train: Images, vectors: Callable[[Any], Tensor], title: str
 ) -> tuple[Tensor, Tensor]:
-    """The distance and the row of each query's nearest training image `beyond` a distance."""
+    """The distance and index of each query's nearest training image at least `beyond` away."""
     best = queries.new_full((len(queries),), math.inf)
     rows, first = torch.zeros_like(best, dtype=torch.int64), 0
     batches = chosen(train, len(train), max(16, ENTRIES // max(queries.shape)))

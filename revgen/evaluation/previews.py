@@ -1,4 +1,4 @@
-"""The picture that shows how a run is getting on: samples, each beside what it was drawn for."""
+"""The preview picture of a training run: samples, beside their classes or inputs."""
 
 import math
 from typing import Any
@@ -27,10 +27,11 @@ MOST_CLASSES = 10
 
 
 def preview(model: ImageModel, examples: Rows) -> Image.Image:
-    """Samples of a fixed seed. `examples` are real images, which only a model of pairs shows.
+    """Draw a grid of samples with a fixed seed. Only a model of pairs uses the real `examples`.
 
-    A model of pairs has a row for each input: the input, some draws, and the truth. One with
-    classes has a row for each class. One that can repair adds rows in which it repairs its samples.
+    A model of pairs has a row for each input: the input, some draws, and the target. A model with
+    classes has a row for each class. A model that was trained with `repair` has extra rows, in
+    which it inpaints and upscales its own samples.
     """
     side = max(2, math.isqrt(PREVIEW_PIXELS // math.prod(model.shape[1:])))
     side = min(side, max(1, math.isqrt(grid_capacity(model.shape))))

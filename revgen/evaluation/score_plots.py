@@ -1,4 +1,4 @@
-"""The scores as plots. None of them holds a user's text, which matplotlib would read as maths."""
+"""Plots of the scores. They hold no text from the user, which Matplotlib might read as maths."""
 
 import math
 from typing import Any
@@ -18,7 +18,7 @@ MOST_LABELS = 10
 
 
 def bits(scores: dict[str, Any]) -> Figure:
-    """Each block's share of the bound."""
+    """Plot each block's share of the bound on the bits per dimension."""
     figure, ((axis,),) = panels(1, 1, side=5)
     found = scores["bits_per_dim"]
     bars = axis.barh(_blocks(axis, scores["blocks"]), found["by_block"])
@@ -30,7 +30,7 @@ def bits(scores: dict[str, Any]) -> Figure:
 
 
 def calibration(scores: dict[str, Any]) -> Figure:
-    """v's histograms, its distance from uniform by step and scale, and what it depends on."""
+    """Plot v's histograms, its distance from uniform by step and scale, and its correlations."""
     figure, ((histograms, scales), (state, within)) = panels(2, 2, side=4.8)
     found, names = scores["calibration"], scores["blocks"]
 
@@ -70,7 +70,7 @@ def calibration(scores: dict[str, Any]) -> Figure:
 
 
 def nearest(scores: dict[str, Any], pairs: np.ndarray) -> Figure:
-    """`visible` pairs (N, 2, C, H, W): each sample, and then its nearest training image."""
+    """Show each sample beside its nearest training image. `pairs` is uint8 (N, 2, C, H, W)."""
     found, rows = scores["memorisation"], math.ceil(len(pairs) / 4)
     figure = Figure((9, 0.6 + 1.3 * rows), 110, layout="constrained")
     axis, (height, width) = figure.add_subplot(), pairs.shape[-2:]
@@ -92,7 +92,7 @@ def nearest(scores: dict[str, Any], pairs: np.ndarray) -> Figure:
 
 
 def _blocks(axis: Axes, names: list[str]) -> np.ndarray:
-    """Put the blocks down the side of a plot, and return their places."""
+    """Label the y axis with the blocks' names, and return their positions on it."""
     labelled = evenly_spaced(len(names), MOST_LABELS)
     axis.set_yticks(labelled, [names[i] for i in labelled])
     axis.set_ylim(len(names) - 0.5, -0.5)

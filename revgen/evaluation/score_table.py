@@ -26,7 +26,7 @@ STANDARD = {
 
 
 def table(scores: dict[str, Any]) -> str:
-    """Paragraphs of figures, then what was left out, then the warnings."""
+    """Format the contents of `scores.json`: the scores, what was left out, and the warnings."""
     label = scores["settings"]["label"]
     parts = [] if label is None else [f"Only the class {printable(label)}"]
     if scores["bits_per_dim"]:

@@ -1,4 +1,4 @@
-"""Scores of a conditional task: filling a hole, enlarging, or drawing the partner of an input."""
+"""Scores of conditional tasks: inpainting, upscaling, and drawing from a paired input."""
 
 import dataclasses
 import functools
@@ -21,18 +21,18 @@ from revgen.images.space import typed
 
 DRAWS = 8
 INTERVAL_DRAWS = 19
-"""The least and the greatest of so many draws enclose one more draw with a probability of 90%."""
+"""The range of this many draws contains a further draw with a probability of 90%."""
 SHOWN = 8
 
 
 @dataclasses.dataclass
 class Task:
-    """What a model is told of each image.
+    """The conditions that a model is given for each image. By default there are none.
 
     Attributes:
         mask: "centre", for a hole of half the height and width; "strokes"; or a mask's file.
-        factor: How many times the image is reduced.
-        seed: For the strokes.
+        factor: For upscaling, the factor by which the image is first reduced.
+        seed: The seed of the random strokes.
     """
 
     model: ImageModel
@@ -51,13 +51,13 @@ class Task:
 
     @property
     def name(self) -> str | None:
-        """The task in words, or None if the model draws images from nothing."""
+        """The task in words, or None if sampling has no condition but a class."""
         if self.mask is not None or self.factor is not None:
             return f"enlarging {self.factor} times" if self.factor else "inpainting"
         return None if self.model.given_space is None else "drawing from inputs"
 
     def conditions(self, rows: Rows) -> dict[str, Any]:
-        """The conditions of these images, as the model's methods take them."""
+        """The conditions of these images, as keyword arguments for the model's methods."""
         found = {"label": self.label, "given": rows.inputs()}
         if self.factor is not None:
             small = reduced(torch.tensor(rows[:]), self.factor, self.model.values)
@@ -71,14 +71,14 @@ class Task:
         return found | ({"known": rows[:], "mask": self._hole} if self.mask else {})
 
     def draws(self, batches: Iterable[Rows], options: dict[str, Any]) -> Iterator[Tensor]:
-        """One draw for each image of these batches."""
+        """Yield one conditional sample for each image of these batches."""
         first = 0
         for rows in batches:
             yield self.model.sample(len(rows), first=first, **options, **self.conditions(rows))
             first += len(rows)
 
     def score(self, rows: Rows, options: dict[str, Any]) -> tuple[dict[str, Any], list[np.ndarray]]:
-        """The `task` of `scores.json`, and columns to show: input, three draws, mean and truth."""
+        """Return the `task` of `scores.json`, and columns to show: input, 3 draws, mean, truth."""
         model, values, conditions = self.model, self.model.values, self.conditions(rows)
         truth = rows[:]
         unknown = np.broadcast_to(np.asarray(conditions.get("mask", True)), truth.shape)
@@ -129,7 +129,7 @@ class Task:
 def coverage(draws: Iterable[np.ndarray], truth: np.ndarray) -> np.ndarray:
     """Whether each true value lies between the least and the greatest draw.
 
-    Integers tie often, so this is the chance that it does if ties are put in a random order.
+    Integer values often tie, so the result is the probability of that if ties are broken at random.
     """
     below, above, count = np.zeros(truth.shape, int), np.zeros(truth.shape, int), 0
     for drawn in draws:

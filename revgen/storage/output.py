@@ -1,4 +1,4 @@
-"""Where results go. Earlier results are never replaced, and files appear whole or not at all."""
+"""Output folders, locks and atomic writes. Earlier results are never overwritten."""
 
 import contextlib
 import errno
@@ -24,12 +24,12 @@ SCRATCH, MOVING = ".folder.partial", ".moving.partial"
 
 
 def as_path(path: PathLike) -> Path:
-    """The path with `~` expanded. Path's own method fails on a name like ~draft."""
+    """Return the path with `~` expanded. `Path.expanduser` would fail on a name like ~draft."""
     return Path(os.path.expanduser(path))
 
 
 def cache_folder(cache: PathLike | None = None) -> Path:
-    """`cache`, or by default revgen's folder in the user's cache."""
+    """Return `cache` as an absolute path, or by default revgen's folder in the user's cache."""
     if cache is None:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "revgen")
     return as_path(cache).resolve()
@@ -41,9 +41,9 @@ def nearest_existing(path: Path) -> Path:
 
 
 def unused_folder(out: PathLike | None, default_parent: str = ".") -> Path:
-    """`out` if it holds no results, or by default a new name. Nothing is made or claimed.
+    """Check that `out` is new or empty and can be written, or without it choose a new name.
 
-    What an unfinished write has left does not count as results.
+    Nothing is created or locked. The leftovers of an interrupted write count as empty.
     """
     if out is None:
         return Path(default_parent, time.strftime("%Y-%m-%d_%H-%M-%S_") + secrets.token_hex(2))
@@ -65,7 +65,8 @@ def unused_folder(out: PathLike | None, default_parent: str = ".") -> Path:
 def locked(folder: Path, seconds: float = 0, doing: str = "writing") -> filelock.AcquireReturnProxy:
     """Keep other writers out of a folder, until the end of a `with` block.
 
-    The lock is the system's own, which ends with its process, or if it has none, a marker file.
+    The operating system's lock is used, which is released if the process dies. On a file system
+    without such locks, a marker file is used instead.
     """
     folder.mkdir(parents=True, exist_ok=True)
     try:
@@ -84,17 +85,17 @@ def locked(folder: Path, seconds: float = 0, doing: str = "writing") -> filelock
 
 
 def claim(folder: Path) -> None:
-    """Refuse a `locked` folder that holds results, and clear what an unfinished write has left."""
+    """Check that a `locked` folder holds no results, and clear an interrupted write from it."""
     unused_folder(folder)
     _clear(folder)
 
 
 @contextlib.contextmanager
 def whole_folder(folder: Path) -> Iterator[Path]:
-    """A scratch folder. If all goes well, its contents become those of a new or empty `folder`.
+    """Yield a scratch folder, and on success move its contents into the new or empty `folder`.
 
-    Of several writers only one gets the folder, and one that fails or is killed leaves it free.
-    The scratch folder lies inside, because `folder` may be a mount or the working directory.
+    Only one writer gets the folder, and a writer that fails or is killed leaves it usable. The
+    scratch folder is inside it, because `folder` may be a mount or the working directory.
     """
     is_new = not unused_folder(folder).exists()
     try:
@@ -120,7 +121,7 @@ def whole_folder(folder: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def whole_file(path: Path) -> Iterator[Path]:
-    """A scratch path for a file or a new folder. If all goes well, one move makes it `path`."""
+    """Yield a scratch path for a file or a new folder, and on success rename it to `path`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.partial")
     _remove(scratch)  # A killed process may have left one.
@@ -132,7 +133,7 @@ def whole_file(path: Path) -> Iterator[Path]:
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    """Write or replace a file so that even a loss of power leaves the old one or the new."""
+    """Write a file atomically. Even a power cut leaves either the old contents or the new."""
     with whole_file(path) as scratch, scratch.open("wb") as file:
         file.write(content)
         file.flush()
@@ -140,7 +141,7 @@ def write_whole(path: Path, content: bytes) -> None:
 
 
 def write_json(path: Path, value: object) -> None:
-    """Write or replace a JSON file, whole."""
+    """Write a JSON file atomically."""
     write_whole(path, (json.dumps(value, indent=2) + "\n").encode())
 
 
