@@ -14,7 +14,7 @@ from revgen.evaluation.report import Report, Scoring
 from revgen.evaluation.score_table import table
 from revgen.images.model import ImageModel
 from revgen.storage import files
-from revgen.storage.output import whole_folder, write_json
+from revgen.storage.output import cache_folder, whole_folder, write_json
 from revgen.storage.runs import public_name, run_of
 
 SAMPLING_KEYS = ("steps", "guidance", "class_guidance")
@@ -46,11 +46,13 @@ def evaluate_samples(
     source: str, device: str | None, data: dict[str, Any], split: str, scoring: Scoring, out: Path
 ) -> dict[str, Any]:
     """Score the images that any generator has saved at `source`, as `evaluate_model` does."""
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+    # The decoded samples may be large, and the system's temporary folder may be held in memory.
+    (cache := cache_folder(data.get("cache"))).mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=cache, ignore_cleanup_errors=True) as scratch:
         samples, real = inputs.for_samples(
             source, data, split, scoring.label, choose_device(device), Path(scratch)
         )
-        results = report.of_samples(samples, real, scoring, data.get("cache"))
+        results = report.of_samples(samples, real, scoring, cache)
     header = _header(real, split, scoring, str(samples.device))
     header["samples"] = public_name(source)
     header["settings"] |= dict.fromkeys(SAMPLING_KEYS)
