@@ -1,4 +1,4 @@
-"""The error that a user's mistake raises, the checks that raise it, and failures with a cure."""
+"""The exception for mistakes by the user, and the argument checks that raise it."""
 
 import difflib
 import errno
@@ -13,16 +13,18 @@ from typing import Any
 
 
 class RevgenError(Exception):
-    """A mistake that the user can put right. The message names the cause and the cure."""
+    """A mistake that the user can fix. The message says what is wrong and what to do."""
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Whether Python, NumPy, torch or the system has failed to allocate memory, on any device."""
     if isinstance(error, OSError):
         return error.errno == errno.ENOMEM
-    lack = r"OutOfMemory|out of memory|can't allocate memory|not enough memory|bad_alloc"
-    said = isinstance(error, RuntimeError) and re.search(lack, f"{type(error).__name__} {error}")
-    return isinstance(error, MemoryError) or bool(said)
+    pattern = r"OutOfMemory|out of memory|can't allocate memory|not enough memory|bad_alloc"
+    matches = isinstance(error, RuntimeError) and re.search(
+        pattern, f"{type(error).__name__} {error}"
+    )
+    return isinstance(error, MemoryError) or bool(matches)
 
 
 def is_disk_full(error: BaseException) -> bool:
@@ -31,14 +33,14 @@ def is_disk_full(error: BaseException) -> bool:
 
 
 def check_integer(key: str, value: object, low: int, high: float = math.inf) -> None:
-    """Refuse anything but a whole number from `low` to `high`."""
+    """Raise a RevgenError unless `value` is an integer from `low` to `high`. `key` names it."""
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
         allowed = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
         raise RevgenError(f"{key}={value!r} is not possible. Give a whole number {allowed}.")
 
 
 def check_number(key: str, value: object, low: float, high: float) -> None:
-    """Refuse anything but a number from `low` to `high`."""
+    """Raise a RevgenError unless `value` is a real number from `low` to `high`."""
     if isinstance(value, bool) or not isinstance(value, Real) or not low <= float(value) <= high:
         raise RevgenError(
             f"{key}={value!r} is not possible. Give a number from {low:g} to {high:g}."
@@ -46,25 +48,25 @@ def check_number(key: str, value: object, low: float, high: float) -> None:
 
 
 def check_choice(key: str, value: object, choices: Collection[object]) -> None:
-    """Refuse anything but one of `choices`."""
+    """Raise a RevgenError unless `value` is one of `choices`."""
     if not any(value == choice for choice in choices):
         allowed = ", ".join(str(choice) for choice in choices)
         raise RevgenError(f"{key}={value!r} is not possible. Choose from: {allowed}.")
 
 
 def check_keys(keys: Iterable[str], known: Collection[str], prefix: str = "") -> None:
-    """Refuse a key that is not `known`, and suggest the nearest one that is."""
+    """Raise a RevgenError for a key that is not in `known`, suggesting the closest one."""
     for key in keys:
         if key not in known:
             near = difflib.get_close_matches(key, known, n=1)
             near += [name for name in known if name.endswith(f".{key}")]
             listed = ", ".join(prefix + name for name in known if "." not in name)
-            cure = f"Did you mean {prefix}{near[-1]}?" if near else f"The keys are: {listed}."
-            raise RevgenError(f"There is no key {prefix}{key}. {cure}")
+            advice = f"Did you mean {prefix}{near[-1]}?" if near else f"The keys are: {listed}."
+            raise RevgenError(f"There is no key {prefix}{key}. {advice}")
 
 
 def check_layers(widths: Sequence[int], components: int) -> None:
-    """Refuse widths of a network, or a number of Gaussians in a mixture, that cannot be built."""
+    """Validate a network's layer widths and its number of mixture components."""
     if not isinstance(widths, list | tuple) or not widths:
         raise RevgenError(f"widths={widths!r} is not possible. Give a list such as [32,64].")
     for width in widths:
@@ -73,7 +75,7 @@ def check_layers(widths: Sequence[int], components: int) -> None:
 
 
 def import_extra(module: str, name: str, purpose: str) -> Any:
-    """A module that only one of revgen's extras installs."""
+    """Import an optional dependency, or say that `purpose` needs revgen's extra called `name`."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
@@ -83,14 +85,14 @@ def import_extra(module: str, name: str, purpose: str) -> Any:
 
 
 def qualified_name(code: Any) -> str:
-    """The dotted name of a function or a class, or of the class of any other object."""
+    """Return the dotted name of a function or a class. For an instance, that of its class."""
     code = code.func if isinstance(code, functools.partial) else code
     named = code if hasattr(code, "__qualname__") else type(code)
     return f"{named.__module__}.{named.__qualname__}"
 
 
 def class_index(label: str | None, classes: Sequence[str], owner: object = "the model") -> int:
-    """The place of a label among the classes, or -1 for no label. Any other is refused."""
+    """Return the index of `label` in `classes`, or -1 for None. An unknown label is an error."""
     if label is None:
         return -1
     if isinstance(label, list | tuple):
@@ -99,15 +101,15 @@ def class_index(label: str | None, classes: Sequence[str], owner: object = "the 
     if name not in names:
         near = difflib.get_close_matches(name, classes, 10, cutoff=0)
         more = ", ..." if len(classes) > len(near) else "."
-        cure = f"Choose from: {', '.join(map(repr, near))}{more}" if near else "Leave it out."
+        advice = f"Choose from: {', '.join(map(repr, near))}{more}" if near else "Leave it out."
         raise RevgenError(
-            f"label={label!r} is not one of the {len(classes)} classes of {owner}. {cure}"
+            f"label={label!r} is not one of the {len(classes)} classes of {owner}. {advice}"
         )
     return names.index(name)
 
 
 def check_version(path: object, found: object, latest: int) -> None:
-    """Refuse a file of a format that this release does not know."""
+    """Raise a RevgenError for a file whose format version this release cannot read."""
     if found not in range(1, latest + 1):
         raise RevgenError(
             f"{path} has format {found}, and this revgen reads formats up to {latest}. "

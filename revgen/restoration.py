@@ -1,9 +1,10 @@
-"""Filling in, enlarging and translating pictures of any size, given as arrays or as files.
+"""Inpainting, upscaling and image-to-image translation, for arrays or files of any size.
 
 The `options` of each function are `seed`, `first`, `batch_size`, `label`, `given` and the
-attributes of `Sampling`, such as `steps`, `guidance` and `exact`. Each returns images (N, C, H, W)
-in the model's type and units, or with `n` that many draws for each input, (N, n, C, H, W).
-Those come in antithetic pairs, from v and from 1 - v, which makes their mean more accurate.
+attributes of `Sampling`, such as `steps`, `guidance` and `exact`. Each function returns images (N,
+C, H, W) in the model's dtype and units. With `n`, it returns that many samples for each input, (N,
+n, C, H, W). They come in antithetic pairs, from the noise v and from 1 - v, which makes their mean
+more accurate.
 """
 
 import math
@@ -32,10 +33,10 @@ from revgen.storage.output import PathLike
 MAX_DRAWS = 1024
 NOTHING_TO_DRAW = (
     "There is nothing to draw. Give a mask that is white or true where to draw, an image with "
-    "clear pixels, or extend."
+    "transparent pixels, or extend."
 )
-COPIES_HELD = 5
-"""Of the results, while they are drawn."""
+MEMORY_OVERHEAD = 5
+"""Sampling needs about this many times the memory of its results."""
 
 
 def inpaint(
@@ -47,14 +48,15 @@ def inpaint(
     extend: int | Sequence[int] = 0,
     **options: Any,
 ) -> Tensor:
-    """The images with new pixels where the mask is true, or white. All others stay as they are.
+    """Sample new pixels where the mask is true or white. All other pixels are returned unchanged.
 
     Args:
-        model: Any model, with or without `repair`.
+        model: Any image model, trained with or without `repair`.
         images: An array (N, C, H, W) of any height and width, or a file or a folder.
-        mask: (H, W) for all images or (N, H, W), or a file or a folder. By default the holes are
-            the clear pixels of files, and NaN.
-        extend: How many pixels to draw beyond each edge, or (top, bottom, left, right).
+        mask: (H, W) for all images, or (N, H, W), or a file or a folder. By default, the holes are
+            the transparent pixels of files and any NaN values.
+        n: The number of samples for each image. If it is given, the result is (N, n, C, H, W).
+        extend: How many pixels to outpaint beyond every edge, or (top, bottom, left, right).
     """
     has_mask = mask is not None
     if _is_path(images):
@@ -65,7 +67,7 @@ def inpaint(
         else:
             mask = as_mask(mask, found.shape[1:]).numpy()[:, 0]
             if len(mask) in (1, len(found)) and not model.values.alpha:
-                mask = mask | found  # The model cannot keep clear pixels, so it draws them.
+                mask = mask | found  # A model without alpha must fill transparent pixels too.
     elif _is_path(mask):
         mask = _stacked(full_size.each_mask(mask))
     known = model.space.checked(images, any_size=True).cpu()
@@ -77,11 +79,11 @@ def inpaint(
     margins = (0, 0), (0, 0), (top, bottom), (left, right)
     known = torch.from_numpy(np.pad(known.numpy(), margins))
     missing = np.pad(NOTHING_KNOWN * holes.to(torch.uint8), margins, constant_values=NOTHING_KNOWN)
-    return _drawn(model, known, torch.from_numpy(missing), 1, n, **options)
+    return _sample(model, known, torch.from_numpy(missing), 1, n, **options)
 
 
 def edges_of(extend: Any) -> list[int]:
-    """(top, bottom, left, right), from those or from one number for all."""
+    """Validate `extend`, and return it as [top, bottom, left, right]."""
     edges = list(extend) if isinstance(extend, Sequence) and len(extend) == 4 else 4 * [extend]
     for edge in edges:
         check_integer("extend", edge, 0, math.isqrt(MAX_PIXELS))
@@ -96,12 +98,13 @@ def upscale(
     n: int | None = None,
     **options: Any,
 ) -> Tensor:
-    """The images enlarged, with new detail. The mean of each block is the pixel that it came from.
+    """Enlarge images by sampling new detail. Each output block averages to its input pixel.
 
     Args:
-        model: Any model, with or without `repair`.
+        model: Any image model, trained with or without `repair`.
         images: An array (N, C, H, W) of any height and width, or a file or a folder.
-        factor: 2, 4 or 8. It may be left out if it brings the images to the model's size.
+        factor: 2, 4 or 8. By default, the factor that brings the images to the model's size.
+        n: The number of samples for each image. If it is given, the result has an axis for them.
     """
     if _is_path(images):
         images = _stacked(x for _, x, _ in full_size.each_image(images, model))
@@ -121,25 +124,26 @@ def upscale(
     missing = torch.full(
         (1, 1, *size), int(times).bit_length() - 1, dtype=torch.uint8, device="cpu"
     )
-    return _drawn(model, enlarged(small, times, size), missing, times, n, **options)
+    return _sample(model, enlarged(small, times, size), missing, times, n, **options)
 
 
 def translate(model: ImageModel, given: Any, *, n: int | None = None, **options: Any) -> Tensor:
-    """What a model of pairs draws for its inputs, which are an array, a file or a folder.
+    """Sample outputs for the inputs `given`, with a model that was trained on pairs.
 
-    They are prepared as in training. So a model of crops takes any size, and any other resizes.
+    `given` is an array, a file or a folder, and is prepared as in training. A model that was
+    trained on crops takes inputs of any size. Any other model resizes them to its own size.
     """
     return from_inputs(model, inputs_of(model, given), n=n, **options)
 
 
 def from_inputs(model: ImageModel, given: Any, *, n: int | None, **options: Any) -> Tensor:
-    """`translate`, of inputs that are prepared already."""
+    """Like `translate`, for inputs that are already prepared."""
     inputs: Any = paired(model, given, any_size=True)
     size = inputs.shape[2:]
     blank = torch.from_numpy(np.zeros((1, model.shape[0], *size), model.values.dtype))
     _check_size(len(inputs), n, blank, size)
     missing = torch.full((1, 1, *size), NOTHING_KNOWN, dtype=torch.uint8, device="cpu")
-    return _drawn(
+    return _sample(
         model, blank.expand(len(inputs), -1, -1, -1), missing, 1, n, given=inputs, **options
     )
 
@@ -147,21 +151,24 @@ def from_inputs(model: ImageModel, given: Any, *, n: int | None, **options: Any)
 def with_holes(
     model: ImageModel, images: PathLike, mask: Any
 ) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
-    """The name, the pixels and the mask of each image at a path."""
+    """Yield (name, image, mask) for each image at a path.
+
+    Unless `mask` is a path too, the mask is only the image's own transparent or NaN pixels.
+    """
     found = full_size.each_image(images, model, holes=True)
     if not _is_path(mask):
         return found
     partner = full_size.partner_reader(mask, full_size.each_mask)
     return (
-        (name, x, _joined(name, partner(name), clear & (not model.values.alpha)))
-        for name, x, clear in found
+        (name, x, _merge_masks(name, partner(name), transparent & (not model.values.alpha)))
+        for name, x, transparent in found
     )
 
 
 def inputs_of(model: ImageModel, given: Any) -> Any:
-    """The inputs of a model of pairs, at the scale that it was trained at."""
+    """Read and resize the inputs of a model of pairs, as they were in training."""
     if model.given_space is None or given is None:
-        return given  # `paired` says what is amiss.
+        return given  # `paired` raises the error for this.
     if _is_path(given):
         return _stacked(x for _, x in full_size.each_input(given, model))
     spec, checked = full_size.input_spec(model), paired(model, given, any_size=True)
@@ -169,17 +176,17 @@ def inputs_of(model: ImageModel, given: Any) -> Any:
     return _stacked(x for x, _ in arrays.prepared(spec))
 
 
-def _joined(name: str, mask: np.ndarray, clear: np.ndarray) -> np.ndarray:
-    """A file's mask, with the pixels that it does not have."""
-    if mask.shape != clear.shape:
+def _merge_masks(name: str, mask: np.ndarray, transparent: np.ndarray) -> np.ndarray:
+    """Combine a mask from a file with the image's transparent pixels."""
+    if mask.shape != transparent.shape:
         raise RevgenError(
-            f"{name} is {clear.shape[0]}x{clear.shape[1]} pixels, and its mask is "
+            f"{name} is {transparent.shape[0]}x{transparent.shape[1]} pixels, and its mask is "
             f"{mask.shape[0]}x{mask.shape[1]}. They must be the same."
         )
-    return mask | clear
+    return mask | transparent
 
 
-def _drawn(
+def _sample(
     model: ImageModel,
     known: Tensor,
     missing: Tensor,
@@ -192,6 +199,7 @@ def _drawn(
     given: Any = None,
     **options: Any,
 ) -> Tensor:
+    """Complete the images `known`, tile by tile. `missing` says how much each pixel lacks."""
     check_integer("seed", seed, 0, noise.MAX_KEY)
     check_integer("first", first, 0, tiles.STREAMS_OF_A_TILE // MAX_DRAWS)
     sampling = uses.sampling_of(options, has_classes=label is not None)
@@ -201,14 +209,15 @@ def _drawn(
             f"given is {tuple(inputs.shape[2:])} pixels, and the result {tuple(known.shape[2:])}. "
             "They must be the same."
         )
-    each = Conditions(model, labels_of(label, model.classes), inputs, known, missing)
-    each.check_rows(count := len(known))
-    pictures = each.rows(np.arange(count).repeat(n or 1))
+    conditions = Conditions(model, labels_of(label, model.classes), inputs, known, missing)
+    conditions.check_rows(count := len(known))
+    pictures = conditions.rows(np.arange(count).repeat(n or 1))
     drawn = tiles.complete(pictures, sampling, factor, seed, first * (n or 1), n or 1, batch_size)
     return drawn if n is None else drawn.unflatten(0, (count, n))
 
 
 def _check_size(count: int, n: int | None, like: Tensor, size: Sequence[int]) -> None:
+    """Refuse results that would exceed the pixel limit or this machine's memory."""
     check_integer("n", 1 if n is None else n, 1, MAX_DRAWS)
     if count == 0:
         raise RevgenError("There are no images to work on.")
@@ -216,7 +225,7 @@ def _check_size(count: int, n: int | None, like: Tensor, size: Sequence[int]) ->
         raise RevgenError(
             f"A result would have {pixels:,} pixels, and the limit is {MAX_PIXELS:,}."
         )
-    needed = COPIES_HELD * count * (n or 1) * pixels * (like.shape[1] * like.element_size() + 1)
+    needed = MEMORY_OVERHEAD * count * (n or 1) * pixels * (like.shape[1] * like.element_size() + 1)
     if needed > host_memory():
         raise RevgenError(
             f"These results need {needed / 1e9:,.1f} GB, which is more memory than this machine "

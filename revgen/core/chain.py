@@ -15,50 +15,57 @@ C = TypeVar("C", bound=Conditioner, covariant=True)
 
 
 class System(Protocol):
-    """One forward step that can be undone when its noise is known."""
+    """A forward step that can be undone exactly if its noise u is known."""
 
     def __call__(self, x: Tensor, u: Tensor) -> Tensor:
-        """x_next = f(x, u)."""
+        """Apply the step: x_next = f(x, u)."""
 
     def undo(self, x_next: Tensor, u: Tensor) -> Tensor:
-        """x = g(x_next, u)."""
+        """Recover x = g(x_next, u)."""
 
 
 @dataclass(frozen=True)
 class ReverseStep(Generic[C]):
-    """The exact reversal of one forward step, for the law of u that the conditioner gives."""
+    """One reverse step: draw u given x_next from the conditioner, then undo the forward step.
+
+    The step is exact if the conditioner gives the true distribution of u.
+    """
 
     system: System
     conditioner: C
 
     def encode(self, x_next: Tensor, u: Tensor) -> Tensor:
-        """The paper's h, as z = Phi^-1(v)."""
+        """Map the forward noise u to z = Phi^-1(v), where v = h(x_next, u) is its cdf value."""
         return self.conditioner.encode(x_next, u)
 
     def decode(self, x_next: Tensor, z: Tensor) -> Tensor:
-        """The paper's psi: the u that `encode` takes to z."""
+        """Map z back to u. This is the paper's psi, and the inverse of `encode`."""
         return self.conditioner.decode(x_next, z)
 
     def log_prob(self, x_next: Tensor, u: Tensor) -> Tensor:
-        """log p(u | x_next)."""
+        """Return log p(u | x_next)."""
         return self.conditioner.log_prob(x_next, u)
 
     def __call__(self, x_next: Tensor, v: Tensor) -> Tensor:
-        """The paper's a: x = g(x_next, psi(x_next, v)), for uniform v."""
+        """The paper's a: from uniform v, return x = g(x_next, psi(x_next, v))."""
         return self.back(x_next, self.conditioner.to_normal(v))
 
     def back(self, x_next: Tensor, z: Tensor) -> Tensor:
-        """The same x from z = Phi^-1(v), which keeps the tails."""
-        return self.system.undo(x_next, self.decode(x_next, self.conditioner.widen(z)))
+        """Like calling the step, but from z = Phi^-1(v), which stays accurate in the tails."""
+        return self.system.undo(x_next, self.decode(x_next, self.conditioner.to_working_dtype(z)))
 
 
 @dataclass(frozen=True, init=False)
 class Chain(Generic[C]):
-    """Reverse steps, and the law of the state that they start from.
+    """A sequence of reverse steps, and the distribution of the state x_K that sampling starts from.
 
-    `chain[k]` takes x_{k+1} to x_k, so the steps run from last to first. Noise comes as a
-    sequence of blocks in the order of use: one for the first state, then one for each step.
-    `start` is a conditioner with no x_next or, for steps on vectors, a torch distribution.
+    `chain[k]` takes x_{k+1} to x_k, so sampling runs the steps from last to first. The noise is a
+    sequence of K + 1 tensors ("blocks") in the order of use: one for x_K, then one for each step.
+
+    Args:
+        steps: The K reverse steps, in the order of the forward process.
+        start: A conditioner that takes no x_next. Steps on vectors also accept a torch
+            distribution.
     """
 
     steps: tuple[ReverseStep[C], ...]
@@ -89,15 +96,15 @@ class Chain(Generic[C]):
         return iter(self.steps)
 
     def __call__(self, v: Sequence[Tensor]) -> Tensor:
-        """A draw of x_0 from blocks of uniform noise."""
+        """Sample x_0 from blocks of uniform noise."""
         return self.decode([self.start.to_normal(block) for block in v])
 
     def decode(self, z: Sequence[Tensor]) -> Tensor:
-        """x_0 from blocks of z, by each step's `back`. It replays the path given to `encode`."""
+        """Compute x_0 from blocks of z. Given the result of `encode`, it reproduces that x_0."""
         return deque(self.states(z), maxlen=1)[0]
 
     def states(self, z: Sequence[Tensor]) -> Iterator[Tensor]:
-        """x_K and each earlier state in turn, from blocks of z."""
+        """Yield x_K and then each earlier state, down to x_0, from blocks of z."""
         if len(z) != len(self) + 1:
             raise RevgenError(
                 f"A chain of {len(self)} steps takes {len(self) + 1} blocks of noise, not "
@@ -108,7 +115,7 @@ class Chain(Generic[C]):
             yield (x := step.back(x, block))
 
     def encode(self, x: Tensor, u: Sequence[Tensor]) -> list[Tensor]:
-        """The blocks of z of the forward path that starts at x and has the noise u_0, u_1, ..."""
+        """Run x forward with the noise u_0, u_1, ..., and return the blocks of z of that path."""
         if len(u) != len(self):
             raise RevgenError(f"A chain of {len(self)} steps takes as many u, not {len(u)}.")
         z = []

@@ -8,15 +8,15 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-VARIANTS = 256
-"""A function is compiled once for each shape that it meets. torch would stop at 8."""
+MAX_RECOMPILES = 256
+"""A function is compiled once for each input shape. torch's default limit is only 8."""
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _thread = threading.local()
 
 
 def compilable(function: Function) -> Function:
-    """Mark a pure function of tensors, or a layer's `forward`, as worth compiling."""
+    """Mark a pure function of tensors, or a layer's `forward`, to be compiled in `compiling()`."""
     compiled = functools.cache(lambda: torch.compile(function, dynamic=False))
 
     @functools.wraps(function)
@@ -30,15 +30,15 @@ def compilable(function: Function) -> Function:
 
 @contextlib.contextmanager
 def compiling(enabled: bool = True) -> Iterator[None]:
-    """Compile the marked functions that this thread calls. The rest of the process is unchanged."""
+    """Use compiled versions of the marked functions in this thread. Others are not affected."""
     if not enabled:
         yield
         return
-    import torch._dynamo  # It takes a second or two.
+    import torch._dynamo  # Imported late, because it takes a second or two.
 
     _thread.compiles = True
     try:
-        with torch._dynamo.config.patch(recompile_limit=VARIANTS):
+        with torch._dynamo.config.patch(recompile_limit=MAX_RECOMPILES):
             yield
     finally:
         _thread.compiles = False

@@ -1,4 +1,4 @@
-"""When the Triton kernels are used. Wherever they are not, plain torch computes the same."""
+"""Whether the Triton kernels can be used. If not, plain torch computes the same results."""
 
 import functools
 import importlib.util
@@ -10,13 +10,14 @@ from torch import Tensor
 
 
 def kernels(like: Tensor) -> Any:
-    """The package `revgen.core.kernels` if it serves tensors of this device and type, or None."""
+    """Return `revgen.core.kernels` if it supports the device and dtype of `like`, or else None."""
     return _load(like.device) if like.is_cuda and like.dtype == torch.float32 else None
 
 
 @functools.cache
 def _load(device: torch.device) -> Any:
-    if importlib.util.find_spec("triton") is None:  # as on Windows
+    """Import the kernels and try one, so that a broken Triton setup falls back with a warning."""
+    if importlib.util.find_spec("triton") is None:  # For example, on Windows.
         return None
     try:
         from revgen.core import kernels

@@ -1,4 +1,4 @@
-"""The choice of device and of arithmetic."""
+"""Choosing the device and the floating-point precision, and managing host memory."""
 
 import contextlib
 import ctypes
@@ -20,13 +20,13 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 def choose_device(device: str | torch.device | None = None) -> torch.device:
-    """The device asked for, or by default a CUDA GPU if torch can use one and otherwise the CPU.
+    """Validate the requested device. The default is a CUDA GPU if one is usable, or else the CPU.
 
-    Apple's GPU is never used, because it has no float64.
+    Apple's GPU (MPS) is never used, because it has no float64.
     """
     if device is None:
-        if torch.cuda.is_available() and (fault := _fault(torch.device("cuda"))):
-            logging.getLogger(__name__).warning(f"{fault} Until then, revgen uses the CPU.")
+        if torch.cuda.is_available() and (problem := _incompatibility(torch.device("cuda"))):
+            logging.getLogger(__name__).warning(f"{problem} Until then, revgen uses the CPU.")
             return torch.device("cpu")
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     if not re.fullmatch(r"cpu|cuda(:\d{1,2})?", str(device)):
@@ -36,16 +36,16 @@ def choose_device(device: str | torch.device | None = None) -> torch.device:
         count = torch.cuda.device_count() if torch.cuda.is_available() else 0
         if (device.index or 0) >= count:
             raise RevgenError(f"There is no device {device}: torch finds {count} GPUs. Choose cpu.")
-        if fault := _fault(device):
-            raise RevgenError(f"{fault} Or choose cpu.")
+        if problem := _incompatibility(device):
+            raise RevgenError(f"{problem} Or choose cpu.")
     return device
 
 
-def _fault(device: torch.device) -> str | None:
-    """A message, if this build of torch has no kernels for the GPU.
+def _incompatibility(device: torch.device) -> str | None:
+    """Return a message if this build of torch has no kernels for the GPU, or else None.
 
-    That is read from the build's list, because running a kernel would take memory on the first GPU
-    in every process of a run on several.
+    This reads the build's list of architectures. Launching a test kernel instead would allocate
+    memory on the first GPU in every process of a multi-GPU run.
     """
     major, minor = torch.cuda.get_device_capability(device)
     builds = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
@@ -62,14 +62,14 @@ def _fault(device: torch.device) -> str | None:
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:
-    """Whether the hardware computes in bfloat16. Emulation is many times slower than float32."""
+    """Whether the hardware supports bfloat16 natively. Emulating it is far slower than float32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return bool(torch.cpu._is_avx512_bf16_supported()) and torch.backends.mkldnn.is_available()
 
 
 def host_memory() -> float:
-    """This machine's memory in bytes, or infinity where the system does not tell."""
+    """Return this machine's RAM in bytes, or infinity if the system does not report it."""
     if not hasattr(os, "sysconf"):
         return math.inf
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -77,11 +77,11 @@ def host_memory() -> float:
 
 @functools.cache
 def reuse_freed_memory() -> None:
-    """Have glibc keep up to 512 MB of what is freed, for the rest of the process.
+    """Tell glibc to keep up to 512 MB of freed memory for reuse, for the rest of the process.
 
-    It would hand each layer's tensors back to the system, and fetching those pages again takes up
-    to a quarter of the time of sampling on a CPU. This cannot be undone, so it is for the commands,
-    which own their process, and no library function calls it.
+    By default it returns each layer's tensors to the operating system, and faulting those pages in
+    again takes up to a quarter of the sampling time on a CPU. The setting cannot be undone, so only
+    the commands, which own their process, call this. Library functions never do.
     """
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
@@ -91,19 +91,19 @@ def reuse_freed_memory() -> None:
 
 @contextlib.contextmanager
 def arithmetic(device: torch.device, precision: str) -> Iterator[None]:
-    """Run networks in bfloat16 or in true float32, whatever the caller's autocast and TF32 are."""
+    """Run networks in bfloat16 or in true float32, overriding the caller's autocast and TF32."""
     backends: Any = torch.backends
-    switches = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
-    switches += [backends.mkldnn.matmul, backends.mkldnn.conv]
-    before = [switch.fp32_precision for switch in switches]
+    settings = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+    settings += [backends.mkldnn.matmul, backends.mkldnn.conv]
+    before = [backend.fp32_precision for backend in settings]
     try:
-        for switch in switches:
-            switch.fp32_precision = "ieee"
-        # A CUDA graph must not record reads of cached casts, which are freed afterwards.
+        for backend in settings:
+            backend.fp32_precision = "ieee"
+        # Autocast's cache is off, or a CUDA graph would read cached weights after they are freed.
         with torch.autocast(
             device.type, torch.bfloat16, precision == "bfloat16", cache_enabled=False
         ):
             yield
     finally:
-        for switch, setting in zip(switches, before, strict=True):
-            switch.fp32_precision = setting
+        for backend, setting in zip(settings, before, strict=True):
+            backend.fp32_precision = setting

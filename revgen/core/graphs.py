@@ -1,7 +1,8 @@
-"""Functions of tensors that are recorded once as a CUDA graph, and then replayed.
+"""CUDA graphs: capturing a function of tensors once, and replaying it afterwards.
 
 A replay launches all the function's kernels at once and runs none of its Python. The function must
-therefore never wait for the device, and all that changes between calls must be in its tensors.
+therefore never synchronise with the device, and anything that changes between calls must be in a
+tensor.
 """
 
 import contextlib
@@ -19,33 +20,35 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflat
 from revgen.core.compiling import compiling
 
 TOLERANCE = 0.05
-"""How far each result of a first replay may be from the eager one, as a share of its norm.
+"""The relative error, in norm, by which the first replay may differ from the eager result.
 
-That leaves room for compiled and unordered sums in bfloat16. Other inputs give far more.
+It allows for compiled or reordered sums in bfloat16. A graph with stale inputs is off by far more.
 """
-LEAST_NUMBER = 0.1
-"""A single number, such as a loss, counts as at least this large: it may be near zero by chance."""
+MIN_SCALAR_SIZE = 0.1
+"""A scalar such as a loss may be near zero by chance, so it counts as at least this large."""
 
 log = logging.getLogger(__name__)
 
 
 def can_record(device: torch.device) -> bool:
-    """Whether this device has graphs."""
+    """Whether this device supports CUDA graphs."""
     return device.type == "cuda"
 
 
 class Replayed:
-    """A function from tensors to tensors. Both may be nested in tuples.
+    """Wraps a function of tensors so that repeated calls replay a CUDA graph.
 
-    The first call is eager. The second records the function on the first one's inputs, and checks a
-    replay on its own inputs against an eager call. Later calls are replays. If the recording fails
-    or the check does, that is logged and all calls stay eager, as do calls with other shapes.
+    Arguments and results may be nested in tuples. The first call is eager. The second captures the
+    graph on the first call's inputs, then replays it on the new inputs and compares that with an
+    eager call. Later calls are replays. If the capture or the comparison fails, a warning is logged
+    and all calls stay eager. Calls with other shapes are always eager.
 
     Args:
         name: What the function computes, for the log.
-        reads: Gives the other tensors that the function reads. If they move, it is recorded anew.
-        writes: Gives the tensors that it changes in place.
-        compiles: Whether to record the `compilable` functions compiled.
+        reads: Returns the tensors that the function reads besides its arguments, such as weights.
+            If they move in memory, the graph is captured again.
+        writes: Returns the tensors that the function changes in place.
+        compiles: Whether to capture the compiled versions of `compilable` functions.
 
     Attributes:
         replays: How many results have come from the graph.
@@ -75,14 +78,14 @@ class Replayed:
             self.inputs = [x if x is None else x.clone() for x in inputs]
             return result
         if _layout(inputs) != _layout(self.inputs):
-            return self._beside_graph(arguments)
+            return self._eager_call(arguments)
         if self.graph is None:
             return self._first_replay(inputs, structure)
         self.replays += 1
         return self._replay(self.graph, inputs)
 
-    def _beside_graph(self, arguments: tuple[Any, ...]) -> Any:
-        """An eager call. If the graph leaves it no memory, the graph goes until it is needed."""
+    def _eager_call(self, arguments: tuple[Any, ...]) -> Any:
+        """Call the function eagerly. If that runs out of memory, free the graph and try again."""
         if self.graph is not None:
             with contextlib.suppress(torch.OutOfMemoryError):
                 return self.function(*arguments)
@@ -93,37 +96,39 @@ class Replayed:
         return [tensor.data_ptr() for tensor in (*self.reads(), *self.writes())]
 
     def _replay(self, graph: Callable[[], Any], inputs: list[Any]) -> Any:
-        for kept, given in zip(self.inputs, inputs, strict=True):
-            if kept is not None:
-                kept.copy_(given)
+        for static, given in zip(self.inputs, inputs, strict=True):
+            if static is not None:
+                static.copy_(given)
         return tree_map(Tensor.clone, graph())  # The next replay overwrites the output.
 
     def _first_replay(self, inputs: list[Any], structure: Any) -> Any:
-        """Record and check. Only the eager call has any lasting effect.
+        """Capture the graph and check it against an eager call, whose result and effects are kept.
 
-        It comes first, because a graph keeps its memory, and there may not be enough for both.
+        The eager call goes first, because a graph holds on to its memory and both may not fit.
         """
         state, device, problem = self.writes(), inputs[0].device, ""
         before = [x.detach().clone() for x in state]
-        with _same_noise(device):
+        with _restoring_rng(device):
             result = self.function(*tree_unflatten(inputs, structure))
         after = [x.detach().clone() for x in state]
         try:
-            kept = tree_unflatten(self.inputs, structure)
-            with _same_noise(device), compiling(self.compiles):
-                graph = record(lambda: self.function(*kept), device)
+            static = tree_unflatten(self.inputs, structure)
+            with _restoring_rng(device), compiling(self.compiles):
+                graph = record(lambda: self.function(*static), device)
             _assign(state, before)
             results = tree_leaves(self._replay(graph, inputs)), tree_leaves(result)
-            moves = ((x - old, new - old) for x, old, new in zip(state, before, after, strict=True))
-            if all(map(_agree, *results)) and all(itertools.starmap(_agree, moves)):
+            changes = (
+                (x - old, new - old) for x, old, new in zip(state, before, after, strict=True)
+            )
+            if all(map(_agree, *results)) and all(itertools.starmap(_agree, changes)):
                 self.graph = graph
                 return result
-        except Exception as error:  # CUDA, the compiler and a user's network each have their own.
+        except Exception as error:  # CUDA, the compiler and user code raise different types.
             problem = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
         finally:
             _assign(state, after)
         log.warning(
-            f"The CUDA graph of {self.name} cannot be used, so that goes on "
+            f"The CUDA graph of {self.name} cannot be used, so it will run "
             f"{'without compiling' if self.compiles else 'eagerly'}, and more slowly: "
             f"{problem or 'its first replay disagreed with the eager result'}."
         )
@@ -133,17 +138,20 @@ class Replayed:
 
 
 def record(function: Callable[[], Any], device: torch.device) -> Callable[[], Any]:
-    """A function that replays this one, always into the same output. Warming up runs it twice."""
+    """Capture `function` after two warm-up calls, and return a function that replays it.
+
+    Every replay writes to, and returns, the same output tensors.
+    """
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
     stream.wait_stream(torch.cuda.current_stream(device))
     try:
         with torch.cuda.device(device), torch.cuda.stream(stream):
-            function()  # Compiles the kernels, which a recording must not do.
-            with _no_waiting():  # A wait found now is harmless, unlike one that aborts a recording.
+            function()  # Compile the kernels now, which is not allowed during a capture.
+            with _forbid_sync():  # A sync fails harmlessly here, but would abort the capture.
                 function()
             # Other threads, such as a data loader's, may go on using CUDA meanwhile.
             with (
-                _own_memory(),
+                _isolated_capture(),
                 torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"),
             ):
                 output = function()
@@ -163,7 +171,7 @@ def _layout(inputs: list[Any]) -> list[Any]:
 
 def _agree(found: Tensor, expected: Tensor) -> bool:
     found, expected = (x.detach().float().nan_to_num(0, 0, 0) for x in (found, expected))
-    size = expected.norm().clamp(min=0 if expected.ndim else LEAST_NUMBER)
+    size = expected.norm().clamp(min=0 if expected.ndim else MIN_SCALAR_SIZE)
     return bool((found - expected).norm() <= TOLERANCE * size)
 
 
@@ -172,16 +180,16 @@ def _assign(state: Sequence[Tensor], values: Sequence[Tensor]) -> None:
         tensor.detach().copy_(value)
 
 
-def _same_noise(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """Afterwards the random generators are put back, for a network that draws noise of its own."""
+def _restoring_rng(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Restore the random generators on exit, in case the network draws noise of its own."""
     return torch.random.fork_rng([device] if device.type == "cuda" else [])
 
 
 @contextlib.contextmanager
-def _no_waiting() -> Iterator[None]:
+def _forbid_sync() -> Iterator[None]:
     mode = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch says that it does not detect every wait.
+        warnings.simplefilter("ignore")  # torch warns that it cannot detect every sync.
         torch.cuda.set_sync_debug_mode("error")
     try:
         yield
@@ -190,10 +198,10 @@ def _no_waiting() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _own_memory() -> Iterator[None]:
-    """Give a recording its own cuBLAS workspace, since Lightning frees the shared ones in a fit.
+def _isolated_capture() -> Iterator[None]:
+    """Give a capture its own cuBLAS workspace, since Lightning frees the shared ones during a fit.
 
-    The collector waits meanwhile: freeing an older graph would abort the recording.
+    Garbage collection is paused meanwhile, because freeing an older graph would abort the capture.
     """
     with contextlib.ExitStack() as stack:
         if gc.isenabled():

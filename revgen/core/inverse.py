@@ -1,10 +1,10 @@
-"""The inverse of the mixture cdf in plain torch, and the reference for the Triton kernel.
+"""The inverse of the mixture cdf in plain torch. It is also the reference for the Triton kernel.
 
-Each entry is mirrored into the lower tail, where F keeps its relative precision, and
-log F(u) = log Phi(z) is solved by Halley steps (Newton's, corrected for curvature). The root lies
-between the least and the greatest of the components' own quantiles m_j + s_j z, and a step that
-leaves this shrinking bracket gives way to bisection. An entry's answer does not depend on the
-other entries.
+Each entry is mirrored into the lower tail, where F keeps its relative precision, and log F(u) = log
+Phi(z) is solved by Halley's method (Newton's, corrected for curvature). The root lies between the
+smallest and the largest of the components' own quantiles m_j + s_j z. This bracket shrinks as the
+iteration proceeds, and a step that would leave it is replaced by bisection. The result for one
+entry does not depend on the other entries.
 """
 
 import math
@@ -17,17 +17,20 @@ from revgen.core import normal
 SQRT_HALF = math.sqrt(0.5)
 MAX_ITERATIONS = 200
 FREE_ITERATIONS = 8
-"""After this many iterations every fourth one bisects, which breaks cycles."""
+"""After this many iterations, every fourth one bisects, which breaks cycles."""
 LAST_STEP = 4.0
-"""A step under LAST_STEP * eps^(1/3) narrowest scales is the last: it leaves about its cube."""
+"""Stop after a step below LAST_STEP * eps^(1/3) times the smallest scale.
+
+Halley's method converges cubically, so the remaining error is then of the order of eps.
+"""
 RESIDUAL = 8.0
-"""A residual under RESIDUAL * eps * (1 - log Phi(z)) is rounding error."""
+"""A residual below RESIDUAL * eps * (1 - log Phi(z)) is only rounding error."""
 CHUNK = 2**16
-"""Entries solved together, so that their temporaries stay in a CPU's cache."""
+"""The number of entries solved at a time on a CPU, so that the temporaries fit in its cache."""
 
 
 def solve(z: Tensor, log_weight: Tensor, mean: Tensor, scale: Tensor) -> Tensor:
-    """The u with Phi^-1(F(u)) = z, for z of shape (n,) and parameters of shape (K, n)."""
+    """Solve Phi^-1(F(u)) = z for u, given z of shape (n,) and mixture parameters (K, n)."""
     if len(z) == 0:
         return z.clone()
     size = CHUNK if z.is_cpu else len(z)
@@ -50,17 +53,17 @@ def _solve_chunk(z: Tensor, log_weight: Tensor, mean: Tensor, scale: Tensor) -> 
 
     answer, unsolved = torch.empty_like(u), torch.arange(len(u), device=u.device)
     for iteration in range(MAX_ITERATIONS):
-        log_cdf, slope, bend = _log_cdf(u, *parameters)
+        log_cdf, slope, curvature = _log_cdf(u, *parameters)
         residual = target - log_cdf
         newton = residual / slope
-        step = newton / bend.mul_(newton).mul_(0.5).add_(1).nan_to_num_(1).clamp_(0.5, 2)
+        step = newton / curvature.mul_(newton).mul_(0.5).add_(1).nan_to_num_(1).clamp_(0.5, 2)
         last = newton.abs_() <= last_step
         answer.scatter_(0, unsolved, torch.where(last, u + step, u))
 
         # Positive while neither the residual nor the bracket is down to rounding error.
         ulp = u.abs().mul_(eps)
-        room = residual.abs().add_(target - 1, alpha=RESIDUAL * eps).minimum(high - low - 2 * ulp)
-        keep = ((room > 0) & ~last).nonzero().squeeze(1)
+        margin = residual.abs().add_(target - 1, alpha=RESIDUAL * eps).minimum(high - low - 2 * ulp)
+        keep = ((margin > 0) & ~last).nonzero().squeeze(1)
         if len(keep) == 0:
             break
         if len(keep) < len(u):
@@ -82,14 +85,14 @@ def _solve_chunk(z: Tensor, log_weight: Tensor, mean: Tensor, scale: Tensor) -> 
 def _log_cdf(
     u: Tensor, log_weight: Tensor, weight: Tensor, mean: Tensor, scale: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """L = log F(u), L' and L''/L'. Only entries near underflow pay for the slow `log_ndtr`."""
+    """Return L = log F(u), L' and L''/L'. The slow `log_ndtr` is used only near underflow."""
     x = (mean - u).div_(scale).mul_(SQRT_HALF)
     log_cdf = torch.erfc(x).mul_(weight).sum(0).mul_(0.5).log_()
     if not log_cdf.amin() >= normal.LOG_SMALL:
         tail = (log_cdf < normal.LOG_SMALL).nonzero().squeeze(1)
         terms = log_weight[:, tail] + torch.special.log_ndtr(x[:, tail] / -SQRT_HALF)
         log_cdf[tail] = terms.logsumexp(0)
-    # Far components are floored, because exp is many times slower where it underflows.
+    # Clamp the terms of distant components, because exp is many times slower when it underflows.
     shares = (log_weight - (log_cdf + normal.LOG_SQRT_2PI)).addcmul_(x, x, value=-1)
     slopes = shares.clamp_(min=normal.LOG_SMALL).exp_().div_(scale)
     slope = slopes.sum(0)

@@ -1,4 +1,4 @@
-"""The monotone network: a Gaussian mixture's cdf, with its density and its inverse."""
+"""The monotone function that a network predicts: the cdf of a Gaussian mixture."""
 
 from dataclasses import dataclass
 
@@ -11,10 +11,10 @@ from revgen.core.walk import with_gradient
 
 @dataclass(frozen=True)
 class Mixture:
-    """Independent scalar laws, each with the cdf F(u) = sum_j w_j Phi((u - m_j) / s_j).
+    """Independent scalar distributions, each with the cdf F(u) = sum_j w_j Phi((u - m_j) / s_j).
 
-    The parameters broadcast to (K, ...) against values of shape (...). Components come first,
-    so that sums over them add whole rows. Use float32 or float64.
+    For values of shape (...), the parameters must broadcast to (K, ...). The component axis comes
+    first, so that sums over it add contiguous rows. Use float32 or float64.
 
     Attributes:
         log_weight: log w, with sum_j w_j = 1.
@@ -27,19 +27,19 @@ class Mixture:
     scale: Tensor
 
     def log_prob(self, u: Tensor) -> Tensor:
-        """log F'(u)."""
+        """Return the log density, log F'(u), elementwise."""
         e = (u - self.mean) / self.scale
         return (self.log_weight + normal.log_pdf(e) - self.scale.log()).logsumexp(0)
 
     def encode(self, u: Tensor) -> Tensor:
-        """z = Phi^-1(F(u)), taken from the smaller of log F and log(1 - F)."""
+        """Return z = Phi^-1(F(u)). Using the smaller of F and 1 - F keeps both tails accurate."""
         e = (u - self.mean) / self.scale
         lower = (self.log_weight + torch.special.log_ndtr(e)).logsumexp(0)
         upper = (self.log_weight + torch.special.log_ndtr(-e)).logsumexp(0)
         return normal.quantile_of_sides(lower, upper)
 
     def decode(self, z: Tensor) -> Tensor:
-        """The u with Phi^-1(F(u)) = z. Differentiable twice, in z and in the parameters."""
+        """Solve Phi^-1(F(u)) = z for u. Twice differentiable in z and in the parameters."""
         *parameters, spread = torch.broadcast_tensors(self.log_weight, self.mean, self.scale, z)
         if len(spread) == 1:
             return parameters[1][0] + parameters[2][0] * z

@@ -1,4 +1,4 @@
-"""Reproducible uniform noise: one stream for each seed and index."""
+"""Reproducible uniform noise, with an independent stream for each seed and image index."""
 
 import math
 
@@ -12,11 +12,11 @@ from revgen.errors import check_integer
 MAX_KEY = 2**64 - 1
 MAX_INDEX = 2**61
 PURPOSES = {"sample": 0, "class": 2**62, "encode": 2**63, "vary": 2**63 + 2**62}
-"""Where each purpose's streams start, so that none of them shares a stream with another."""
+"""The first stream index for each use of noise. The ranges are far apart, so they never overlap."""
 
 
 def streams(purpose: str, first: int, n: int) -> range:
-    """The streams of images number `first` to `first + n - 1`."""
+    """Return the stream indices for the images numbered `first` to `first + n - 1`."""
     check_integer("first", first, 0, MAX_INDEX)
     check_integer("n", n, 1, MAX_INDEX)
     start = PURPOSES[purpose] + int(first)
@@ -26,10 +26,10 @@ def streams(purpose: str, first: int, n: int) -> range:
 def uniform(
     seed: int, indices: range, shape: tuple[int, ...], device: torch.device | str = "cpu"
 ) -> Tensor:
-    """float32 noise strictly inside (0, 1), of shape (len(indices), *shape).
+    """Return float32 noise strictly inside (0, 1), with shape (len(indices), *shape).
 
-    Row i is the start of the Philox stream with the key (seed, i), so it depends on nothing
-    else, and no two pairs share a stream. A GPU makes the very same numbers itself.
+    The row for index i is the start of the Philox stream with the key (seed, i), so it does not
+    depend on the batch size or on other rows. A GPU generates exactly the same numbers.
     """
     check_integer("seed", seed, 0, MAX_KEY)
     size = math.prod(shape)

@@ -1,4 +1,4 @@
-"""The standard normal law, accurate in the tails, where `torch.special.ndtr` is not."""
+"""The standard normal distribution, kept accurate in the tails, unlike `torch.special.ndtr`."""
 
 import math
 
@@ -7,20 +7,20 @@ from torch import Tensor
 
 LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 LOG_SMALL = math.log(1e-30)
-"""Probabilities below this are handled as logarithms: float32 underflows not far beneath."""
+"""Smaller probabilities are handled in log space, because they are close to float32's underflow."""
 
 
 def log_pdf(z: Tensor) -> Tensor:
-    """log phi(z)."""
+    """Return the standard normal log density."""
     return -0.5 * z.square() - LOG_SQRT_2PI
 
 
 def quantile_of_log(log_p: Tensor) -> Tensor:
-    """Phi^-1(exp(log_p)) for p <= 1/2, also where p itself underflows."""
+    """Return Phi^-1(exp(log_p)) for p <= 1/2, even if p itself would underflow."""
     z = torch.special.ndtri(log_p.clamp(min=LOG_SMALL).exp())
     if not (log_p < LOG_SMALL).any():
         return z
-    # Invert Phi(z) = phi(z)/|z| roughly, then polish by Newton steps on log Phi.
+    # Start from the tail approximation Phi(z) ~ phi(z)/|z|, then take Newton steps on log Phi.
     target = log_p.clamp(min=-torch.finfo(log_p.dtype).max / 16, max=LOG_SMALL)
     tail = -(-2 * target - torch.log(-4 * math.pi * target)).sqrt()
     for _ in range(3):
@@ -30,16 +30,16 @@ def quantile_of_log(log_p: Tensor) -> Tensor:
 
 
 def quantile_of_sides(lower: Tensor, upper: Tensor) -> Tensor:
-    """Phi^-1(v) from the smaller of log v and log(1 - v), which has kept its precision."""
+    """Return Phi^-1(v), given log v and log(1 - v). The smaller is used, as it is more precise."""
     z = quantile_of_log(torch.where(lower < upper, lower, upper))
     return torch.where(lower < upper, z, -z)
 
 
 def quantile(v: Tensor) -> Tensor:
-    """z = Phi^-1(v), finite on the closed interval [0, 1].
+    """Return z = Phi^-1(v), which is finite on the whole closed interval [0, 1].
 
-    A generator's exact 0 stands for everything below its first step, so 0 and 1 are read as
-    lying half such a step inside the interval.
+    `torch.rand` can return exactly 0, which stands for any value below its resolution. So 0 and 1
+    are moved into the interval by half of that resolution.
     """
     v = v.to(torch.promote_types(v.dtype, torch.float32))
     edge = torch.finfo(v.dtype).eps / 4

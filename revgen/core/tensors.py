@@ -1,4 +1,4 @@
-"""Tensors from the numbers that users give."""
+"""Converting a user's numbers to tensors."""
 
 from typing import Any
 
@@ -10,7 +10,10 @@ from revgen.errors import RevgenError
 
 
 def as_floats(name: str, value: Any) -> Tensor:
-    """A finite float32 or float64 tensor. Python's numbers and whole numbers become float64."""
+    """Convert to a finite float32 or float64 tensor. Python numbers and integers become float64.
+
+    `name` is the argument's name, for error messages.
+    """
     try:
         x = value if isinstance(value, Tensor) else torch.tensor(np.array(value))
     except (TypeError, ValueError) as error:

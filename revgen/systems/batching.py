@@ -1,4 +1,4 @@
-"""Batches of vectors (..., n), as users give them, and conditioners that work on such batches."""
+"""Flattening a user's batches of vectors (..., n) into rows, and conditioners that work on rows."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +16,11 @@ from revgen.systems.laws import VectorLaw
 
 
 def as_rows(**named: tuple[Any, int | None]) -> tuple[list[Tensor], torch.Size]:
-    """Each (value, size) as rows (N, size) of one type, and the batch shape that they share."""
+    """Validate and broadcast each name=(value, size), and flatten it to rows (N, size).
+
+    Returns:
+        The rows, all in one dtype, and the batch shape to restore afterwards.
+    """
     tensors = {name: as_floats(name, value) for name, (value, _) in named.items()}
     for name, x in tensors.items():
         size = named[name][1]
@@ -38,11 +42,11 @@ def as_rows(**named: tuple[Any, int | None]) -> tuple[list[Tensor], torch.Size]:
 class VectorConditioner(Conditioner):
     """A conditioner for x_next (..., n) and u (..., m).
 
-    `groups` sees a chunk of rows, in float64 on the CPU, whatever the user gave.
+    Whatever the user passes, `groups` receives a chunk of rows in float64 on the CPU.
 
     Attributes:
-        n, m: The sizes. The law of a first state has n = 0.
-        chunk: How many rows are worked on at a time.
+        n, m: The sizes of x_next and u. The conditioner that starts a chain has n = 0.
+        chunk: The number of rows that are processed at a time.
     """
 
     n: int
@@ -50,7 +54,7 @@ class VectorConditioner(Conditioner):
     chunk: int
 
     @staticmethod
-    def widen(z: Tensor) -> Tensor:
+    def to_working_dtype(z: Tensor) -> Tensor:
         return as_floats("z", z).double()
 
     def encode(self, x_next: Tensor | None, u: Tensor) -> Tensor:
@@ -64,7 +68,7 @@ class VectorConditioner(Conditioner):
 
     @staticmethod
     def to_normal(v: Tensor) -> Tensor:
-        """Refuses 0 and 1, where psi is infinite, but not the 0 that float32 generators draw."""
+        """Refuse v = 0 or 1, where psi is infinite, except the 0 that float32 `rand` can draw."""
         v = as_floats("v", v)
         if not (((v >= 0) if v.dtype == torch.float32 else (v > 0)) & (v < 1)).all():
             raise RevgenError(
@@ -74,8 +78,8 @@ class VectorConditioner(Conditioner):
         return normal.quantile(v)
 
     def start_from(self, law: Distribution) -> Conditioner:
-        """A law of x_next as the start of a chain that this step begins."""
-        from revgen.systems.exact.marginals import as_conditioner  # It builds on this class.
+        """Wrap a distribution of x_next as the start of a chain whose last step is this one."""
+        from revgen.systems.exact.marginals import as_conditioner  # Avoids a circular import.
 
         start = VectorLaw("start", law)
         if start.size != self.n:
@@ -83,7 +87,7 @@ class VectorConditioner(Conditioner):
         return as_conditioner(start)
 
     def by_rows(self, function: Callable[..., Tensor], x_next: Any, **of_size_m: Any) -> Tensor:
-        """Apply a function of rows to a user's batches, and give the result their shape."""
+        """Apply a function of rows to batches in chunks, and restore their shape and dtype."""
         rows, batch = as_rows(
             x_next=(x_next if self.n else torch.empty(0), self.n),
             **{name: (value, self.m) for name, value in of_size_m.items()},

@@ -1,7 +1,8 @@
-"""The paper's conditions as tests of any reverse step. Each can refute, and none can prove.
+"""Tests of the paper's conditions on a reverse step. They can refute a reversal, not prove one.
 
-A `step` is a reverse step of revgen's, an object with a method h(x_next, u), or such a function
-itself, on rows. `truth` is the step that `exact_reversal` gives for the same system and state.
+In every check, `step` is one of revgen's reverse steps, an object with a method h(x_next, u), or
+such a function itself, taking rows. `truth` is the step that `exact_reversal` gives for the same
+system and initial distribution.
 """
 
 import contextlib
@@ -23,13 +24,13 @@ from revgen.systems.exact.posterior import Posterior
 from revgen.systems.simulation import Paths, seeded
 
 FALSE_ALARM = 1e-4
-"""The chance that a right reversal fails `check_whiteness`."""
-WAVES = 4
+"""The probability that a correct reversal fails `check_whiteness`."""
+FREQUENCIES = 4
 
 
 @dataclass(frozen=True)
 class Check:
-    """A verdict, which is true if the statistic is within the limit."""
+    """The result of a check. It is truthy if the statistic is within the limit."""
 
     what: str
     statistic: float
@@ -45,10 +46,11 @@ class Check:
 
 @torch.no_grad()
 def check_whiteness(steps: Any, paths: Paths) -> Check:
-    """Lemma 1: each v is independent of its x_next, of all later states and of the other v.
+    """Test Lemma 1: each v is independent of its x_next, of all later states and of the other v.
 
-    The statistic is the largest correlation, in standard errors, between waves of the ranks of
-    two such vectors. A step with `encode` also promises that its z is standard normal.
+    The vectors are rank-transformed and expanded in cosine features. The statistic is the largest
+    correlation between the features of two vectors, in standard errors. For a step that has
+    `encode`, z must also be standard normal.
     """
     steps, paths = list(steps) if isinstance(steps, Iterable) else [steps], Paths(*paths)
     if len(steps) != len(paths.u):
@@ -57,12 +59,14 @@ def check_whiteness(steps: Any, paths: Paths) -> Check:
         raise RevgenError(f"The check needs 500 paths or more, and has {len(paths.x[0])}.")
     noise = [_h(step)(x, u) for step, x, u in zip(steps, paths.x[1:], paths.u, strict=True)]
     with seeded(0):
-        of_v, of_x = ([_waves(_ranks(x)) for x in group] for group in (noise, paths.x[1:]))
+        of_v, of_x = ([_features(_ranks(x)) for x in group] for group in (noise, paths.x[1:]))
     scores: dict[str, Tensor] = {}
-    for k, (step, z, waves) in enumerate(zip(steps, noise, of_v, strict=True), 1):
+    for k, (step, z, features) in enumerate(zip(steps, noise, of_v, strict=True), 1):
         others = {f"x_{j}": w for j, w in enumerate(of_x, 1) if j >= k}
         others |= {f"v_{j}": w for j, w in enumerate(of_v, 1) if j > k}
-        scores |= {f"the dependence of v_{k} on {name}": waves.T @ w for name, w in others.items()}
+        scores |= {
+            f"the dependence of v_{k} on {name}": features.T @ w for name, w in others.items()
+        }
         if hasattr(step, "encode"):
             cosines = _cosines(torch.special.ndtr(z))
             scores[f"the departure of v_{k} from uniform"] = cosines.sum(0)
@@ -79,57 +83,59 @@ def check_whiteness(steps: Any, paths: Paths) -> Check:
 def check_characteristic(
     step: Any, truth: ReverseStep[Any], x_next: Tensor, limit: float = 0.02, points: int = 4096
 ) -> Check:
-    """Lemma 2: E[exp(j w . h(x_next, U)) | x_next] is the same for all the rows x_next."""
-    x, _, u = _quantiles(truth, x_next, points)
-    return _one_law("the characteristic function of v", _on_grid(_h(step), x, u), limit)
+    """Test Lemma 2: E[exp(j w . h(x_next, U)) | x_next] is the same for every row of x_next."""
+    x, _, u = _true_samples(truth, x_next, points)
+    return _compare_laws("the characteristic function of v", _on_grid(_h(step), x, u), limit)
 
 
 @torch.no_grad()
 def check_affine(
     truth: ReverseStep[Any], x_next: Tensor, limit: float = 0.02, points: int = 4096
 ) -> Check:
-    """Theorems 7 to 9: whether an input-affine reversal can exist. A failure rules it out.
+    """Test Theorems 7 to 9: whether an input-affine reversal can exist. A failure rules it out.
 
-    One needs the standardised U given x_next to keep its shape, up to a rotation, so the law of
-    its length must be the same for all the rows x_next. This holds for m < n too.
+    Such a reversal needs the standardised U given x_next to have the same distribution at every
+    x_next, up to a rotation. So this compares the distribution of its norm across the rows of
+    x_next. The test is valid for m < n too.
     """
-    u = _quantiles(truth, x_next, points)[2]
+    u = _true_samples(truth, x_next, points)[2]
     u = u - u.mean(1, keepdim=True)
     length = torch.linalg.qr(u).Q.norm(dim=2, keepdim=True)
-    return _one_law("the shape of the standardised U", length, limit)
+    return _compare_laws("the shape of the standardised U", length, limit)
 
 
 @torch.no_grad()
 def check_density_ratio(
     step: Any, truth: ReverseStep[Any], x_next: Tensor, limit: float = 1e-4, points: int = 64
 ) -> Check:
-    """Theorem 3: at all rows x_next, h has one range and (25), p(u | x_next) / |det dh/du| = xi(v).
+    """Test Theorem 3: the range of h and the ratio (25) are the same for every row of x_next.
 
-    Each v that h reaches at one row is solved for at the next, so h must be differentiable.
+    The ratio is xi(v) = p(u | x_next) / |det dh/du|. Each v that h gives at one row is solved for
+    at the neighbouring rows by Newton's method, so h must be differentiable by torch.
     """
-    h, (x, _, u) = _h(step), _quantiles(truth, x_next, points)
+    h, (x, _, u) = _h(step), _true_samples(truth, x_next, points)
     centre = u.median(1, keepdim=True).values.expand_as(u).flatten(0, 1)
     x, u = x.flatten(0, 1), u.flatten(0, 1)
 
-    def by_u(u: Tensor, x: Tensor) -> Tensor:
-        with contextlib.suppress(RuntimeError):  # as from NumPy, on a tensor with a gradient
+    def h_of_u(u: Tensor, x: Tensor) -> Tensor:
+        with contextlib.suppress(RuntimeError):  # Raised if h passes u to NumPy.
             if (v := _h(step, check=False)(x, u)).requires_grad:
                 return v
         raise RevgenError("This check needs an h that torch can differentiate in u.")
 
     def log_xi(x: Tensor, u: Tensor) -> Tensor:
-        return truth.log_prob(x, u) - newton.log_determinant(newton.jacobian(by_u, u, x)[1])[1]
+        return truth.log_prob(x, u) - newton.log_determinant(newton.jacobian(h_of_u, u, x)[1])[1]
 
     v, expected, gap = h(x, u), log_xi(x, u), 0.0
-    signs = newton.log_determinant(newton.jacobian(by_u, u, x)[1])[0].view(-1, points)
+    signs = newton.log_determinant(newton.jacobian(h_of_u, u, x)[1])[0].view(-1, points)
     if (folded := (signs != signs.median(1, keepdim=True).values) | (signs == 0)).any():
         return Check(
             "the share of u where h folds back or is flat", float(folded.double().mean()), 0
         )
-    # From the centre, the search may find another branch of an h that is not one-to-one.
+    # The last search starts from the centre, to find any other branch if h is not one-to-one.
     for shift, start, must_solve in (points, u, True), (-points, u, True), (points, centre, False):
         other = x.roll(shift, 0)
-        found = newton.solve(by_u, v, start.roll(shift, 0), other)
+        found = newton.solve(h_of_u, v, start.roll(shift, 0), other)
         solved = found.isfinite().all(1)
         if must_solve and not solved.all():
             return Check(
@@ -146,8 +152,8 @@ def check_density_ratio(
 def check_one_curve(
     step: Any, truth: ReverseStep[Any], x_next: Tensor, limit: float = 1e-4, points: int = 256
 ) -> Check:
-    """Theorem 6, for m = 1: h against the true cdf is one strictly monotone curve for all rows."""
-    x, z, u = _quantiles(truth, x_next, points)
+    """Test Theorem 6 (m = 1): at all rows, h is the same monotone function of the true cdf."""
+    x, z, u = _true_samples(truth, x_next, points)
     if z.shape[1] != 1:
         raise RevgenError("Theorem 6 is for scalar noise. Use check_density_ratio.")
     v = _on_grid(_h(step), x, u)[:, z[:, 0].argsort(), 0]
@@ -159,11 +165,12 @@ def check_one_curve(
 
 
 def characteristic(v: Tensor, w: Tensor) -> Tensor:
-    """The mean of exp(j w . v) over samples v (..., N, m), for each of the rows w."""
+    """Estimate the characteristic function of samples v (..., N, m) at the frequencies w."""
     return (1j * (v @ w.T)).exp().mean(-2)
 
 
 def _h(step: Any, check: bool = True) -> Callable[[Tensor, Tensor], Tensor]:
+    """Extract the function h(x_next, u) from a step. With `check`, its results are validated."""
     if isinstance(step, Chain):
         raise RevgenError("This check takes one step of a chain, such as chain[0].")
     given = getattr(step, "encode", None) or getattr(step, "h", step)
@@ -188,10 +195,14 @@ def _on_grid(h: Callable[[Tensor, Tensor], Tensor], x: Tensor, u: Tensor) -> Ten
     return h(x.flatten(0, 1), u.flatten(0, 1)).view_as(u)
 
 
-def _quantiles(
+def _true_samples(
     truth: ReverseStep[Any], x_next: Tensor, points: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """x_next (rows, points, n), z (points, m) at Sobol points, and the true u (rows, points, m)."""
+    """Draw quasi-random samples of the true U given each row of x_next.
+
+    Returns:
+        x_next repeated to (rows, points, n), the Sobol z (points, m), and u (rows, points, m).
+    """
     check_integer("points", points, 16)
     x = as_floats("x_next", x_next).double()
     if (
@@ -207,8 +218,8 @@ def _quantiles(
     return x, z, truth.decode(x, z)
 
 
-def _one_law(what: str, v: Tensor, limit: float) -> Check:
-    """Compare samples (rows, points, m) at frequencies that suit their spread."""
+def _compare_laws(what: str, v: Tensor, limit: float) -> Check:
+    """Compare the characteristic functions of samples (rows, points, m) between the rows."""
     with seeded(0):
         w = 1.5 * torch.randn(64, v.shape[2], dtype=v.dtype) / v.shape[2] ** 0.5
     spread = (v - v.median(1, keepdim=True).values).abs().flatten(0, 1).median(0).values / 0.6745
@@ -224,13 +235,15 @@ def _ranks(x: Tensor) -> Tensor:
 
 
 def _cosines(v: Tensor) -> Tensor:
-    """(N, m, WAVES) functions of each entry, which are orthonormal if it is uniform."""
-    return 2**0.5 * (math.pi * v.float()[..., None] * torch.arange(1, WAVES + 1)).cos()
+    """Return cosine features (N, m, FREQUENCIES), which are orthonormal if v is uniform."""
+    return 2**0.5 * (math.pi * v.float()[..., None] * torch.arange(1, FREQUENCIES + 1)).cos()
 
 
-def _waves(v: Tensor) -> Tensor:
-    """Standardised waves along each entry of v, and in random directions across them."""
-    waves, across = _cosines(v).flatten(1), 16 * (v.shape[1] > 1)
+def _features(v: Tensor) -> Tensor:
+    """Return standardised cosine features of each entry of v, and of random projections of v."""
+    features, across = _cosines(v).flatten(1), 16 * (v.shape[1] > 1)
     directions = 8 * torch.randn(v.shape[1], across) / v.shape[1] ** 0.5
-    waves = torch.cat([waves, (v.float() @ directions + 2 * math.pi * torch.rand(across)).cos()], 1)
-    return (waves - waves.mean(0)) / waves.std(0).clamp(min=1e-3)
+    features = torch.cat(
+        [features, (v.float() @ directions + 2 * math.pi * torch.rand(across)).cos()], 1
+    )
+    return (features - features.mean(0)) / features.std(0).clamp(min=1e-3)

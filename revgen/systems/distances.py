@@ -8,7 +8,7 @@ DIRECTIONS = 32
 
 
 def sliced_wasserstein(a: Tensor, b: Tensor) -> float:
-    """The Wasserstein-1 distance of equally many rows, averaged over fixed random projections."""
+    """Average the Wasserstein-1 distance over fixed random projections. Both have shape (N, n)."""
     axes = torch.randn(DIRECTIONS, a.shape[1], generator=torch.Generator().manual_seed(0))
     axes = torch.nn.functional.normalize(axes)
     # NumPy sorts several times as fast as torch.

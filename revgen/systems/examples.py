@@ -1,4 +1,4 @@
-"""Systems and initial laws to try reversals on."""
+"""Example systems and initial distributions."""
 
 import itertools
 import math
@@ -22,7 +22,7 @@ class Example(NamedTuple):
 
 
 def section8(a: float = 0.8, mu: float = 3.0, sigma: float = 0.6) -> Example:
-    """The paper's Section VIII: x_next = a x + u, from the two modes of (53)."""
+    """The example of the paper's Section VIII: x_next = a x + u, from the two modes of (53)."""
     initial = gaussian_mixture([0.5, 0.5], [0, mu / a], [(sigma / a) ** 2] * 2)
     return Example([LinearSystem(a, 1)], initial)
 
@@ -42,7 +42,7 @@ def nonlinear() -> Example:
 
 
 def ring(steps: int = 2) -> Example:
-    """Process (1) from six well separated modes in the plane."""
+    """The diffusion (1), starting from six well separated modes in the plane."""
     angles = torch.arange(6, dtype=torch.float64) * math.pi / 3
     means = 2 * torch.stack([angles.cos(), angles.sin()], 1)
     initial = gaussian_mixture([1] * 6, means, 0.15**2 * torch.eye(2).expand(6, 2, 2))
@@ -50,7 +50,7 @@ def ring(steps: int = 2) -> Example:
 
 
 def moons() -> Example:
-    """Process (1) from two interlocking arcs, which are known only by samples."""
+    """The diffusion (1), starting from the two-moons data, which is given only as samples."""
     with seeded(0):
         angle, side = math.pi * torch.rand(100_000), 2 * torch.randint(2, (100_000, 1)) - 1
         arcs = side * torch.stack([angle.cos() - 0.5, angle.sin() - 0.25], 1)
@@ -58,9 +58,11 @@ def moons() -> Example:
 
 
 def diffusion(steps: int) -> list[LinearSystem]:
-    """Steps of (1) in the plane up to the noise level 10, evenly spaced in log(0.2 + level)."""
-    levels = [0.2 * (51 ** (k / steps) - 1) for k in range(steps + 1)]
-    return [LinearSystem.diffusion(Diffusion(*ends).eps, 2) for ends in itertools.pairwise(levels)]
+    """Make steps of (1) in the plane up to the noise level t = 10, even in log(0.2 + t)."""
+    noise_levels = [0.2 * (51 ** (k / steps) - 1) for k in range(steps + 1)]
+    return [
+        LinearSystem.diffusion(Diffusion(*ends).eps, 2) for ends in itertools.pairwise(noise_levels)
+    ]
 
 
 EXAMPLES: dict[str, Callable[[], Example]] = {

@@ -13,35 +13,35 @@ from revgen.core.tensors import as_floats
 from revgen.errors import RevgenError, check_integer
 from revgen.systems import newton
 from revgen.systems.batching import as_rows
-from revgen.systems.laws import VectorLaw, bulk
+from revgen.systems.laws import VectorLaw, median_and_spread
 
 
 class VectorSystem(ABC):
-    """One step x_next = f(x, u), for x (..., n) and u (..., m) with the law `noise`."""
+    """A forward step x_next = f(x, u), for states x (..., n) and noise u (..., m) from `noise`."""
 
     n: int | None
     noise: VectorLaw
 
     @abstractmethod
     def f(self, x: Tensor, u: Tensor) -> Tensor:
-        """f on rows."""
+        """Apply the step to rows x and u."""
 
     @abstractmethod
     def g(self, x_next: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
-        """g on rows, NaN where there is none, and log |det df/dx| there."""
+        """Solve f(x, u) = x_next for rows x, with log |det df/dx|. x is NaN if there is none."""
 
     def around(self, x: Tensor, u: Tensor) -> "VectorSystem":
-        """The system whose g keeps to the branch of f on which these rows lie, if f has folds."""
+        """If f is not one-to-one, return a copy whose g picks the branch that these rows lie on."""
         return self
 
     def __call__(self, x: Tensor, u: Tensor) -> Tensor:
-        """x_next = f(x, u)."""
+        """Return x_next = f(x, u), for any batch shape."""
         (x, u), batch = as_rows(x=(x, self.n), u=(u, self.noise.size))
         with torch.autocast(x.device.type, enabled=False):
             return self.f(x, u).reshape(*batch, x.shape[1])
 
     def undo(self, x_next: Tensor, u: Tensor) -> Tensor:
-        """x = g(x_next, u), in the type of x_next."""
+        """Return x = g(x_next, u) in the dtype of x_next, or raise an error if there is none."""
         like = as_floats("x_next", x_next)
         (x_next, u), batch = as_rows(x_next=(like, self.n), u=(u, self.noise.size))
         with torch.autocast(like.device.type, enabled=False):
@@ -49,18 +49,18 @@ class VectorSystem(ABC):
         if (lost := x.isnan().any(1)).any():
             raise RevgenError(
                 f"No x solves f(x, u) = x_next at x_next={x_next[lost][0].tolist()}, "
-                f"u={u[lost][0].tolist()}. With this u, f reaches this x_next from no state."
+                f"u={u[lost][0].tolist()}. With this u, no state leads to this x_next."
             )
         return x.reshape(*batch, x.shape[1])
 
 
 class LinearSystem(VectorSystem):
-    """System (3), x_next = F x + G u.
+    """The linear system (3), x_next = F x + G u.
 
     Args:
-        F: (n, n) and nonsingular, or a number.
-        G: (n, m) of rank m, or a number.
-        noise: The law of u. By default it is standard normal.
+        F: A nonsingular matrix (n, n), or a number.
+        G: A matrix (n, m) of rank m, or a number.
+        noise: The distribution of u. The default is standard normal.
     """
 
     n: int
@@ -76,10 +76,12 @@ class LinearSystem(VectorSystem):
                 f"{tuple(self.G.shape)}."
             )
         if _rank(self.F, F) < self.n:
-            raise RevgenError("F is singular, so x_next and u do not fix x. Give an invertible F.")
+            raise RevgenError(
+                "F is singular, so x_next and u do not determine x. Give an invertible F."
+            )
         if (rank := _rank(self.G, G)) < m:
             raise RevgenError(
-                f"G has {m} columns but rank {rank}, so x and x_next do not fix u. Drop the "
+                f"G has {m} columns but rank {rank}, so x and x_next do not determine u. Drop the "
                 "columns that depend on others."
             )
         standard = Normal(torch.zeros(m, dtype=torch.float64), 1)
@@ -90,7 +92,7 @@ class LinearSystem(VectorSystem):
 
     @classmethod
     def diffusion(cls, eps: float, n: int = 1) -> "LinearSystem":
-        """Process (1) on R^n: x_next = sqrt(1 - eps) x + sqrt(eps) u."""
+        """Make one step of the diffusion (1) on R^n: x_next = sqrt(1 - eps) x + sqrt(eps) u."""
         check_integer("n", n, 1)
         share = as_floats("eps", eps).double()
         if share.ndim or not 0 < share < 1:
@@ -109,24 +111,25 @@ class LinearSystem(VectorSystem):
 
 
 class NonlinearSystem(VectorSystem):
-    """System (2), x_next = f(x, u). Its inverse in x is found by Newton's method.
+    """The nonlinear system (2), x_next = f(x, u). It is inverted in x by Newton's method.
 
     Args:
-        f: Takes tensors (..., n) and (..., m) to (..., n), by differentiable torch operations.
-            Wherever the states go, it must be invertible in x, and x and x_next must fix u.
-        noise: The law of u.
+        f: Maps tensors (..., n) and (..., m) to (..., n), with differentiable torch operations. On
+            the states that occur, it must be invertible in x, and x and x_next must determine u.
+        noise: The distribution of u.
     """
 
     def __init__(self, f: Callable[[Tensor, Tensor], Tensor], noise: Distribution) -> None:
         if not callable(f):
             raise RevgenError(f"f must be a function f(x, u), not a {type(f).__name__}.")
         self.function, self.n, self.noise = f, None, VectorLaw("noise", noise)
-        self.home: Tensor | None = None
+        # `around` sets these to a typical state, and to the usual sign of det df/dx.
+        self.reference: Tensor | None = None
         self.orientation = 0.0
 
     def around(self, x: Tensor, u: Tensor) -> "NonlinearSystem":
         system, slope = copy.copy(self), newton.jacobian(self.f, x, u)[1]
-        system.home = bulk(x)[0]
+        system.reference = median_and_spread(x)[0]
         system.orientation = float(newton.log_determinant(slope)[0].median())
         return system
 
@@ -148,31 +151,40 @@ class NonlinearSystem(VectorSystem):
     def g(self, x_next: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
         u = u.to(x_next)
         x, slope = self._solve(x_next, x_next, u)
-        others = (torch.asinh, torch.ones_like) if self.home is None else (self.home.expand_as,)
-        for start in others:  # For an f that is steep, undefined or folded at x_next.
+        others = (
+            (torch.asinh, torch.ones_like)
+            if self.reference is None
+            else (self.reference.expand_as,)
+        )
+        for start in others:  # Retry from other starting points, in case x_next was a bad one.
             if (lost := x.sum(1).isnan() & x_next.sum(1).isfinite()).any():
                 x[lost], slope[lost] = self._solve(x_next[lost], start(x_next[lost]).to(x), u[lost])
         if torch.is_grad_enabled() and (x_next - self.f(x, u)).requires_grad:
-            for _ in range(2):  # Each step of length zero carries one order of derivatives.
+            for _ in range(2):  # Implicit differentiation, as in `core.walk.with_gradient`.
                 gap = x_next - self.f(x, u)
                 x = x + newton.divide(gap - gap.detach(), slope)
             slope = newton.jacobian(self.f, x, u, graph=True)[1]
         return x, newton.log_determinant(slope)[1]
 
     def _solve(self, x_next: Tensor, start: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
-        """x and df/dx. Where det df/dx has another sign than at `home`, x is beyond a fold."""
+        """Return x and df/dx. A solution on another branch than `reference` becomes NaN.
+
+        Such a solution is recognised by the opposite sign of det df/dx.
+        """
         x = newton.solve(self.f, x_next, start, u)
         slope = newton.jacobian(self.f, x, u)[1]
         flipped = newton.log_determinant(slope)[0] * self.orientation < 0
-        if self.home is not None and flipped.any():
-            at_home = newton.jacobian(self.f, self.home.to(x).expand_as(x[flipped]), u[flipped])[1]
+        if self.reference is not None and flipped.any():
+            at_home = newton.jacobian(
+                self.f, self.reference.to(x).expand_as(x[flipped]), u[flipped]
+            )[1]
             folded = newton.log_determinant(at_home)[0] * self.orientation >= 0
             x[flipped] = x[flipped].masked_fill(folded[:, None], torch.nan)
         return x, slope
 
 
 def _rank(matrix: Tensor, given: Any) -> int:
-    """To the precision that the matrix was given in, whatever the units of x and u."""
+    """Compute the rank at the precision that the matrix was given in, after equilibrating it."""
     for axis in 1, 0:
         matrix = matrix / matrix.abs().amax(axis, keepdim=True).clamp(min=1e-300)
     return int(torch.linalg.matrix_rank(matrix.to(as_floats("matrix", given).dtype)))

@@ -1,4 +1,4 @@
-"""Laws of states and of noise. Users give torch.distributions, and the method reads them here."""
+"""Distributions of states and noise, and an adapter for users' `torch.distributions`."""
 
 import copy
 import math
@@ -13,10 +13,10 @@ from revgen.errors import RevgenError
 
 
 def gaussian_mixture(weights: Any, means: Any, covs: Any) -> D.MixtureSameFamily:
-    """The law sum_i weights_i N(means_i, covs_i) on R^n, in float64.
+    """Build the distribution sum_i weights_i N(means_i, covs_i) on R^n, in float64.
 
     Args:
-        weights: (K,), in proportion to the components' probabilities.
+        weights: (K,), proportional to the components' probabilities.
         means: (K, n), or (K,) for scalars.
         covs: (K, n, n), or (K,) variances for scalars.
     """
@@ -52,22 +52,27 @@ class Gaussians:
         self._inverse = torch.linalg.solve_triangular(tril, identity, upper=False)
 
     def whiten(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Rows x (N, n) in each component's own units (K, n, N), and its share of p(x) as a log."""
-        white = self._inverse @ (x.T - self.mean[..., None])
+        """Standardise rows x (N, n) by each component.
+
+        Returns:
+            The whitened values (K, n, N), and log(weight * density) of each component, (K, N).
+        """
+        whitened = self._inverse @ (x.T - self.mean[..., None])
         peak = self.log_weight - self.tril.diagonal(0, 1, 2).log().sum(1)
-        return white, peak[:, None] + normal.log_pdf(white).sum(1)
+        return whitened, peak[:, None] + normal.log_pdf(whitened).sum(1)
 
     def log_prob(self, x: Tensor) -> Tensor:
-        """log p(x) for rows x."""
+        """Return log p(x) for rows x."""
         return self.whiten(x)[1].logsumexp(0)
 
 
 class VectorLaw:
-    """A user's distribution as a law on R^size. A batch of scalar laws means independent entries.
+    """A user's distribution, viewed as one on R^size. A batch of scalars means independent entries.
 
     Attributes:
-        gaussians: Its components, if it is a Gaussian or a mixture of them.
-        bounds: The lower and the upper end of each entry's support, (2, size).
+        name: What to call it in error messages.
+        gaussians: Its components if it is a Gaussian or a Gaussian mixture, or else None.
+        bounds: The lower and upper bound of each entry's support, (2, size).
     """
 
     def __init__(self, name: str, law: D.Distribution) -> None:
@@ -79,23 +84,25 @@ class VectorLaw:
         law = _in_float64(law)
         self.name, self.law, self.shape = name, law, law.batch_shape + law.event_shape
         if len(self.shape) > 1:
-            raise RevgenError(f"{name} must be a law of vectors, not of shape {tuple(self.shape)}.")
+            raise RevgenError(
+                f"{name} must be over vectors, not over the shape {tuple(self.shape)}."
+            )
         undeclared = type(law).support is D.Distribution.support
         self.support = cast(Any, D.constraints.real if undeclared else law.support)
         if self.support.is_discrete:
-            raise RevgenError(f"{name} is discrete, but a reversal needs a law with a density.")
+            raise RevgenError(f"{name} is discrete, but a reversal needs a density.")
         self.size, self.gaussians = self.shape.numel(), _as_gaussians(law)
         self.bounds = torch.stack([end.expand(self.size) for end in _bounds(law, self.support)])
 
     def sample(self, count: int) -> Tensor:
-        """Rows (count, size), from torch's global generator."""
+        """Draw rows (count, size) with torch's global generator."""
         try:
             return self.law.sample((count,)).reshape(count, self.size).cpu()
         except NotImplementedError:
             raise RevgenError(f"{self.name} cannot be sampled. Give it a `sample`.") from None
 
     def log_prob(self, x: Tensor) -> Tensor:
-        """log p(x) for rows x, and -inf outside the support."""
+        """Return log p(x) for rows x, which is -inf outside the support."""
         if self.gaussians:
             return self.gaussians.log_prob(x)
         inside = _by_row(self.support.check(x.view(len(x), *self.shape))).all(1)
@@ -110,14 +117,14 @@ class VectorLaw:
         return x.new_full((len(x),), -math.inf).masked_scatter(inside, log_prob)
 
 
-def bulk(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The median of each column, and a spread that is a Gaussian's but ignores heavy tails."""
+def median_and_spread(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each column's median, and a robust standard deviation from the 16% and 84% points."""
     low, middle, high = x.quantile(x.new_tensor([0.1587, 0.5, 0.8413]), 0)
     return middle, (high - low) / 2
 
 
 def _in_float64(part: Any) -> Any:
-    """One of torch's own laws with its parameters in float64 on the CPU."""
+    """Copy one of torch's own distributions, with its parameters in float64 on the CPU."""
     if isinstance(part, Tensor) and part.is_floating_point():
         return part.to("cpu", torch.float64)
     if isinstance(part, D.Distribution) and type(part).__module__.startswith("torch."):
@@ -133,7 +140,7 @@ def _bounds(law: Any, support: Any) -> tuple[Tensor, Tensor]:
     low, high = (torch.as_tensor(end, dtype=torch.float64).detach() for end in ends)
     moves = law.transforms if type(law) is D.TransformedDistribution else []
     if moves and all(isinstance(move, D.AffineTransform) for move in moves):
-        low, high = _bounds(law.base_dist, law.base_dist.support)  # torch would say "all reals".
+        low, high = _bounds(law.base_dist, law.base_dist.support)  # torch reports all reals.
         for move in moves:
             low, high = move(low).detach(), move(high).detach()
     return low.minimum(high), low.maximum(high)
@@ -151,7 +158,7 @@ def _as_gaussians(law: Any) -> Gaussians | None:
     if type(law) is D.Independent:
         law = law.base_dist
     if type(law) not in (D.Normal, D.MultivariateNormal, D.LowRankMultivariateNormal):
-        return None  # A subclass may be another law.
+        return None  # Subclasses too, since they may define another distribution.
     mean, used = law.mean.reshape(len(log_weight), -1), log_weight.isfinite()
     tril = law.scale.reshape_as(mean).diag_embed() if isinstance(law, D.Normal) else law.scale_tril
     tril = tril.reshape(*mean.shape, -1)

@@ -1,9 +1,12 @@
-"""The learned reversal of systems on vectors: one small network for every entry of every step.
+"""The learned reversal of systems on vectors: one small MLP, shared by all steps and entries.
 
-A path is held as K + 1 rows of length 2n. Row k is (x_{k+1}, u_k), and the last row, for the
-state that the chain starts from, is (0, x_K). Both halves are padded with zeros. Each row has a
-Gaussian fit, and the network corrects the law of each entry in the units of that fit, so that
-long steps, in which x_next nearly fixes u, are no harder than short ones.
+A path of K steps is stored as a table with K + 1 rows of length 2n. Row k is (x_{k+1}, u_k). The
+last row is (0, x_K), for the state that the chain starts from. Noise with m < n entries is padded
+with zeros.
+
+A Gaussian is fitted to each row, and the network predicts each entry's mixture relative to that
+Gaussian's conditional mean and standard deviation. So a long step, in which x_next almost
+determines u, is no harder to learn than a short one.
 """
 
 import copy
@@ -22,7 +25,7 @@ from revgen.errors import RevgenError, check_layers
 from revgen.networks.blocks import zeroed
 from revgen.systems.batching import VectorConditioner
 from revgen.systems.forward import VectorSystem
-from revgen.systems.laws import bulk
+from revgen.systems.laws import median_and_spread
 from revgen.systems.redraw import LearnedStep, Redrawn
 from revgen.systems.simulation import Paths, as_systems, seeded
 from revgen.systems.witness import Witness
@@ -30,11 +33,11 @@ from revgen.systems.witness import Witness
 WIDTHS = (32, 32, 32)
 COMPONENTS = 8
 OUTLIER = 10
-"""Rows this many spreads from the centre are left out of the Gaussian fit."""
+"""Samples more than this many spreads from the median are left out of the Gaussian fit."""
 
 
 def as_table(paths: Paths) -> Tensor:
-    """Paths as (N, K + 1, 2n), in float64."""
+    """Stack N paths into a float64 tensor (N, K + 1, 2n), laid out as described above."""
     last = paths.x[-1]
     pairs = zip([*paths.x[1:], torch.zeros_like(last)], [*paths.u, last], strict=True)
     rows = [torch.cat([x, F.pad(u, (0, x.shape[1] - u.shape[1]))], 1) for x, u in pairs]
@@ -42,14 +45,16 @@ def as_table(paths: Paths) -> Tensor:
 
 
 class VectorModel(nn.Module):
-    """The law of u_k given x_{k+1} for each step, and of x_K. It holds no systems, hence no code.
+    """A learned distribution of u_k given x_{k+1} for each step, and of the last state x_K.
+
+    It does not contain the systems, so it can be saved and loaded without code.
 
     Args:
         n: The size of the state.
         sizes: The size of each step's noise.
-        widths: Of the hidden layers.
-        components: Gaussians in each mixture.
-        witness: The fields of a `Witness` of its systems. Models of format 1 have none.
+        widths: The widths of the hidden layers.
+        components: The number of Gaussians in each mixture.
+        witness: The fields of a `Witness`, which identifies the systems. Format 1 has none.
     """
 
     centre: Tensor
@@ -70,7 +75,7 @@ class VectorModel(nn.Module):
         self.register_buffer("centre", torch.zeros(rows, 1, 2 * n, dtype=torch.float64))
         self.register_buffer("tril", torch.zeros(rows, 2 * n, 2 * n, dtype=torch.float64))
         self.layers = nn.ModuleList(nn.Linear(*io) for io in itertools.pairwise([2 * n, *widths]))
-        # Each layer's gain and bias, for each entry of each row.
+        # FiLM parameters: each layer has a gain and a bias for every entry of every table row.
         self.settings = nn.ParameterList(torch.zeros(n, 2, rows, 1, width) for width in widths)
         self.head = zeroed(nn.Linear(widths[-1], 3 * components))
         self.head.bias.data.view(3, -1)[1] = 1.5 - 3 * (torch.arange(components) + 0.5) / components
@@ -85,7 +90,7 @@ class VectorModel(nn.Module):
         components: int = COMPONENTS,
         seed: int = 0,
     ) -> "VectorModel":
-        """An untrained model, with the Gaussian fit of these paths."""
+        """Create an untrained model, with its Gaussians fitted to these paths."""
         with seeded(seed):
             model = cls(
                 paths.x[0].shape[1],
@@ -95,7 +100,7 @@ class VectorModel(nn.Module):
                 witness._asdict(),
             )
         for k, rows in enumerate(as_table(paths).unbind(1)):
-            centre, spread = bulk(rows)
+            centre, spread = median_and_spread(rows)
             rows = rows[(((rows - centre).abs() <= OUTLIER * spread) | (spread == 0)).all(1)]
             cov = rows.T.cov()
             ridge = (1e-12 * cov.diag()).where(cov.diag() > 0, 1)
@@ -103,15 +108,15 @@ class VectorModel(nn.Module):
         return model
 
     def groups(self, rows: int | slice, x_next: Tensor, entries: int) -> Groups[Law, None]:
-        """The law of each entry in turn, for x_next (N, n) of one row or (rows, N, n) of many."""
+        """Yield each entry's mixture. x_next is (N, n) for one table row, or (rows, N, n)."""
         n, centre, tril = self.n, self.centre[rows], self.tril[rows]
-        white = torch.linalg.solve_triangular(
+        whitened = torch.linalg.solve_triangular(
             tril[..., :n, :n].mT, x_next - centre[..., :n], upper=True, left=False
         )
         for i in range(n, n + entries):
-            mean = centre[..., i] + (white @ tril[..., i, :i, None])[..., 0]
+            mean = centre[..., i] + (whitened @ tril[..., i, :i, None])[..., 0]
             unit = tril[..., i, i, None]
-            h = F.pad(2 * (white / 2).asinh(), (0, 2 * n - i)).to(self.head.weight)
+            h = F.pad(2 * (whitened / 2).asinh(), (0, 2 * n - i)).to(self.head.weight)
             for depth, (layer, settings) in enumerate(zip(self.layers, self.settings, strict=True)):
                 gain, bias = settings[i - n, :, rows]
                 new = F.silu(torch.addcmul(bias, layer(h), 1 + gain))
@@ -120,24 +125,24 @@ class VectorModel(nn.Module):
             scale = unit * log_scale.clamp(-12, 8).exp()
             law = Mixture(logits.log_softmax(0).to(unit), mean + unit * offset, scale)
             u = yield (..., i - n), law
-            white = torch.cat([white, ((u - mean) / unit)[..., None]], -1)
+            whitened = torch.cat([whitened, ((u - mean) / unit)[..., None]], -1)
 
     def loss(self, table: Tensor, *_: Any, **__: Any) -> Tensor:
-        """The mean of -log p over all entries of a batch of paths, laid out by `as_table`."""
+        """Return the mean negative log-likelihood per entry, for paths from `as_table`."""
         x_next, u = table.transpose(0, 1).chunk(2, -1)
         used = torch.arange(self.n) < torch.tensor([*self.sizes, self.n])[:, None]
         terms = []
 
-        def teach(index: Index, law: Law) -> Tensor:
+        def true_values(index: Index, law: Law) -> Tensor:
             terms.append(law.log_prob(u[index]).mean(1))
             return u[index]
 
         with torch.autocast(table.device.type, enabled=False):  # bfloat16 has too few digits.
-            walk(self.groups(slice(None), x_next, self.n), teach)
+            walk(self.groups(slice(None), x_next, self.n), true_values)
         return -torch.stack(terms, 1)[used].mean()
 
     def chain(self, systems: Sequence[VectorSystem]) -> Chain["MlpConditioner"]:
-        """The reverse steps, for the systems that the model was trained on."""
+        """Build the chain of reverse steps, given the systems that the model was trained on."""
         systems = as_systems(systems)
         if (sizes := [system.noise.size for system in systems]) != self.sizes:
             raise RevgenError(
@@ -157,14 +162,14 @@ class VectorModel(nn.Module):
         return Chain(steps, Redrawn(start, self.witness.ends(-1)))
 
     def describe(self) -> dict[str, Any]:
-        """All that rebuilds the model, its weights aside, as plain values."""
+        """Return the constructor's arguments and the model's kind, as plain values for JSON."""
         keys = "n", "sizes", "widths", "components"
         witness = {} if self.witness is None else {"witness": self.witness._asdict()}
         return {"kind": "vectors", **{key: getattr(self, key) for key in keys}, **witness}
 
 
 class MlpConditioner(VectorConditioner):
-    """One row of a `VectorModel`."""
+    """The conditioner for row k of a `VectorModel`'s table: one step, or the chain's start."""
 
     chunk = 8192
 

@@ -1,4 +1,4 @@
-"""Measurements on the questions that the paper's conclusion leaves open."""
+"""Numerical experiments on the questions that the paper's conclusion leaves open."""
 
 import torch
 from torch import Tensor
@@ -11,9 +11,9 @@ from revgen.systems.laws import gaussian_mixture
 
 
 def noise_at_one_state(u: Tensor) -> Tensor:
-    """v against u at x = 0, for x ~ N(0, 1), x_next = x + u and noise with two modes.
+    """Return v as a function of u at x = 0, for x ~ N(0, 1), x_next = x + u and bimodal noise.
 
-    It is not monotone, so (x, v) does not fix x_next and this reversal cannot be reversed.
+    It is not monotone, so (x, v) does not determine x_next, and this reversal cannot be reversed.
     """
     system = LinearSystem(1, 1, gaussian_mixture([0.5, 0.5], [-2, 2], [0.25, 0.25]))
     step = exact_reversal([system], gaussian_mixture([1], [0], [1]))[0]
@@ -21,7 +21,7 @@ def noise_at_one_state(u: Tensor) -> Tensor:
 
 
 def forgetting(steps: int = 30, eps: float = 0.2) -> Tensor:
-    """The gap between two reverse paths of the stationary (1) that share their v, step by step."""
+    """Return the gap after each step between two reverse paths of (1) that share their noise v."""
     chain = exact_reversal([LinearSystem.diffusion(eps)] * steps, gaussian_mixture([1], [0], [1]))
     x, gaps = torch.tensor([[0.0], [1.0]], dtype=torch.float64), []
     for step in reversed(chain.steps):
@@ -31,7 +31,7 @@ def forgetting(steps: int = 30, eps: float = 0.2) -> Tensor:
 
 
 def distance_to_reverse_sde(dt: float) -> tuple[float, float]:
-    """How far the exact z and x are from the reverse SDE's, for dx = -x/2 dt + dW."""
+    """Return how far the exact z and x are from the reverse SDE's, for dx = -x/2 dt + dW."""
     system = LinearSystem(1 - dt / 2, dt**0.5)
     step = exact_reversal([system], section8().initial)[0]
     x_next, u = (

@@ -20,12 +20,12 @@ from revgen.systems.simulation import seeded, simulate
 
 Part = tuple[Figure, dict[str, Any]]
 Learn = Callable[..., Chain[Any]]
-"""`revgen.learn_reversal`, with its limits set."""
+"""`revgen.learn_reversal`, with its training budget already set."""
 SAMPLES = 50_000
 
 
 def draw(chain: Chain[Any], n: int = SAMPLES) -> Tensor:
-    """Samples of x_0 from a chain whose noise has the size of its state."""
+    """Sample x_0 with a fixed seed, from a chain whose noise has the same size as its state."""
     with seeded(1):
         return chain(
             torch.rand(len(chain) + 1, n, chain[0].conditioner.m, dtype=torch.float64).unbind()
@@ -33,7 +33,7 @@ def draw(chain: Chain[Any], n: int = SAMPLES) -> Tensor:
 
 
 def cdf_gap(learned: Any, truth: Any, example: examples.Example) -> float:
-    """The largest gap between two first steps' cdfs, over the likeliest 99% of (x_next, u)."""
+    """Return the largest difference of two steps' cdfs, over the likeliest 99% of (x_1, u_0)."""
     (_, x, *_), (u, *_) = simulate(*example, SAMPLES, seed=1)
     density = truth.log_prob(x, u) + truth.conditioner.log_marginal(x)
     gap = torch.special.ndtr(learned.encode(x, u)) - torch.special.ndtr(truth.encode(x, u))
@@ -41,7 +41,7 @@ def cdf_gap(learned: Any, truth: Any, example: examples.Example) -> float:
 
 
 def few_steps(learn: Learn) -> Part:
-    """Exact, learned and best Gaussian reversals of (1), as the steps fall to one."""
+    """Compare the exact, learned and best Gaussian reversals of (1) in 8, 4, 2 and 1 steps."""
     counts, initial = (8, 4, 2, 1), examples.ring().initial
     data, more = (simulate(*examples.ring(), SAMPLES, seed).x[0] for seed in (2, 3))
     figure, axes = panels(3, len(counts), 2.8, sharex=True, sharey=True)
@@ -65,7 +65,7 @@ def few_steps(learn: Learn) -> Part:
 
 
 def section8(learn: Learn) -> Part:
-    """The worked example: the law of u, its cdf, and the reverse map."""
+    """Plot the paper's worked example: the density of u, its cdf, and the reverse map."""
     example = examples.section8()
     exact, learned = exact_reversal(*example), learn(*example)
     gaussian, paths = moment_matched(exact), simulate(*example, 20_000)
@@ -102,7 +102,7 @@ def section8(learn: Learn) -> Part:
 
 
 def section7(_: Learn) -> Part:
-    """An affine reversal exists for a Gaussian state, and not for a mixture."""
+    """Show that an affine reversal exists for a Gaussian state, but not for a mixture."""
     figure, (axes,) = panels(1, 3, 3.8)
     rows: dict[str, Any] = {}
     z = _line(-4, 4)
@@ -135,7 +135,7 @@ def section7(_: Learn) -> Part:
 
 
 def open_questions(_: Learn) -> Part:
-    """Many steps in one, the reverse of the reverse, forgetting, and the continuous limit."""
+    """Plot composed steps, the reverse of a reversal, forgetting, and the continuous limit."""
     figure, ((one, twice), (forget, limit)) = panels(2, 2, 4.2)
     systems, initial = [LinearSystem.diffusion(0.1)] * 50, examples.section8().initial
     samples = [draw(exact_reversal(steps, initial)) for steps in (systems, [compose(systems)])]

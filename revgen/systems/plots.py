@@ -11,7 +11,7 @@ from revgen.systems.simulation import Paths
 
 
 def calibration(chain: Chain[Any], paths: Paths) -> Figure:
-    """The first entries of v and x_next for up to four steps. A right step spreads v evenly."""
+    """Plot v against x_next (first entries) for up to four steps. v should look uniform."""
     shown = torch.linspace(0, len(chain) - 1, min(4, len(chain))).round().int().tolist()
     figure, (axes,) = panels(1, len(shown), sharey=True)
     for k, axis in zip(shown, axes, strict=True):

@@ -1,4 +1,4 @@
-"""The bounds of each state of a path, such as 0 for a positive one, found by running f forward."""
+"""Finding the bounds of each state, such as 0 for a positive one, by trying extreme inputs to f."""
 
 import math
 from collections.abc import Sequence
@@ -10,17 +10,18 @@ from torch.distributions import Distribution
 
 from revgen.errors import RevgenError
 from revgen.systems.forward import VectorSystem
-from revgen.systems.laws import VectorLaw, bulk
+from revgen.systems.laws import VectorLaw, median_and_spread
 from revgen.systems.simulation import Paths, as_samples, seeded
 
 LOG_FAR = 60
-"""An infinite end is tried at random distances of up to exp(LOG_FAR) spreads."""
+"""Where an input has no bound, it is tried at random distances of up to exp(LOG_FAR) spreads."""
 
 
 def state_bounds(systems: Sequence[VectorSystem], initial: Any, paths: Paths) -> list[Tensor]:
-    """The lower and the upper end of each entry, (2, n), for x_0 to x_K.
+    """Return the lower and upper bound of each entry, (2, n), for each state from x_0 to x_K.
 
-    An end is infinite unless it is known. Samples of x_0 are taken to keep a sign that all share.
+    An unknown bound is infinite. If x_0 is given as samples, an entry that has the same sign in all
+    of them is assumed to be bounded by 0.
     """
     if isinstance(initial, Distribution):
         bounds = [VectorLaw("initial", initial).bounds]
@@ -35,7 +36,7 @@ def state_bounds(systems: Sequence[VectorSystem], initial: Any, paths: Paths) ->
 
 
 def _next_bounds(system: VectorSystem, bounds: Tensor, x: Tensor, u: Tensor) -> Tensor:
-    """An extreme of f is a bound if several tries reach it: at a corner, or where f levels off."""
+    """Accept an extreme of f as a bound if several inputs reach it, as at a corner or a plateau."""
     try:
         tried = system.f(_toward_ends(x, bounds), _toward_ends(u, system.noise.bounds))
     except RevgenError:  # f need not be defined so far out.
@@ -47,8 +48,8 @@ def _next_bounds(system: VectorSystem, bounds: Tensor, x: Tensor, u: Tensor) -> 
 
 
 def _toward_ends(x: Tensor, bounds: Tensor) -> Tensor:
-    """The rows x, with two entries in three moved to one end of their range."""
-    far = bulk(x)[1] * (LOG_FAR * torch.rand_like(x)).exp()
+    """Move each entry to its lower bound or its upper bound, or leave it, with equal chances."""
+    far = median_and_spread(x)[1] * (LOG_FAR * torch.rand_like(x)).exp()
     ends = bounds[:, None].where(bounds[:, None].isfinite(), torch.stack([x - far, x + far]))
     return torch.cat([ends, x[None]]).gather(0, torch.randint(3, (1, *x.shape)))[0]
 

@@ -1,4 +1,8 @@
-"""What a learned model keeps of its systems, in plain numbers: enough to know them again."""
+"""A numerical fingerprint of the systems that a model was trained on.
+
+A saved model contains no code, so the user supplies the systems again. A few stored paths are
+enough to detect the wrong ones.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,20 +15,20 @@ from revgen.systems.forward import VectorSystem
 from revgen.systems.simulation import PROBE_PATHS, Paths, seeded
 
 PATHS = 16
-LEVELS = (0.02, 0.16, 0.5, 0.84, 0.98)
-"""The probabilities at which the noise's quantiles are kept."""
+PROBABILITIES = (0.02, 0.16, 0.5, 0.84, 0.98)
+"""The probabilities at which the noise's quantiles are stored."""
 STANDARD_ERRORS = 7
-"""How far a fresh sample of the same noise may stray at such a quantile."""
+"""How far a fresh sample of the same noise may deviate at those quantiles."""
 
 
 class Witness(NamedTuple):
-    """A few forward paths and what bounds them, as nested lists.
+    """A few forward paths, with noise quantiles and state bounds, as nested lists for JSON.
 
     Attributes:
         x: The states, (K + 1, PATHS, n).
-        u: The noise of each step, (PATHS, m).
-        quantiles: Of each step's noise at `LEVELS`, (levels, m).
-        bounds: Of each state, (K + 1, 2, n). They are strings, as JSON has no infinity.
+        u: For each step, the noise, (PATHS, m).
+        quantiles: For each step, the noise's quantiles, (len(PROBABILITIES), m).
+        bounds: The bounds of each state, (K + 1, 2, n), as strings because JSON has no infinity.
     """
 
     x: list[Any]
@@ -34,9 +38,10 @@ class Witness(NamedTuple):
 
     @classmethod
     def of(cls, systems: Sequence[VectorSystem], paths: Paths, bounds: list[Tensor]) -> "Witness":
-        """From the paths that `probe` gave, and their `state_bounds`.
+        """Build a witness from the paths that `probe` gave, and their `state_bounds`.
 
-        The first states are shuffled quantiles of each coordinate, so no user's row is given away.
+        The initial states are shuffled quantiles of each coordinate, so that no row of the user's
+        data is stored.
         """
         first = paths.x[0].double()
         chances = torch.rand(PATHS, first.shape[1], generator=torch.Generator())
@@ -47,20 +52,20 @@ class Witness(NamedTuple):
         return cls(
             [state.tolist() for state in x],
             [noise.tolist() for noise in u],
-            [noise.quantile(noise.new_tensor(LEVELS), 0).tolist() for noise in paths.u],
+            [noise.quantile(noise.new_tensor(PROBABILITIES), 0).tolist() for noise in paths.u],
             [[list(map(str, end)) for end in ends.tolist()] for ends in bounds],
         )
 
     def step(self, k: int) -> tuple[Tensor, Tensor, Tensor]:
-        """x_k, u_k and x_{k+1}."""
+        """Return the stored x_k, u_k and x_{k+1}."""
         return _tensor(self.x[k]), _tensor(self.u[k]), _tensor(self.x[k + 1])
 
     def ends(self, k: int) -> Tensor:
-        """The bounds of x_k, (2, n)."""
+        """Return the bounds of x_k, (2, n)."""
         return _tensor([list(map(float, end)) for end in self.bounds[k]])
 
     def check(self, systems: Sequence[VectorSystem]) -> None:
-        """Refuse systems, with noise of the right sizes, that are not the ones witnessed."""
+        """Raise an error if a system has another f or noise. The noise sizes must match already."""
         for k, system in enumerate(systems):
             for part, is_same in ("f", self._has_f), ("noise", self._has_noise):
                 if not is_same(k, system):
@@ -70,7 +75,7 @@ class Witness(NamedTuple):
                     )
 
     def _has_f(self, k: int, system: VectorSystem) -> bool:
-        """To within the rounding of parameters in float32."""
+        """Whether f reproduces the stored step, allowing for parameters rounded to float32."""
         x, u, x_next = self.step(k)
         allowed = 1e-5 * (x_next - x_next.median(0).values).abs().median(0).values
         return system.n in (None, x.shape[1]) and bool(
@@ -78,12 +83,12 @@ class Witness(NamedTuple):
         )
 
     def _has_noise(self, k: int, system: VectorSystem) -> bool:
-        """By its law, since a seed need not give the same draws on another machine."""
+        """Compare quantiles, since the same seed may give other draws on another machine."""
         with seeded(1):
             u = system.noise.sample(PROBE_PATHS)
-        level, quantiles = _tensor(LEVELS)[:, None], _tensor(self.quantiles[k])
-        allowed = STANDARD_ERRORS * (2 * level * (1 - level) / PROBE_PATHS).sqrt()
-        return bool((((u[:, None] <= quantiles).double().mean(0) - level).abs() <= allowed).all())
+        p, quantiles = _tensor(PROBABILITIES)[:, None], _tensor(self.quantiles[k])
+        allowed = STANDARD_ERRORS * (2 * p * (1 - p) / PROBE_PATHS).sqrt()
+        return bool((((u[:, None] <= quantiles).double().mean(0) - p).abs() <= allowed).all())
 
 
 def _tensor(values: Any) -> Tensor:

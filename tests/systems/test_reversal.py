@@ -306,7 +306,7 @@ def reversal_of(f, noise=NORMAL, initial=TWO_MODES, steps=1):
             lambda: revgen.check_one_curve(reversal_of(torch.add), scalar_step(), G[:, :1]),
             "one step",
         ),
-        (lambda: revgen.Relabelled(scalar_step(), PLANE), "law of scalars"),
+        (lambda: revgen.Relabelled(scalar_step(), PLANE), "must be over scalars"),
         (
             lambda: revgen.Relabelled(scalar_step(), D.Exponential(1))([0], [-1]),
             "outside the support",

@@ -1,6 +1,6 @@
-"""Triton kernels in float32, each the twin of a function in plain torch or NumPy.
+"""Triton kernels in float32. Each computes the same as a function in plain torch or NumPy.
 
-They use no libdevice function, so that Triton's interpreter can test them without a GPU.
+They avoid libdevice functions, so that Triton's interpreter can test them without a GPU.
 """
 
 from revgen.core.kernels.mixture_inverse import solve

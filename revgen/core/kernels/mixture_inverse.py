@@ -1,6 +1,6 @@
-"""The inverse of the mixture cdf.
+"""The inverse of the mixture cdf as one Triton kernel.
 
-It is the iteration of `revgen.core.inverse`, held in registers and wholly in log space.
+It runs the iteration of `revgen.core.inverse` in registers, and entirely in log space.
 """
 
 import torch
@@ -52,7 +52,7 @@ def solve_kernel(
     """Solve BLOCK entries. ROWS is COMPONENTS rounded up to a power of two."""
     entry = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     row = tl.arange(0, ROWS).to(tl.int64)[:, None]
-    # Padding repeats the last entry, and the last component with no weight.
+    # Padding repeats the last entry and the last component. Padded components get zero weight.
     source = tl.minimum(entry, n - 1)
     cell = tl.minimum(row, COMPONENTS - 1) * n + source[None, :]
     z = tl.load(z_at + source)
@@ -70,38 +70,38 @@ def solve_kernel(
     u = tl.where(u < low, low, tl.where(u > high, high, u))
     last_step = tl.min(scale, 0) * LAST_STEP
 
-    going = entry < n
+    active = entry < n
     iteration = 0
-    while (tl.max(going.to(tl.int32), 0) > 0) & (iteration < MAX_ITERATIONS):
+    while (tl.max(active.to(tl.int32), 0) > 0) & (iteration < MAX_ITERATIONS):
         e = (u[None, :] - mean) / scale
         terms = tl.maximum(log_weight + log_ndtr(e), -LARGEST)
         peak = tl.max(terms, 0)
         log_cdf = peak + tl.log(tl.sum(tl.exp(terms - peak[None, :]), 0))
         slopes = tl.exp(log_weight - 0.5 * e * e - LOG_SQRT_2PI - log_cdf[None, :]) / scale
         slope = tl.sum(slopes, 0)
-        bend = -tl.sum(slopes * e / scale, 0) / slope - slope
+        curvature = -tl.sum(slopes * e / scale, 0) / slope - slope
         residual = target - log_cdf
         newton = residual / slope
-        damping = 1.0 + 0.5 * bend * newton
+        damping = 1.0 + 0.5 * curvature * newton
         step = newton / tl.where(damping > 2.0, 2.0, tl.where(damping > 0.5, damping, 0.5))
         last = tl.abs(newton) <= last_step
-        u = tl.where(going & last, u + step, u)
+        u = tl.where(active & last, u + step, u)
 
         ulp = tl.abs(u) * EPS
-        going = (
-            going & ~last & (tl.abs(residual) > (1.0 - target) * RESIDUAL) & (high - low > 2 * ulp)
+        active = (
+            active & ~last & (tl.abs(residual) > (1.0 - target) * RESIDUAL) & (high - low > 2 * ulp)
         )
         low, high = tl.where(residual > 0, u, low), tl.where(residual > 0, high, u)
         moved = u + tl.where(residual > 0, 1.0, -1.0) * tl.maximum(tl.abs(step), ulp)
         trusted = (iteration < FREE_ITERATIONS) | (iteration % 4 != 0)
         inside = (low < moved) & (moved < high) & trusted
-        u = tl.where(going, tl.where(inside, moved, low * 0.5 + high * 0.5), u)
+        u = tl.where(active, tl.where(inside, moved, low * 0.5 + high * 0.5), u)
         iteration += 1
     tl.store(u_at + entry, u * mirror, mask=entry < n)
 
 
 def solve(z: Tensor, log_weight: Tensor, mean: Tensor, scale: Tensor) -> Tensor:
-    """The u with Phi^-1(F(u)) = z, for z of shape (n,) and parameters of shape (K, n)."""
+    """Solve Phi^-1(F(u)) = z for u, given z of shape (n,) and mixture parameters (K, n)."""
     components, n = mean.shape
     u = z.new_empty(n)
     with torch.cuda.device_of(z):

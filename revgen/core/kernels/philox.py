@@ -1,4 +1,4 @@
-"""The streams of `revgen.core.noise`, which are NumPy's Philox 4x64 with ten rounds."""
+"""The random streams of `revgen.core.noise` on a GPU, identical to NumPy's Philox 4x64-10."""
 
 import torch
 import triton
@@ -7,12 +7,12 @@ from torch import Tensor
 
 COUNTERS_PER_PROGRAM = 128
 PER_COUNTER = tl.constexpr(8)
-"""A counter gives four words of 64 bits, and each word two numbers, its low half first."""
+"""Each counter gives four 64-bit words, and each word gives two numbers, its low half first."""
 
 
 @triton.jit
 def as_uniform(word: tl.tensor) -> tl.tensor:
-    """The top 23 bits of each half, on a new last axis, as the centres of cells of (0, 1)."""
+    """Turn a 64-bit word into two floats in (0, 1), from the top 23 bits of each half."""
     halves = tl.join(word.to(tl.uint32), (word >> 32).to(tl.uint32))
     return ((halves >> 9).to(tl.float32) + 0.5) * 1.1920928955078125e-07
 
@@ -21,7 +21,7 @@ def as_uniform(word: tl.tensor) -> tl.tensor:
 def uniform_kernel(
     key_at: tl.tensor, v_at: tl.tensor, size: tl.tensor, total: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
-    """Fill in the numbers of BLOCK counters. The key is the seed and the first row's index."""
+    """Write the numbers of BLOCK counters. `key_at` holds the seed and the first stream's index."""
     place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     per_row = (size + PER_COUNTER - 1) // PER_COUNTER
     row, counter = place // per_row, place % per_row
@@ -38,11 +38,11 @@ def uniform_kernel(
 
 
 def uniform(seed: int, indices: range, size: int, device: torch.device | str) -> Tensor:
-    """The first `size` numbers of each stream, (len(indices), size)."""
+    """Return the first `size` numbers of each stream, with shape (len(indices), size)."""
     v = torch.empty(len(indices), size, dtype=torch.float32, device=device)
     key = v.new_empty(2, dtype=torch.int64)
     for part, value in zip(key, (int(seed), indices.start), strict=True):
-        part.fill_(value - 2**64 * (value >= 2**63))  # A copy from the host would wait.
+        part.fill_(value - 2**64 * (value >= 2**63))  # A copy from the host would synchronise.
     total = len(indices) * triton.cdiv(size, PER_COUNTER.value)
     with torch.cuda.device_of(v):
         programs = triton.cdiv(total, COUNTERS_PER_PROGRAM)

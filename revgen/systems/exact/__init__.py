@@ -1,1 +1,1 @@
-"""Reversals that are computed from a known law: in closed form, by quadrature, or affine."""
+"""Reversals that are computed from a known distribution, in closed form or by quadrature."""

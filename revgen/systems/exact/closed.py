@@ -1,9 +1,9 @@
-"""The closed form: a linear system whose state and noise are Gaussian mixtures.
+"""The closed-form reversal of a linear system whose state and noise are Gaussian mixtures.
 
-Each pair of a state's and a noise's component makes (x_next, u) jointly Gaussian. The Cholesky
-factor of that pair, [[P, 0], [B, L]], holds all that is needed: x_next has the factor P, and
-u given x_next has the mean nu + B P^-1 (x_next - M) and the factor L. It comes from a QR
-decomposition, so no covariance is formed and nothing cancels.
+For each pair of a state component and a noise component, (x_next, u) is jointly Gaussian with some
+mean (M, nu) and Cholesky factor [[P, 0], [B, L]]. Then x_next has the factor P, and u given x_next
+has the mean nu + B P^-1 (x_next - M) and the factor L. The joint factor is computed by a QR
+decomposition, which avoids forming covariances and the cancellation that comes with that.
 """
 
 import torch
@@ -21,13 +21,13 @@ CHUNK_ENTRIES = 2**18
 
 
 def triangular(factor: Tensor) -> Tensor:
-    """The Cholesky factor of factor factor^T, for factors (..., n, k) of rank n."""
+    """Return the Cholesky factor of A A^T, for a matrix A = `factor` (..., n, k) of rank n."""
     lower = torch.linalg.qr(factor.mT).R.mT
     return lower * lower.diagonal(0, -2, -1).sign()[..., None, :]
 
 
 def joint(system: LinearSystem, state: Gaussians, noise: Gaussians) -> Gaussians:
-    """The law of the vector (x_next, u)."""
+    """Return the Gaussian mixture of the concatenated vector (x_next, u)."""
     pairs = torch.cartesian_prod(*(torch.arange(len(law.mean)) for law in (state, noise)))
     (i, j), (n, m) = pairs.T, system.G.shape
     from_x = torch.cat([system.F, system.F.new_zeros(m, n)])
@@ -40,9 +40,9 @@ def joint(system: LinearSystem, state: Gaussians, noise: Gaussians) -> Gaussians
 
 
 def entry_by_entry(log_weight: Tensor, mean: Tensor, tril: Tensor) -> Groups[Law, None]:
-    """The law of each entry of a Gaussian mixture, given the entries before it.
+    """Yield the distribution of each entry of a Gaussian mixture, given the entries before it.
 
-    Rows lie on the last axis: log_weight is (K, N), mean (K, m, N) and tril (K, m, m, N or 1).
+    The batch axis is last: log_weight is (K, N), mean is (K, m, N) and tril is (K, m, m, N or 1).
     """
     for i in range(mean.shape[1]):
         scale = tril[:, i, i]
@@ -54,10 +54,10 @@ def entry_by_entry(log_weight: Tensor, mean: Tensor, tril: Tensor) -> Groups[Law
 
 
 class ClosedForm(Posterior):
-    """The law of a Gaussian mixture's last entries, u, given its first n, x_next.
+    """The conditional of a Gaussian mixture's last m entries, u, given its first n, x_next.
 
     Attributes:
-        next_state: The law of x_next.
+        next_state: The marginal distribution of x_next.
     """
 
     def __init__(self, law: Gaussians, n: int) -> None:
@@ -71,8 +71,9 @@ class ClosedForm(Posterior):
         return entry_by_entry(*self._components(x_next), self.tril[..., None])
 
     def _components(self, x_next: Tensor) -> tuple[Tensor, Tensor]:
-        white, log_weight = self.next_state.whiten(x_next)
-        return log_weight, self.mean + self.gain @ white
+        """Return the components' unnormalised log weights (K, N) and means (K, m, N) at x_next."""
+        whitened, log_weight = self.next_state.whiten(x_next)
+        return log_weight, self.mean + self.gain @ whitened
 
     def _log_marginal(self, x_next: Tensor) -> Tensor:
         return self.next_state.log_prob(x_next)
@@ -83,7 +84,7 @@ class ClosedForm(Posterior):
         return (log_weight.log_softmax(0) + each).logsumexp(0)
 
     def _moments(self, x_next: Tensor) -> Moments:
-        """Lemma 18."""
+        """Apply Lemma 18: the covariance within the components plus that between them."""
         log_weight, means = self._components(x_next)
         weight = log_weight.softmax(0)
         mean = (weight[:, None] * means).sum(0)

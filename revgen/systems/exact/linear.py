@@ -1,4 +1,7 @@
-"""The paper's formulas for linear systems: affine reversals, the score, and many steps in one."""
+"""The paper's formulas for linear systems: affine reversals, the score, and composing steps.
+
+p' is the density of x_next, and the score is the gradient of log p'.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -36,22 +39,22 @@ class GaussianStep:
     next_cov: Tensor
 
     def h(self, x_next: Tensor, u: Tensor) -> Tensor:
-        """v = h(x_next, u)."""
+        """Return the reverse noise v = h(x_next, u)."""
         (x, u), batch = as_rows(x_next=(x_next, len(self.A)), u=(u, len(self.C)))
         v = (x - self.next_mean.to(x)) @ self.C.T.to(x) - (u - self.noise_mean.to(x))
         return v.view(*batch, len(self.C))
 
     def __call__(self, x_next: Tensor, v: Tensor) -> Tensor:
-        """x = a(x_next, v)."""
+        """Return the previous state x = a(x_next, v)."""
         (x, v), batch = as_rows(x_next=(x_next, len(self.A)), v=(v, len(self.C)))
         x = self.mean.to(x) + (x - self.next_mean.to(x)) @ self.A.T.to(x) + v @ self.B.T.to(x)
         return x.view(*batch, len(self.A))
 
 
 def gaussian_reversal(systems: Sequence[LinearSystem], initial: Distribution) -> list[GaussianStep]:
-    """The linear reverse step for each system, for a Gaussian x_0 and Gaussian noise."""
+    """Return the linear reverse step of each system. x_0 and all the noise must be Gaussian."""
     state, steps = _gaussian(VectorLaw("initial", initial)), []
-    simulate(systems, initial, 1)  # Refuses sizes that do not fit.
+    simulate(systems, initial, 1)  # Raises an error if the sizes do not match.
     for system in _linear(systems):
         noise = _gaussian(system.noise)
         law = closed.ClosedForm(closed.joint(system, state, noise), system.n)
@@ -66,42 +69,48 @@ def gaussian_reversal(systems: Sequence[LinearSystem], initial: Distribution) ->
 
 
 def affine_model(system: LinearSystem, x_next: Any, C: Any, D: Any) -> tuple[Tensor, Tensor]:
-    """Lemma 4: the A and B of x = A + B v, from the C (..., m) and D (..., m, m) of v = C - D u."""
+    """Apply Lemma 4: from v = C - D u, find the A and B of x = A + B v.
+
+    C has the shape (..., m), and D has the shape (..., m, m).
+    """
     n, m = _linear(system)[0].G.shape
     x_next, C, D = _shaped(x_next=(x_next, n), C=(C, m), D=(D, m, m))
     inverse, singular = torch.linalg.inv_ex(D)
     if singular.any():
-        raise RevgenError("D is singular, so x_next and v do not fix u.")
+        raise RevgenError("D is singular, so x_next and v do not determine u.")
     B = system.F_inverse @ system.G @ inverse
     return x_next @ system.F_inverse.T - _times(B, C), B
 
 
 def affine_noise(system: LinearSystem, x_next: Any, A: Any, B: Any) -> tuple[Tensor, Tensor]:
-    """Lemma 4: the C and D of v = C - D u, from the A (..., n) and B (..., n, m) of x = A + B v."""
+    """Apply Lemma 4: from x = A + B v, find the C and D of v = C - D u.
+
+    A has the shape (..., n), and B has the shape (..., n, m).
+    """
     n, m = _linear(system)[0].G.shape
     x_next, A, B = _shaped(x_next=(x_next, n), A=(A, n), B=(B, n, m))
     if (torch.linalg.matrix_rank(B) < m).any():
-        raise RevgenError(f"B must have rank {m}, or x and x_next do not fix v.")
+        raise RevgenError(f"B must have rank {m}, or x and x_next do not determine v.")
     E, reach, rest = B.pinverse(), system.F_inverse @ system.G, x_next @ system.F_inverse.T - A
     C, D = _times(E, rest), E @ reach
     for found, wanted, scale in (B @ D, reach, reach), (_times(B, C), rest, A.abs() + rest.abs()):
         if (found - wanted).abs().max() > 1e-5 * scale.abs().max():
             raise RevgenError(
-                "A + B v leaves the states from which this system reaches x_next: the columns of "
-                "B, and F^-1 x_next - A, must lie in the range of F^-1 G."
+                "A + B v includes states from which this system cannot reach x_next: the columns "
+                "of B, and F^-1 x_next - A, must lie in the range of F^-1 G."
             )
     return C, D
 
 
 def moments_from_score(system: LinearSystem, score: Any, hessian: Any) -> Moments:
-    """Lemma 7: the moments of U given x_next, from the gradient and the Hessian of log p'."""
+    """Apply Lemma 7: find the moments of U given x_next from the gradient and Hessian of log p'."""
     G = _of_standard_noise(system)
     score, hessian = _shaped(score=(score, len(G)), hessian=(hessian, len(G), len(G)))
     return Moments(-score @ G, torch.eye(G.shape[1]) + G.T @ hessian @ G)
 
 
 def score_from_moments(system: LinearSystem, mean: Any, cov: Any) -> tuple[Tensor, Tensor]:
-    """Lemma 7: the gradient and the Hessian of log p' at x_next, from the moments of U there."""
+    """Apply Lemma 7: find the gradient and Hessian of log p' from the moments of U given x_next."""
     G = _of_standard_noise(system)
     if G.shape[0] != G.shape[1]:
         raise RevgenError("With m < n, the moments give the score only along the columns of G.")
@@ -110,7 +119,7 @@ def score_from_moments(system: LinearSystem, mean: Any, cov: Any) -> tuple[Tenso
 
 
 def compose(systems: Sequence[LinearSystem]) -> LinearSystem:
-    """One system that takes x_0 to x_K as these do together. Their noise must be Gaussian."""
+    """Merge linear systems with Gaussian noise into one with the same distribution of x_K | x_0."""
     systems = _linear(systems)
     if len({system.n for system in systems}) > 1:
         raise RevgenError("The systems must share one size of state.")
@@ -134,13 +143,12 @@ def _linear(systems: Any) -> tuple[Any, ...]:
 
 def _gaussian(law: VectorLaw) -> Gaussians:
     if not law.gaussians or len(law.gaussians.mean) > 1:
-        raise RevgenError(
-            f"This needs {law.name} to be Gaussian. For other laws, use exact_reversal."
-        )
+        raise RevgenError(f"This needs {law.name} to be Gaussian. Otherwise, use exact_reversal.")
     return law.gaussians
 
 
 def _of_standard_noise(system: LinearSystem) -> Tensor:
+    """Return G, after checking that the system's noise is standard normal."""
     noise = _gaussian(_linear(system)[0].noise)
     if noise.mean.any() or (noise.tril != torch.eye(system.noise.size)).any():
         raise RevgenError(
@@ -150,7 +158,7 @@ def _of_standard_noise(system: LinearSystem) -> Tensor:
 
 
 def _shaped(**named: tuple[Any, ...]) -> list[Tensor]:
-    """Each (value, *trailing shape) as a float64 tensor."""
+    """Convert each name=(value, *trailing shape) to a float64 tensor, and check its shape."""
     tensors = [as_floats(name, value).double() for name, (value, *_) in named.items()]
     for x, (name, (_, *shape)) in zip(tensors, named.items(), strict=True):
         if list(x.shape[-len(shape) :]) != shape:

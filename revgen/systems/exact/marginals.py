@@ -1,4 +1,4 @@
-"""A law's own cdf, and reverse noise that has such a law (Theorem 5)."""
+"""The cdfs of an unconditional distribution, and reverse noise that is not uniform (Theorem 5)."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +18,7 @@ from revgen.systems.simulation import PROBE_PATHS, seeded
 
 
 def as_conditioner(law: VectorLaw) -> Posterior:
-    """The law as a conditioner with no x_next, once its density is found to integrate to 1."""
+    """Wrap a distribution as a conditioner without x_next. Its density must integrate to 1."""
     if law.gaussians:
         return ClosedForm(law.gaussians, 0)
     if law.size > MAX_ENTRIES:
@@ -41,7 +41,7 @@ def as_conditioner(law: VectorLaw) -> Posterior:
 
 
 class Relabelled:
-    """A reverse step whose noise v has independent entries, each with the scalar law `marginal`."""
+    """A reverse step driven by noise v whose entries are independent draws from `marginal`."""
 
     def __init__(self, step: ReverseStep[Any], marginal: Distribution) -> None:
         if not isinstance(step, ReverseStep):
@@ -50,15 +50,15 @@ class Relabelled:
             )
         law = VectorLaw("marginal", marginal)
         if law.size != 1:
-            raise RevgenError(f"marginal must be a law of scalars, not of {law.size} entries.")
+            raise RevgenError(f"marginal must be over scalars, not over {law.size} entries.")
         self.step, self.marginal = step, as_conditioner(law)
 
     def h(self, x_next: Tensor, u: Tensor) -> Tensor:
-        """v = h(x_next, u)."""
+        """Return the reverse noise v = h(x_next, u)."""
         return _entrywise(self.marginal.decode, self.step.encode(x_next, u))
 
     def __call__(self, x_next: Tensor, v: Tensor) -> Tensor:
-        """x = a(x_next, v)."""
+        """Return the previous state x = a(x_next, v)."""
         return self.step.back(x_next, _entrywise(self.marginal.encode, as_floats("v", v).double()))
 
 

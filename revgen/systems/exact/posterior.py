@@ -1,4 +1,4 @@
-"""What every exact conditioner knows of the law of u given x_next, beside its cdfs."""
+"""The base class of exact conditioners, which give moments and marginals as well as cdfs."""
 
 from abc import abstractmethod
 from typing import NamedTuple
@@ -10,25 +10,25 @@ from revgen.systems.batching import VectorConditioner
 
 
 class Moments(NamedTuple):
-    """E[U | x_next], (..., m), and Cov(U | x_next), (..., m, m)."""
+    """E[U | x_next] with shape (..., m), and Cov(U | x_next) with shape (..., m, m)."""
 
     mean: Tensor
     cov: Tensor
 
 
 class Posterior(VectorConditioner):
-    """The true law of u given x_next (..., n)."""
+    """The true distribution of u given x_next, which has the shape (..., n)."""
 
     def log_marginal(self, x_next: Tensor) -> Tensor:
-        """log p'(x_next), the density of the next state."""
+        """Return log p'(x_next), the log density of the next state."""
         return self.by_rows(self._log_marginal, x_next)
 
     def cumulant(self, x_next: Tensor, t: Tensor) -> Tensor:
-        """log E[exp(t . U) | x_next], for t (..., m)."""
+        """Return the cumulant generating function log E[exp(t . U) | x_next], for t (..., m)."""
         return self.by_rows(self._cumulant, x_next, t=t)
 
     def moments(self, x_next: Tensor) -> Moments:
-        """The mean and the covariance of U given x_next."""
+        """Return the mean and the covariance of U given x_next."""
         both = self.by_rows(lambda x: _stacked(self._moments(x)), x_next)
         return Moments(both[..., 0], both[..., 1:])
 

@@ -1,8 +1,8 @@
-"""The law of u given x_next by quadrature, for any f and any laws that have densities.
+"""The distribution of u given x_next by quadrature, for any f and any state and noise densities.
 
     p(u | x_next) p'(x_next) = p_U(u) p(g(x_next, u)) / |det df/dx|
 
-The law of entry i integrates this over the later entries, with the earlier ones fixed.
+The conditional of entry i integrates this over the later entries, with the earlier ones fixed.
 """
 
 import math
@@ -20,28 +20,29 @@ from revgen.systems import newton
 from revgen.systems.exact.cubature import ROUNDING, Axes, Integral, log_sum_by
 from revgen.systems.exact.posterior import Moments, Posterior
 from revgen.systems.forward import VectorSystem
-from revgen.systems.laws import bulk
+from revgen.systems.laws import median_and_spread
 
 MAX_ENTRIES = 3
 CHUNK = {1: 4096, 2: 256, 3: 8}
+"""The number of rows that are integrated at a time, by the size of the noise."""
 MAX_ITERATIONS = 200
-LEAST_REACH = 32
-"""Narrow modes are sought at least this many spreads from the centre, and from a hint."""
+MIN_REACH = 32
+"""Narrow modes are searched for at least this many spreads from the centre and from a hint."""
 
 
 class Density(Protocol):
     def log_prob(self, x: Tensor) -> Tensor:
-        """log p(x) for rows x."""
+        """Return log p(x) for rows x."""
 
 
 @dataclass(frozen=True)
 class Accuracy:
-    """The relative error aimed at, and what earlier steps' tables have already lost.
+    """The target accuracy of a step, and the error that it inherits from tabulated earlier states.
 
     Attributes:
-        tolerance: For each integral.
+        tolerance: The relative error to aim for in each integral.
         inherited: The relative error of the state's density.
-        log_floor: The density under which its table ends, as a log.
+        log_floor: The log density at which the state's table ends.
     """
 
     tolerance: float
@@ -50,19 +51,24 @@ class Accuracy:
 
 
 def log_joint(system: VectorSystem, state: Density, x_next: Tensor, u: Tensor) -> Tensor:
-    """log p(x_next, u) on rows. It is NaN where g was not found."""
+    """Return log p(x_next, u) for rows. It is NaN where no x solves f(x, u) = x_next."""
     x, log_det = system.g(x_next, u)
     lost = x.sum(1).isnan()
     log_p = system.noise.log_prob(u) + state.log_prob(x.nan_to_num()) - log_det
     return log_p.masked_fill(lost, math.nan)
 
 
-def explaining(system: VectorSystem, x: Tensor, u: Tensor) -> Callable[[Tensor], Tensor]:
-    """The u that takes the middle of the states x to each x_next, or else the middle of u.
+def noise_hint(system: VectorSystem, x: Tensor, u: Tensor) -> Callable[[Tensor], Tensor]:
+    """Make a function that gives, for each x_next, the u that reaches it from the median state.
 
-    With heavy tails, a far x_next has mass there as well as at the usual u.
+    With heavy tails, an extreme x_next can be explained by an extreme u as well as by an extreme
+    state, so quadrature has to look there too. If no such u is found, the median u is used.
     """
-    (x, _), (u, _), spread = bulk(x), bulk(u), bulk(system.f(x, u).detach())[1]
+    (x, _), (u, _), spread = (
+        median_and_spread(x),
+        median_and_spread(u),
+        median_and_spread(system.f(x, u).detach())[1],
+    )
     slope = newton.jacobian(lambda u, x: system.f(x, u), u[None], x[None])[1][0].nan_to_num()
     nearest = ((slope / spread[:, None]).nan_to_num().pinverse() / spread).T  # For m < n.
 
@@ -75,14 +81,14 @@ def explaining(system: VectorSystem, x: Tensor, u: Tensor) -> Callable[[Tensor],
 
 
 class Quadrature(Posterior):
-    """The law of u given x_next, from their joint density.
+    """The distribution of u given x_next, by integrating their joint density.
 
     Args:
-        log_joint: That density, on rows.
-        x_next, u: A sample from it, which shows where its mass is and how narrow its modes are.
-        bounds: The ends of the support of each entry of u, (2, m).
-        accuracy: See `Accuracy`.
-        hint: For rows x_next, a second u near which there may be mass.
+        log_joint: That log density, as a function of rows x_next and u.
+        x_next, u: A sample from it, used to locate its mass and estimate the width of its modes.
+        bounds: The lower and upper bound of each entry of u, (2, m).
+        accuracy: The target accuracy.
+        hint: Given rows x_next, returns a second u near which there may be mass.
     """
 
     def __init__(
@@ -95,24 +101,24 @@ class Quadrature(Posterior):
         hint: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         self.n, self.m, self.chunk = x_next.shape[1], u.shape[1], CHUNK[u.shape[1]]
-        centre, spread = bulk(u)
+        centre, spread = median_and_spread(u)
         self.log_joint, self.accuracy = log_joint, accuracy
         self.hint = hint or (lambda x_next: centre.expand(len(x_next), -1))
-        curvature = torch.stack([self._bend(x_next, u, step) for step in spread.diag()], 1)
+        curvature = torch.stack([self._curvature(x_next, u, step) for step in spread.diag()], 1)
         distance = (u - centre).abs().minimum((u - self.hint(x_next)).abs())
-        narrow = curvature * distance**2 > 100  # A heavy tail is far out, but wide.
-        reach = (1.5 * distance * narrow).amax(0).maximum(LEAST_REACH * spread)
+        narrow = curvature * distance**2 > 100  # Excludes heavy tails, which are far but wide.
+        reach = (1.5 * distance * narrow).amax(0).maximum(MIN_REACH * spread)
         self.axes = Axes(bounds[0], bounds[1], centre, spread, reach, curvature.amax(0))
 
     @classmethod
     def of(cls, law: Density, sample: Tensor, bounds: Tensor, accuracy: Accuracy) -> "Quadrature":
-        """A law that has no x_next."""
+        """Wrap an unconditional density, as a conditioner without x_next."""
         return cls(lambda _, x: law.log_prob(x), sample[:, :0], sample, bounds, accuracy)
 
     def groups(self, x_next: Tensor) -> Groups[Law, None]:
         known = x_next.new_zeros(len(x_next), 0)
         for i in range(self.m):
-            u = yield (..., i), _Entry(self, x_next, known)
+            u = yield (..., i), _EntryLaw(self, x_next, known)
             known = torch.cat([known, u[:, None]], 1)
 
     def log_prob(self, x_next: Tensor | None, u: Tensor) -> Tensor:
@@ -125,16 +131,18 @@ class Quadrature(Posterior):
 
     @torch.no_grad()
     def estimate_marginal(self, x_next: Tensor) -> Tensor:
-        """log p' and its error, (2, N), for rows x_next, however poor. Nothing is refused."""
-        entries = (_Entry(self, x, x[:, :0]) for x in x_next.split(self.chunk))
+        """Return log p' and its error, (2, N), for rows x_next. A poor estimate is not an error."""
+        entries = (_EntryLaw(self, x, x[:, :0]) for x in x_next.split(self.chunk))
         return torch.cat([torch.stack(e.integral.sides(strict=False))[:, 0] for e in entries], 1)
 
     def error(self, x_next: Tensor | None, u: Tensor) -> Tensor:
-        """An estimate of the error in each entry of `encode(x_next, u)`, meant to be too large."""
-        return self.by_rows(lambda *rows: self.teacher_force(*rows, _Entry.error)[0], x_next, u=u)
+        """Return a conservative estimate of the error in each entry of `encode(x_next, u)`."""
+        return self.by_rows(
+            lambda *rows: self.teacher_force(*rows, _EntryLaw.error)[0], x_next, u=u
+        )
 
     def check_floor(self, log_density: Tensor) -> Tensor:
-        """The relative error that the state's table adds to such a density, if it is tolerable."""
+        """Return the relative error due to the state's table, or raise if it ends too soon."""
         beyond = (self.accuracy.log_floor - log_density.detach()).exp().nan_to_num()
         if (beyond > self.accuracy.tolerance).any():
             raise RevgenError(
@@ -145,29 +153,29 @@ class Quadrature(Posterior):
         return self.accuracy.inherited + beyond
 
     @torch.no_grad()
-    def _bend(self, x_next: Tensor, u: Tensor, spread: Tensor) -> Tensor:
-        """The curvature of -log p along an axis, at those of the points that lie on a mode."""
+    def _curvature(self, x_next: Tensor, u: Tensor, spread: Tensor) -> Tensor:
+        """Estimate the second derivative of -log p along one axis, or 0 away from a mode."""
         step = 1e-4 * spread
         values = torch.stack([self.log_joint(x_next, u + j * step) for j in range(-2, 3)])
-        # The lesser of the bends on each side, which a kink cannot both disturb.
+        # Take the smaller of the two one-sided estimates, since a kink can inflate only one.
         bend = (-values.diff(n=2, dim=0)[::2].amax(0)).nan_to_num(0, 0, 0).clamp(min=1e-12)
-        # log p also bends sharply toward an edge of its support, but hides nothing there.
+        # log p also curves sharply near an edge of its support, which is not a mode.
         widths = 3 * step * bend.rsqrt()[:, None]
         beside = torch.stack([self.log_joint(x_next, u + j * widths) for j in (-1, 1)])
         return bend * ((beside < values[2]) & beside.isfinite()).all(0) / step.sum() ** 2
 
     def _log_marginal(self, x_next: Tensor) -> Tensor:
-        return _Entry(self, x_next, x_next[:, :0]).log_total()
+        return _EntryLaw(self, x_next, x_next[:, :0]).log_total()
 
     def _cumulant(self, x_next: Tensor, t: Tensor) -> Tensor:
-        tilted = _Entry(self, x_next, x_next[:, :0], lambda row, u: (t[row] * u).sum(1))
+        tilted = _EntryLaw(self, x_next, x_next[:, :0], lambda row, u: (t[row] * u).sum(1))
         return tilted.log_total() - self._log_marginal(x_next)
 
     def _moments(self, x_next: Tensor) -> Moments:
         def tilt(_: Tensor, u: Tensor) -> Tensor:  # Second moments must converge, not just mass.
             return ((u - self.axes.centre) / self.axes.spread).square().sum(1).log1p()
 
-        entry, rows = _Entry(self, x_next, x_next[:, :0], tilt), len(x_next)
+        entry, rows = _EntryLaw(self, x_next, x_next[:, :0], tilt), len(x_next)
         self.check_floor(entry.integral.sides()[0][0])
         row, u, log_weight = entry.rule()
         log_mass = log_weight + self.log_joint(x_next[row], u)
@@ -185,8 +193,11 @@ def _refuse_second_derivatives(_: Tensor) -> None:
         )
 
 
-class _Entry:
-    """The law of the entry of u that follows the `known` ones. A `tilt` adds to its log density."""
+class _EntryLaw:
+    """The `Law` of the next entry of u, given x_next and the `known` earlier entries.
+
+    `tilt(row, u)`, if given, is added to the log density. It serves to compute expectations.
+    """
 
     def __init__(
         self,
@@ -210,7 +221,7 @@ class _Entry:
         self.tracked = torch.is_grad_enabled() and (tried.requires_grad or x_next.requires_grad)
 
     def rule(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Fixed nodes, which give derivatives too unless a jump moves across them."""
+        """Return fixed nodes to differentiate on. That is valid only if the density has no jump."""
         if self.tracked and self.integral.has_jump():
             raise RevgenError(
                 "The density jumps, as it does at a bounded state or a kink in f, and quadrature "
@@ -228,7 +239,7 @@ class _Entry:
     def encode(self, u: Tensor) -> Tensor:
         log_mass = self._log_masses(u.detach())
         if log_mass.isinf().any():
-            raise RevgenError("This u is outside the support of its law given x_next.")
+            raise RevgenError("This u is outside the support of p(u | x_next).")
         moved = (u - u.detach()) * (self.integral.log_density() - log_mass.detach()).exp()
         if moved.requires_grad:
             moved.register_hook(_refuse_second_derivatives)
@@ -257,9 +268,9 @@ class _Entry:
         return log_sum_by(side, terms, 2 * self.integral.rows).view_as(log_mass)
 
     def _solve(self, z: Tensor) -> Tensor:
-        """Newton steps on z(u) from the heaviest box. A step that leaves the bracket bisects."""
+        """Solve encode(u) = z by Newton's method, bisecting if a step would leave the bracket."""
         low, high, centre, spread = (values[0] for values in self.axes[:4])
-        u, answer = self._heaviest(), torch.empty_like(z)  # u is NaN once its row is answered.
+        u, answer = self._initial_guess(), torch.empty_like(z)  # Solved rows get u = NaN.
         tolerance = self.of.accuracy.tolerance * z.abs().clamp(min=1)
         for iteration in range(MAX_ITERATIONS):
             log_mass, error = self.integral.sides(u)
@@ -283,8 +294,8 @@ class _Entry:
             u = ((low + high) / 2).where(((u <= low) | (u >= high) | slow) & ~u.isnan(), u)
         raise RevgenError(f"The inverse cdf was not found for z as large as {z.abs().max():g}.")
 
-    def _heaviest(self) -> Tensor:
-        """The middle of each row's heaviest box, or its finite end."""
+    def _initial_guess(self) -> Tensor:
+        """Return the middle of each row's box with the most mass, or its finite end."""
         self.integral.sides()
         boxes = self.integral.boxes
         order = boxes.log_mass.argsort()

@@ -1,4 +1,4 @@
-"""The exact reversal of a sequence of systems, and what can be made of one."""
+"""The exact reversal of a sequence of systems, and its best Gaussian approximation."""
 
 import functools
 from collections.abc import Sequence
@@ -20,8 +20,8 @@ from revgen.systems.exact.quadrature import (
     Accuracy,
     Density,
     Quadrature,
-    explaining,
     log_joint,
+    noise_hint,
 )
 from revgen.systems.forward import LinearSystem, VectorSystem
 from revgen.systems.laws import Gaussians, VectorLaw
@@ -39,15 +39,15 @@ def exact_reversal(
     quadrature: bool = False,
     tolerance: float = 1e-9,
 ) -> Chain[Posterior]:
-    """The reverse steps of Theorem 4: `chain[k](x_next, v)` is x_k given x_{k+1} and uniform v.
+    """Build the reverse steps of Theorem 4. `chain[k](x_next, v)` gives x_k, for uniform v.
 
-    Linear steps are in closed form while state and noise are Gaussian mixtures. The rest use
-    quadrature, for noise of up to 3 entries. A state that quadrature has propagated is tabulated,
-    which takes a state and noise of up to 2 entries each.
+    Linear steps have a closed form as long as the state and the noise are Gaussian mixtures. Other
+    steps use quadrature, for noise of up to 3 entries. After such a step the state's density has to
+    be tabulated for the next one, which limits the state and the noise to 2 entries each.
 
     Args:
         systems: The forward steps, first to last.
-        initial: The law of x_0.
+        initial: The distribution of x_0.
         quadrature: Use quadrature even where there is a closed form.
         tolerance: The relative error that quadrature allows in each probability.
     """
@@ -75,14 +75,14 @@ def exact_reversal(
 
     for given in {law, *(system.noise for system in systems)}:
         if given.size <= 2:
-            as_conditioner(given)  # Refuses a density that does not integrate to 1.
+            as_conditioner(given)  # Raises an error unless the density integrates to 1.
     state: Density = mixture or law
     accuracy, x = Accuracy(tolerance), paths.x[closed_steps]
     bounds = state_bounds(systems, initial, paths)
     for k, system in enumerate(systems[closed_steps:], closed_steps):
         x, u = _with_modes(x, state, paths.u[k])
         u, x = _with_modes(u, system.noise.gaussians, x)
-        hint, x = explaining(system, x, u), system.f(x, u).detach()
+        hint, x = noise_hint(system, x, u), system.f(x, u).detach()
         joint = functools.partial(log_joint, system, state)
         step = Quadrature(joint, x, u, system.noise.bounds, accuracy, hint)
         steps.append(ReverseStep(system, step))
@@ -93,10 +93,11 @@ def exact_reversal(
 
 
 def moment_matched(exact: Any) -> Any:
-    """The best Gaussian kernels: each step has the true mean and covariance given x_next.
+    """Replace each exact step by the Gaussian with the true mean and covariance of u given x_next.
 
-    A chain of `exact_reversal` gives a chain, which still starts from the true law of the last
-    state. One of its steps gives a step, and a slice of them gives a tuple.
+    These are the best Gaussian reverse kernels. A chain from `exact_reversal` gives a chain, which
+    still starts from the true distribution of the last state. A single step gives a step, and a
+    slice of steps gives a tuple.
     """
     if isinstance(exact, Chain):
         return Chain(moment_matched(exact.steps), exact.start)
@@ -108,7 +109,7 @@ def moment_matched(exact: Any) -> Any:
 
 
 class _Start(VectorConditioner):
-    """The law of the state after a step by quadrature. It is tabulated on first use."""
+    """The distribution of the last state after a step by quadrature, tabulated on first use."""
 
     def __init__(self, k: int, step: Quadrature, sample: Tensor, bounds: Tensor) -> None:
         self.k, self.step, self.sample, self.bounds = k, step, sample, bounds
@@ -128,14 +129,14 @@ class _Start(VectorConditioner):
 
 
 def _with_modes(sample: Tensor, law: object, other: Tensor) -> tuple[Tensor, Tensor]:
-    """A sample with a mixture's means added, however rare they are, and another as long."""
+    """Append a mixture's means to a sample, so rare modes are seen, and extend `other` to match."""
     if isinstance(law, Gaussians):
         sample = torch.cat([sample, law.mean[:KNOWN_MODES].detach()])
     return sample, other[torch.arange(len(sample)) % len(other)]
 
 
 def _closed_steps(systems: Sequence[VectorSystem], initial: VectorLaw) -> int:
-    """How many steps, from the first, keep the state a Gaussian mixture."""
+    """Count the leading steps after which the state is still a Gaussian mixture."""
     if not initial.gaussians:
         return 0
     components = len(initial.gaussians.mean)

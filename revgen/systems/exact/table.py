@@ -1,9 +1,10 @@
-"""The density of a state that quadrature has propagated, tabulated for the next step to read.
+"""An interpolation table of a state's density, so that the next step need not nest its integrals.
 
-Each axis of the state's `Coordinates` is cut into panels, and log p is a polynomial on each product
-of panels, through Chebyshev nodes. Panels are added at the edges until the density is negligible
-there, or until the limits of the coordinates, and log p goes on in a straight line beyond. A panel
-is halved while its last coefficients, which measure the error of interpolation, are too large.
+Each axis of the state's `Coordinates` is cut into intervals (panels). On each product of panels,
+log p is the polynomial through Chebyshev nodes. Panels are added at the edges until the density is
+negligible there or the coordinates reach their limits, and log p is extrapolated linearly beyond. A
+panel is halved while its last Chebyshev coefficients, which estimate the interpolation error, are
+too large.
 """
 
 import dataclasses
@@ -16,34 +17,38 @@ from torch import Tensor
 
 from revgen.errors import RevgenError
 from revgen.systems.exact.coordinates import Coordinates
-from revgen.systems.exact.cubature import FAIR
+from revgen.systems.exact.cubature import ACCEPTABLE_ERROR
 from revgen.systems.exact.quadrature import Quadrature
 
 NODES = {1: 17, 2: 13}
-"""Along each axis of a panel, for each size of state."""
+"""The number of nodes along each axis of a panel, by the size of the state."""
 DEPTH = {1: 120, 2: 45}
-"""How far log p falls from its peak to the edge of the table, for each size of state."""
+"""How far log p falls from its peak to the edge of the table, by the size of the state."""
 MAX_NODES = {1: 2**17, 2: 2**14}
-"""For each size of noise, which sets the cost of a node."""
+"""The largest table, by the size of the noise, which determines the cost of each node."""
 MAX_SEARCHES = 4
-"""How often every panel is halved in search of missing mass."""
+"""How many times all panels may be halved to find mass that the table has missed."""
 FIRST_CUTS = (-4.0, 0.0, 4.0)
 STEEP_FALL = 8.0
-"""Beyond an edge where it is negligible, log p falls at least this much for each spread."""
+"""Beyond an edge where the density is negligible, log p falls at least this much per spread."""
 NARROW = 0.01
-"""A panel narrower than this, as at a kink, may err more in proportion, unless its mass is more."""
-FAR, FAR_WIDTH, FAR_MASS = 12.0, 6.0, 1e-5
-"""Beyond t = FAR in a heavy tail, a panel no wider than FAR_WIDTH may misplace FAR_MASS.
+"""A panel narrower than this, as at a kink, may have a proportionally larger error.
 
-A smooth tail is resolved by then. One that ripples for ever, as under x + sin(x) / 2, never is.
+That allowance is reduced if the density there is high.
+"""
+FAR, FAR_WIDTH, FAR_MASS = 12.0, 6.0, 1e-5
+"""In a heavy tail beyond t = FAR, a panel at most FAR_WIDTH wide may be off by FAR_MASS in mass.
+
+A smooth tail is accurate by then anyway. One that oscillates for ever, as under x + sin(x) / 2,
+could otherwise never meet the tolerance.
 """
 
 
 class Table:
-    """log p'(x_next) of a step, given a sample of x_next and its bounds (2, n).
+    """The interpolated log p'(x_next) of a step, built from a sample of x_next and bounds (2, n).
 
     Attributes:
-        accuracy: The step's own, with this table's losses added.
+        accuracy: The step's accuracy with this table's error added, for the next step to inherit.
     """
 
     def __init__(self, step: Quadrature, sample: Tensor, bounds: Tensor) -> None:
@@ -56,7 +61,7 @@ class Table:
         self.values, self.noise = sample.new_full((2, *shape), math.nan)
         self._fill()
 
-        self.faded = faded = self._grow(self.axes.place(sample))
+        self.faded = faded = self._grow(self.axes.to_t(sample))
         error, before = self._refine(), step.accuracy
         self.accuracy = dataclasses.replace(
             before,
@@ -64,14 +69,14 @@ class Table:
             log_floor=self._floor() if faded.any() else before.log_floor,
         )
         _, falls, chords = self._edges()
-        falls = falls.where((falls / chords - 1).abs() < 0.2, chords)  # A ripple is no trend.
+        falls = falls.where((falls / chords - 1).abs() < 0.2, chords)  # Ignore oscillations.
         self.falls = falls.clamp(min=STEEP_FALL).where(faded, falls)
         self.coefficients = self._powers()
 
     def log_prob(self, x: Tensor) -> Tensor:
-        """log p(x) for rows x."""
+        """Return log p(x) for rows x."""
         panel, offsets, fall = torch.tensor(0), [], x.new_zeros(len(x))
-        for t, cuts, falls in zip(self.axes.place(x).T, self.cuts, self.falls.T, strict=True):
+        for t, cuts, falls in zip(self.axes.to_t(x).T, self.cuts, self.falls.T, strict=True):
             inside = t.clamp(cuts[0], cuts[-1])
             i = torch.searchsorted(cuts[1:-1], inside.detach().contiguous())
             panel = panel * (len(cuts) - 1) + i
@@ -85,52 +90,53 @@ class Table:
         outside = ((x <= self.axes.bounds[0]) | (x >= self.axes.bounds[1])).any(1)
         return (values - fall).masked_fill(outside, -math.inf)
 
-    def _places(self, nodes: Tensor) -> list[Tensor]:
-        """The t along each axis of nodes that lie in [-1, 1] in every panel."""
+    def _node_positions(self, nodes: Tensor) -> list[Tensor]:
+        """Map nodes in [-1, 1] into every panel, and return their t along each axis."""
         return [c[:-1, None].lerp(c[1:, None], (nodes + 1) / 2).flatten() for c in self.cuts]
 
     def _grid(self, nodes: Tensor) -> tuple[Tensor, Tensor]:
-        """x and log |det dx/dt| on the grid of such nodes."""
-        t = torch.stack(torch.meshgrid(self._places(nodes), indexing="ij"), -1)
-        x, log_slope = self.axes.point(t)
+        """Return x and log |det dx/dt| on the grid of those positions."""
+        t = torch.stack(torch.meshgrid(self._node_positions(nodes), indexing="ij"), -1)
+        x, log_slope = self.axes.to_x(t)
         return x, log_slope.sum(-1)
 
     def _by_panel(self, grid: Tensor, axis: int) -> Tensor:
-        """As (panels, nodes, lines along this axis)."""
+        """Reshape a grid to (panels, nodes, all other axes) along one axis."""
         return grid.movedim(axis, 0).reshape(len(self.cuts[axis]) - 1, self.size, -1)
 
     def _mapped(self, grid: Tensor, matrix: Tensor) -> Tensor:
-        """A linear map of each panel's values, along every axis."""
+        """Apply a matrix to each panel's values, along every axis."""
         for _ in range(grid.ndim):
             grid = (grid.unflatten(-1, (-1, self.size)) @ matrix.T).flatten(-2).movedim(-1, 0)
         return grid
 
     def _powers(self) -> Tensor:
-        """The coefficient of each power, (size, ..., panels)."""
+        """Return each panel's polynomial as coefficients of powers, (size, ..., panels)."""
         to_powers = np.zeros((self.size, self.size))
         for k in range(self.size):
             to_powers[: k + 1, k] = chebyshev.cheb2poly([0] * k + [1])
-        # The product of the two maps would lose digits.
+        # Apply the two matrices in turn, because their product would lose precision.
         grid = self._mapped(self._mapped(self.values, self.to_chebyshev), torch.tensor(to_powers))
         for axis in range(n := grid.ndim):
             grid = grid.unfold(axis, self.size, self.size)
         return grid.flatten(0, n - 1).movedim(0, -1).contiguous()
 
     def _floor(self) -> float:
-        """The log p that is negligible. Its peak is taken in t, where it is finite."""
+        """Return the negligible level of log p. The peak is located in t, where it is finite."""
         peak = self.values.flatten()[(self.values + self._grid(self.nodes)[1]).argmax()]
         return max(float(peak) - DEPTH[self.step.n], self.step.accuracy.log_floor)
 
     def _fill(self) -> None:
+        """Compute the values that are still missing (NaN) by quadrature."""
         if self.values.numel() > MAX_NODES[self.step.m]:
-            raise self._too_intricate()
+            raise self._failure()
         missing = self.values.isnan()
         found = self.step.estimate_marginal(self._grid(self.nodes)[0][missing])
         self.values[missing], self.noise[missing] = found
         self.values.masked_fill_(self.values.isinf(), self._floor() - DEPTH[self.step.n])
 
     def _recut(self, axis: int, more: Tensor) -> None:
-        """Add cuts to an axis, and keep the values of the panels that stay whole."""
+        """Add cuts to an axis, and keep the values of the panels that are not divided."""
         old = self.cuts[axis]
         new = self.cuts[axis] = torch.cat([old, more]).unique()
         was = torch.searchsorted(old, new[:-1]).clamp(max=len(old) - 2)
@@ -140,9 +146,9 @@ class Table:
         self.values.movedim(axis, 0)[~whole.repeat_interleave(self.size)] = math.nan
 
     def _edges(self) -> Tensor:
-        """The highest log p on each edge (2, n), its fall there, and its fall from halfway out."""
+        """Return per edge (2, n) the highest log p, and its slopes there and from halfway out."""
         found, outer = [], torch.tensor([0, -1])
-        for axis, t in enumerate(self._places(self.nodes)):
+        for axis, t in enumerate(self._node_positions(self.nodes)):
             top = self._by_panel(self.values, axis).amax(2).flatten()
             inner = torch.stack([torch.tensor([2, -3]), torch.searchsorted(t, t[outer] / 2)])
             falls = (top[inner] - top[outer]) / (t[inner] - t[outer]).abs()
@@ -150,7 +156,7 @@ class Table:
         return torch.stack(found, 2)
 
     def _grow(self, sample: Tensor) -> Tensor:
-        """Widen the table, and return the edges (2, n) where the density has become negligible."""
+        """Extend the table, and return which edges (2, n) have reached a negligible density."""
         outward = sample.new_tensor([[-1], [1]])
         needed, limits = outward * torch.stack(sample.aminmax(dim=0)), outward * self.axes.limits
         while True:
@@ -167,13 +173,13 @@ class Table:
             self._fill()
 
     def _refine(self) -> float:
-        """Halve panels, and return the relative error that is left."""
+        """Halve panels until they meet the tolerance, and return the remaining relative error."""
         tolerance, searches = self.step.accuracy.tolerance, 0
         while True:
             errors, rough = zip(*map(self._errors, range(self.step.n)), strict=True)
             if not any(panels.any() for panels in rough):
-                if not (error := sum(errors)) <= FAIR + 10 * tolerance:
-                    raise self._too_intricate()
+                if not (error := sum(errors)) <= ACCEPTABLE_ERROR + 10 * tolerance:
+                    raise self._failure()
                 if self._has_all_mass(self.step.accuracy.inherited + error + tolerance):
                     return error
                 if (searches := searches + 1) > MAX_SEARCHES:
@@ -182,13 +188,13 @@ class Table:
                         "or distant mode or beyond a fold of f. Raise the tolerance, or use "
                         "learn_reversal."
                     )
-                rough = tuple(~panels for panels in rough)  # A narrow mode lies between the nodes.
+                rough = tuple(~panels for panels in rough)  # Halve all, to find a missed mode.
             for axis, panels in enumerate(rough):
                 self._recut(axis, self.cuts[axis].unfold(0, 2, 1)[panels].mean(1))
             self._fill()
 
     def _errors(self, axis: int) -> tuple[float, Tensor]:
-        """The greatest error along an axis, and the panels that halving would mend."""
+        """Return the largest error along an axis, and a mask of the panels that need halving."""
         tolerance, width = self.step.accuracy.tolerance, self.cuts[axis].diff()[:, None]
         values, noise, in_t = (
             self._by_panel(grid, axis)
@@ -205,6 +211,7 @@ class Table:
         return float((weight * error).max()), rough.any(1)
 
     def _has_all_mass(self, error: float) -> bool:
+        """Whether the interpolated density integrates to 1, within this error."""
         nodes, weights = map(torch.tensor, legendre.leggauss(3 * self.size))
         finer = torch.tensor(chebyshev.chebvander(nodes, self.size - 1)) @ self.to_chebyshev
         density = (self._mapped(self.values, finer) + self._grid(nodes)[1]).exp()
@@ -214,7 +221,7 @@ class Table:
         beyond = 0 if self.faded.all() else 100 * (edge + FAR_MASS)
         return bool(abs(density - 1) <= 1e-6 + 10 * error + beyond)
 
-    def _too_intricate(self) -> RevgenError:
+    def _failure(self) -> RevgenError:
         return RevgenError(
             "The next state's density is too intricate to tabulate within the tolerance "
             f"{self.step.accuracy.tolerance:g}: it ripples, or has a kink or an edge that runs "
