@@ -128,7 +128,7 @@ class Replayed:
         finally:
             _assign(state, after)
         log.warning(
-            f"The CUDA graph of {self.name} cannot be used, so it will run "
+            f"The CUDA graph of {self.name} cannot be used, so that goes on "
             f"{'without compiling' if self.compiles else 'eagerly'}, and more slowly: "
             f"{problem or 'its first replay disagreed with the eager result'}."
         )
