@@ -21,14 +21,7 @@ from revgen.errors import RevgenError
 MAX_MEMBER_BYTES = 2**30
 MAX_PADDING_BYTES = 2**17
 ZIP_UTF_8_FLAG = 0x800
-ARCHIVE_ERRORS = (
-    tarfile.TarError,
-    zipfile.BadZipFile,
-    zlib.error,
-    lzma.LZMAError,
-    EOFError,
-    OSError,
-)
+READ_ERRORS = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError)
 
 Member = tuple[str, int, Callable[[], bytes] | None]
 """(name, length in bytes, function that reads the content). The function is None for a link."""
@@ -44,7 +37,7 @@ def members(path: Path, prefix: str, skipped: list[str]) -> Iterator[File]:
         try:
             return action()
         # zipfile raises RuntimeError for an encrypted member or an unsupported compression method.
-        except (*ARCHIVE_ERRORS, RuntimeError) as error:
+        except (*READ_ERRORS, RuntimeError) as error:
             reason = str(error).splitlines()[0].rstrip(":")
             raise RevgenError(
                 f"Cannot read the archive {path} ({reason}). Copy it again, or extract it."
@@ -75,9 +68,8 @@ def _zip(path: Path) -> Iterator[Member]:
 def _zip_name(info: zipfile.ZipInfo) -> str:
     """Decode a name as UTF-8 if possible, since macOS and Linux write that without flagging it."""
     try:
-        return info.filename.encode(
-            "utf-8" if info.flag_bits & ZIP_UTF_8_FLAG else "cp437"
-        ).decode()
+        encoding = "utf-8" if info.flag_bits & ZIP_UTF_8_FLAG else "cp437"
+        return info.filename.encode(encoding).decode()
     except UnicodeError:
         return info.filename
 

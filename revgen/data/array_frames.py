@@ -49,9 +49,7 @@ def to_dtype(values: np.ndarray, spec: ImageSpec) -> np.ndarray:
     """
     own, dtype, is_float = values.dtype.name, spec.dtype, values.dtype.kind == "f"
     if is_float:
-        _check_no_missing_values(
-            np.nan_to_num(values, posinf=np.inf) if spec.allows_nan else values
-        )
+        _refuse_missing(np.nan_to_num(values, posinf=np.inf) if spec.allows_nan else values)
     if own == dtype:
         return values.astype(dtype, copy=False)
     if (own, dtype) == ("uint8", "uint16") and spec.promotes_8_bit:
@@ -66,16 +64,14 @@ def to_dtype(values: np.ndarray, spec: ImageSpec) -> np.ndarray:
         )
     with np.errstate(all="ignore"):
         cast = values.astype(dtype)
-    is_representable = (
-        not np.isinf(cast).any() if cast.dtype.kind == "f" else (cast == values).all()
-    )
+    is_kept = not np.isinf(cast).any() if cast.dtype.kind == "f" else (cast == values).all()
     # An 8-bit picture among measurements is most likely a preview, so it is not converted.
-    if own == "uint8" or not is_representable:
+    if own == "uint8" or not is_kept:
         raise UnusableImageError(f"it holds {own}, and the set holds {dtype}")
     return cast
 
 
-def _check_no_missing_values(values: np.ndarray) -> None:
+def _refuse_missing(values: np.ndarray) -> None:
     if not np.isfinite(greatest := abs(values).max()):
         raise UnusableImageError(
             "it holds NaN or infinite values; fill them in, as numpy.nan_to_num does"

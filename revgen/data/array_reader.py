@@ -115,11 +115,9 @@ class ArraySource:
             survey[frames.header(frame)] += 1
             looks_8_bit = looks_8_bit and _is_8_bit_as_floats(frame)
             has_greys = has_greys or (looks_8_bit and bool(np.any(frame[0] % 1)))
-        request = (
-            dataclasses.replace(self.request, dtype="uint8")
-            if looks_8_bit and has_greys
-            else self.request
-        )
+        request = self.request
+        if looks_8_bit and has_greys:
+            request = dataclasses.replace(request, dtype="uint8")
         spec, notes = choose_spec(request, survey, can_tile=False)
         is_grey = isinstance(self.items, np.ndarray) and next(iter(survey)).channels == 1
         if is_grey and (spec.channels, spec.dtype) == (3, "uint8"):
@@ -189,9 +187,8 @@ class ArraySource:
         return LoadedImages(pixels, spec, stats, groups, names, held_out, notes=notes, sizes=sizes)
 
     def _sample(self, most: int) -> Iterator[Any]:
-        return (
-            self.frame(_unpack(self.items[i])[0]) for i in evenly_spaced(len(self), most).tolist()
-        )
+        indices = evenly_spaced(len(self), most).tolist()
+        return (self.frame(_unpack(self.items[i])[0]) for i in indices)
 
     def _has_channels_first(self, shape: tuple[int, ...]) -> bool:
         """Infer whether an image of this shape is (C, H, W) or (H, W, C)."""

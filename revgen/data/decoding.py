@@ -31,11 +31,9 @@ UNUSED_FORMATS = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"}
 """Pillow recognises these formats, but needs an external program to decode them, or cannot."""
 TRANSIENT_ERRORS = {errno.EIO, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ESTALE}
 """These errors are not the file's fault, so they abort the read and are never cached as a skip."""
-TIFF_MAGIC, JPEG_MAGIC, JPEG_END = (
-    (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"),
-    b"\xff\xd8",
-    b"\xff\xd9",
-)
+TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+JPEG_MAGIC, JPEG_END = b"\xff\xd8", b"\xff\xd9"
+PNG_16_BIT_COLOUR = ("RGB;16B", "RGBA;16B", "LA;16B")
 
 ARCHIVE = "an archive that cannot be read in place; extract it"
 ARRAYS = "a file of arrays; save the images as one .npy file, and give its path"
@@ -164,10 +162,8 @@ def decode(file: File, spec: ImageSpec, format_1: bool = False) -> Decoded | str
             size = frames.size_of(frame)
             if isinstance(frame, Image.Image) and spec.size != OWN_SIZE and spec.fit != "tiles":
                 frame.draft(None, (math.ceil(DRAFT_MARGIN * max(spec.size)),) * 2)
-            is_large = (
-                math.prod(frame.size if isinstance(frame, Image.Image) else size) > LARGE_PIXELS
-            )
-            with _one_at_a_time if is_large else contextlib.nullcontext():
+            pixels = math.prod(frame.size if isinstance(frame, Image.Image) else size)
+            with _one_at_a_time if pixels > LARGE_PIXELS else contextlib.nullcontext():
                 image = frames.prepare(frame, spec)
                 images += frames.tiles(image, spec.size) if spec.fit == "tiles" else [image]
                 dtypes.add(frames.dtype_of(frame))
@@ -249,11 +245,7 @@ def _frames(
 def _first_frame(opened: BinaryIO, by_pillow: bool) -> Generator[Frame, None, None]:
     """Yield the one image of a file that Pillow opens. An animation gives its first frame."""
     with Image.open(opened, formats=formats()) as found:
-        is_16_bit_colour = found.format == "PNG" and found.tile[0].args in (
-            "RGB;16B",
-            "RGBA;16B",
-            "LA;16B",
-        )
+        is_16_bit_colour = found.format == "PNG" and found.tile[0].args in PNG_16_BIT_COLOUR
         if by_pillow or not is_16_bit_colour or math.prod(found.size) > MAX_PIXELS:
             yield found
             return
@@ -279,9 +271,6 @@ def _skip_reason(file: File, head: bytes | None, error: Exception) -> str:
         return "an empty file"
     if not isinstance(error, Image.UnidentifiedImageError):
         return f"cannot be decoded: {error}"
-    advice = ADVICE.get(file.suffix)
-    return (
-        advice
-        if advice and (advice != HEIC or "HEIF" not in formats())
-        else "broken, or not an image"
-    )
+    advice = ADVICE.get(file.suffix, "")
+    is_useful = advice and (advice != HEIC or "HEIF" not in formats())
+    return advice if is_useful else "broken, or not an image"

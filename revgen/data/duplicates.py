@@ -115,9 +115,7 @@ def _near_pairs(thumbnails: np.ndarray, contrast: np.ndarray) -> tuple[np.ndarra
     found, ratios = np.empty(0, np.int64), np.empty(0, np.float32)
     for _ in range(ROUNDS):
         hyperplanes = random.standard_normal((thumbnails.shape[1], BITS), np.float32)
-        sides = (
-            part.astype(np.float32) @ hyperplanes > 0 for part in chunks(thumbnails, CHUNK_ROWS)
-        )
+        sides = (x.astype(np.float32) @ hyperplanes > 0 for x in chunks(thumbnails, CHUNK_ROWS))
         order = np.argsort(np.vstack([np.packbits(part, 1) for part in sides]).view(">u4")[:, 0])
         new = [(found, ratios)]
         for start in range(0, count, CHUNK_ROWS):

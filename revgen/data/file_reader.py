@@ -44,9 +44,8 @@ def read_files(source: Path | str, request: Request) -> LoadedImages:
         spec, notes = choose_spec(request, headers)
         if spec.fit == "tiles":  # Estimate the number of tiles, for the check of free disk space.
             area = sum(n * h.height * h.width for h, n in headers.items()) / max(1, headers.total())
-            survey = survey._replace(
-                images=round(survey.images * area * spec.zoom**2 / math.prod(spec.size))
-            )
+            tiles = round(survey.images * area * spec.zoom**2 / math.prod(spec.size))
+            survey = survey._replace(images=tiles)
         build = functools.partial(_build, source, files, survey, spec, request.format_1)
         entry = cache.images((*spec, request.format_1), build)
 

@@ -62,9 +62,7 @@ def _on_the_hub(address: str) -> FileSource:
 
     def survey(channels: int | None) -> Survey:
         some = {
-            name: x.select(evenly_spaced(len(x), SURVEY_SIZE))
-            for name, x in splits.items()
-            if len(x)
+            k: x.select(evenly_spaced(len(x), SURVEY_SIZE)) for k, x in splits.items() if len(x)
         }
         headers = _survey(tables.hub_rows(address, some), 1, True, channels).headers
         return Survey(headers, sum(map(len, splits.values())), True)
@@ -144,12 +142,8 @@ def _survey(files: Iterable[File], scale: float, is_packed: bool, channels: int 
                 if push(ranks, rank) != rank:
                     yield file
 
-    results = [
-        (-_rank(file.name), kinds)
-        for file, kinds in in_parallel(lambda x: decoding.headers(x, channels), sampled())
-    ]
-    headers: Counter[Header] = sum(
-        (kinds for rank, kinds in results if rank >= ranks[0]), Counter()
-    )
+    results = in_parallel(lambda file: decoding.headers(file, channels), sampled())
+    ranked = [(-_rank(file.name), counts) for file, counts in results]
+    headers: Counter[Header] = sum((x for rank, x in ranked if rank >= ranks[0]), Counter())
     images = round(headers.total() * scale * count / max(1, len(ranks)))
     return Survey(list(headers.items()), images, is_packed)

@@ -148,9 +148,8 @@ def _padded(x: np.ndarray, spec: ImageSpec) -> np.ndarray:
     if x.shape[:2] == spec.size:
         return x
     border = np.sort(np.concatenate([x[0], x[-1], x[:, 0], x[:, -1]]), 0)
-    canvas = np.full(
-        (*spec.size, x.shape[2]), 0 if spec.alpha else border[len(border) // 2], x.dtype
-    )
+    fill = 0 if spec.alpha else border[len(border) // 2]
+    canvas = np.full((*spec.size, x.shape[2]), fill, x.dtype)
     top, left = ((side - own) // 2 for side, own in zip(spec.size, x.shape, strict=False))
     canvas[top : top + x.shape[0], left : left + x.shape[1]] = x
     return canvas

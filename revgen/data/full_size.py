@@ -34,16 +34,7 @@ def each_image(
     for the model would lose its colour, bit depth or transparency. With `holes`, transparent and
     NaN pixels are accepted, as the region to inpaint.
     """
-    request: Any = Request().for_model(model)
-    spec = ImageSpec(
-        OWN_SIZE,
-        request.channels,
-        request.dtype,
-        request.alpha,
-        "crop",
-        request.white_level,
-        allows_nan=holes,
-    )
+    spec = _spec_of(model)._replace(size=OWN_SIZE, fit="crop", allows_nan=holes)
     channels, path = spec.channels, locate(source)
     # Pictures are read as RGBA, to see whether they have colour or transparency.
     as_rgba = spec.is_picture and spec.dtype in ("uint8", "uint16") and not is_npy(path)
@@ -74,10 +65,14 @@ def input_spec(model: Any) -> ImageSpec:
     A model that was trained on crops takes any size, at its training scale. Any other takes its own
     size.
     """
-    request: Any = Request().for_model(model, given=True)
-    size = OWN_SIZE if "cropped_from" in model.preparation else request.sides
-    zoom = model.preparation.get("zoom", 1.0)
-    return ImageSpec(size, request.channels, request.dtype, request.alpha, request.fit, 0, zoom)
+    spec = _spec_of(model, given=True)
+    size = OWN_SIZE if "cropped_from" in model.preparation else spec.size
+    return spec._replace(size=size, white_level=0, zoom=model.preparation.get("zoom", 1.0))
+
+
+def _spec_of(model: Any, given: bool = False) -> ImageSpec:
+    own: Any = Request().for_model(model, given)
+    return ImageSpec(own.sides, own.channels, own.dtype, own.alpha, own.fit, own.white_level)
 
 
 def each_input(source: PathLike, model: Any) -> Iterator[tuple[str, np.ndarray]]:

@@ -43,9 +43,8 @@ class Rows:
     def where(self, chosen: Any) -> "Rows":
         """Select images by a boolean mask, a slice or an array of indices."""
         per_image = {k: x[chosen] for k, x in vars(self).items() if isinstance(x, np.ndarray)}
-        return replace(
-            self, **per_image, given=None if self.given is None else self.given.where(chosen)
-        )
+        given = None if self.given is None else self.given.where(chosen)
+        return replace(self, **per_image, given=given)
 
     def inputs(self) -> np.ndarray | None:
         """Read the paired inputs, or return None if there are none."""
@@ -65,12 +64,9 @@ class Rows:
         """
         if window is None or len(self) == 0:
             return replace(self, window=window)
-        per_image = min(
-            math.prod(self.shape[2:]) // math.prod(window), -(-FIXED_CROPS // len(self))
-        )
-        return self.where(np.arange(len(self)).repeat(per_image)).cropped(
-            window, np.random.default_rng(0)
-        )
+        count = min(math.prod(self.shape[2:]) // math.prod(window), -(-FIXED_CROPS // len(self)))
+        repeated = self.where(np.arange(len(self)).repeat(count))
+        return repeated.cropped(window, np.random.default_rng(0))
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -83,13 +83,11 @@ def read_images(
         logging.getLogger(__name__).warning(summarise_skipped(loaded.skipped))
     image_set, stored = to_image_set(loaded, request, by_content=False), loaded.pixels.array
     images = np.memmap(str(loaded.pixels.file), stored.dtype, "c", shape=stored.shape)
+    classes, indices = image_set.classes, image_set.rows.labels
     return FoundImages(
         images=with_channels(np.asarray(images), image_set.rows.channels),
         files=list(loaded.files) or [f"{Path(folder).name}#{i + 1}" for i in range(len(images))],
-        labels=[
-            image_set.classes[label] if labels and label >= 0 else None
-            for label in image_set.rows.labels
-        ],
+        labels=[classes[i] if labels and i >= 0 else None for i in indices],
         splits=["val" if held else "train" for held in image_set.held_out],
         skipped=list(loaded.skipped),
         alpha=loaded.spec.alpha,

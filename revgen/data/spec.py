@@ -38,6 +38,9 @@ class Header(NamedTuple):
     uses_alpha: bool
 
 
+HEADER_DTYPE = np.dtype(list(zip(Header._fields, (int, int, int, "U16", bool), strict=True)))
+
+
 class ImageSpec(NamedTuple):
     """What every image of a set is converted to. The first six fields are as in `Request`.
 
@@ -194,19 +197,17 @@ def choose_spec(
             f"data.crop is {window[0]}x{window[1]} pixels, and the images are {size[0]}x{size[1]}. "
             "Lower data.crop, or raise data.size."
         )
-    promotes_8_bit = (
-        _per_image(survey, lambda header: header.dtype == "uint8").mean() > 1 - NEARLY_ALL
-    )
+    images = _per_image(survey)
+    promotes = bool((images["dtype"] == "uint8").mean() > 1 - NEARLY_ALL)
     # Tiled inputs are scaled to their targets, by a whole factor or the reciprocal of one.
     zoom = (request.usual_height or usual_height(survey)) / usual_height(survey)
     zoom = 1 if fit != "tiles" else round(zoom) if zoom >= 1 else 1 / round(1 / zoom)
-    spec = ImageSpec(
-        size, channels, dtype, alpha, fit, request.white_level, float(zoom), bool(promotes_8_bit)
-    )
-    aspect_mismatch = np.exp(
-        abs(_per_image(survey, lambda h: math.log(h.height * size[1] / h.width / size[0])))
-    )
-    if spec.fit == "crop" and (cropped := 1 - (1 / aspect_mismatch).mean()) > MUCH_CROPPED:
+    spec = ImageSpec(size, channels, dtype, alpha, fit, request.white_level, float(zoom), promotes)
+    aspects = images["height"] * size[1] / images["width"] / size[0]
+    if (
+        spec.fit == "crop"
+        and (cropped := 1 - np.minimum(aspects, 1 / aspects).mean()) > MUCH_CROPPED
+    ):
         return spec, [
             f"Cropping to {size[0]}x{size[1]} removes {cropped:.0%} of the average image. To keep "
             "all of it, set data.fit=pad, or a data.size=[HEIGHT,WIDTH] in its proportions."
@@ -216,7 +217,7 @@ def choose_spec(
 
 def usual_height(survey: Counter[Header]) -> float:
     """Return the median height of the surveyed images."""
-    return float(np.median(_per_image(survey, lambda header: header.height))) if survey else 1.0
+    return float(np.median(_per_image(survey)["height"])) if survey else 1.0
 
 
 def _most_common(survey: Counter[Header], field: Callable[[Header], Hashable]) -> tuple[Any, float]:
@@ -228,8 +229,9 @@ def _most_common(survey: Counter[Header], field: Callable[[Header], Hashable]) -
     return value, count / survey.total()
 
 
-def _per_image(survey: Counter[Header], field: Callable[[Header], float]) -> np.ndarray:
-    return np.repeat([field(header) for header in survey], list(survey.values()))
+def _per_image(survey: Counter[Header]) -> np.ndarray:
+    """Expand the survey to a structured array with one `Header` for each image."""
+    return np.array(list(survey), HEADER_DTYPE).repeat(list(survey.values()))
 
 
 def _dtype(survey: Counter[Header]) -> str:
@@ -247,7 +249,7 @@ def _channels(request: Request, survey: Counter[Header], dtype: str) -> tuple[in
     asked, alpha = request.channels, request.alpha
     is_mixed = _most_common(survey, lambda header: header.dtype)[1] < NEARLY_ALL
     if alpha is None:
-        is_used = _per_image(survey, lambda header: header.uses_alpha).mean() > 0.5
+        is_used = _per_image(survey)["uses_alpha"].mean() > 0.5
         alpha = not bands and dtype in ("uint8", "uint16") and (asked or 4 * is_used) == 4
     is_colour = any(h.channels == 3 and (h.dtype == dtype or is_mixed) for h in survey)
     channels = 4 if alpha else asked or bands or (3 if is_colour else 1)
@@ -273,14 +275,11 @@ def _size(request: Request, survey: Counter[Header]) -> tuple[int, int]:
     if share >= NEARLY_ALL and is_small and max(own) <= request.max_side:
         sides, multiple = own, request.multiple
     else:
-        area = min(request.pixels, np.median(_per_image(survey, lambda h: h.height * h.width)))
+        images = _per_image(survey)
+        area = min(request.pixels, np.median(images["height"] * images["width"]))
         # Average the quartiles, so that a mix of portraits and landscapes gives a square.
-        log_aspects = np.quantile(
-            _per_image(survey, lambda h: math.log(h.height / h.width)), (0.25, 0.75)
-        )
+        log_aspects = np.quantile(np.log(images["height"] / images["width"]), (0.25, 0.75))
         sides = math.sqrt(area) * np.exp(log_aspects.mean() * np.array([0.5, -0.5]))
         multiple = math.lcm(request.multiple, 4 if min(sides) >= 16 else 1)
-    height, width = (
-        min(request.max_side, multiple * max(1, round(side / multiple))) for side in sides
-    )
+    height, width = (min(request.max_side, multiple * max(1, round(x / multiple))) for x in sides)
     return height, width

@@ -131,10 +131,8 @@ def hold_out(keys: np.ndarray, labels: np.ndarray, distinct: int) -> np.ndarray:
     if len(groups) >= FEWEST_TO_SPLIT:
         return held if held.any() else (keys < HELD_OUT_BELOW) | (keys == keys.min())
     if distinct >= FEWEST_TO_SPLIT:  # A few large groups, such as stacks: hold out the smallest.
-        choices = (
-            without_emptying_classes(keys == key)
-            for key in groups[np.argsort(sizes, kind="stable")]
-        )
+        smallest_first = groups[np.argsort(sizes, kind="stable")]
+        choices = (without_emptying_classes(keys == key) for key in smallest_first)
         return next((x for x in choices if 0 < 2 * x.sum() < len(x)), np.zeros_like(held))
     return held if 2 * len(np.unique(keys[held])) < len(groups) else np.zeros_like(held)
 

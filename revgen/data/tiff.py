@@ -74,9 +74,8 @@ def _frames(stack: Any, axes: str, headers_only: bool) -> Iterator[Frame]:
     if headers_only and not alpha:
         array = np.broadcast_to(np.zeros((), stack.dtype), stack.shape)
     else:
-        array = stack.asarray(
-            out="memmap" if stack.nbytes > IN_MEMORY_BYTES else None, maxworkers=1
-        )
+        out = "memmap" if stack.nbytes > IN_MEMORY_BYTES else None
+        array = stack.asarray(out=out, maxworkers=1)
     last = [axes.index(axis) for axis in "YXCS" if axis in axes]
     array = np.moveaxis(array, last, range(-len(last), 0))
     missing = float(page.tags.valueof(GDAL_NODATA, "0").replace(",", ".") or 0)

@@ -151,11 +151,8 @@ class NonlinearSystem(VectorSystem):
     def g(self, x_next: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
         u = u.to(x_next)
         x, slope = self._solve(x_next, x_next, u)
-        others = (
-            (torch.asinh, torch.ones_like)
-            if self.reference is None
-            else (self.reference.expand_as,)
-        )
+        reference = self.reference
+        others = (torch.asinh, torch.ones_like) if reference is None else (reference.expand_as,)
         for start in others:  # Retry from other starting points, in case x_next was a bad one.
             if (lost := x.sum(1).isnan() & x_next.sum(1).isfinite()).any():
                 x[lost], slope[lost] = self._solve(x_next[lost], start(x_next[lost]).to(x), u[lost])

@@ -92,13 +92,8 @@ class VectorModel(nn.Module):
     ) -> "VectorModel":
         """Create an untrained model, with its Gaussians fitted to these paths."""
         with seeded(seed):
-            model = cls(
-                paths.x[0].shape[1],
-                [u.shape[1] for u in paths.u],
-                widths,
-                components,
-                witness._asdict(),
-            )
+            sizes = [u.shape[1] for u in paths.u]
+            model = cls(paths.x[0].shape[1], sizes, widths, components, witness._asdict())
         for k, rows in enumerate(as_table(paths).unbind(1)):
             centre, spread = median_and_spread(rows)
             rows = rows[(((rows - centre).abs() <= OUTLIER * spread) | (spread == 0)).all(1)]

@@ -78,28 +78,13 @@ def solve(f: Function, target: Tensor, start: Tensor, given: Tensor) -> Tensor:
         distance = distance.where(~flat, 1 / eps**2)
         flats = flats + flat
         at_fold = (step_size < 1e-4) & (step_size * length < 1e-3 * size)
-        keep = (
-            (~done & started & (step_size > eps) & ~at_fold & (flats < MAX_FLAT))
-            .squeeze(1)
-            .nonzero()
-            .squeeze(1)
-        )
+        active = ~done & started & (step_size > eps) & ~at_fold & (flats < MAX_FLAT)
+        keep = active.squeeze(1).nonzero().squeeze(1)
         if len(keep) < len(rows):
             answer[rows] = (x + step).where(length <= short, x).where(done, torch.nan)
+            state = rows, x, step, distance, before, step_size, flats, floor, target, given
             rows, x, step, distance, before, step_size, flats, floor, target, given = (
-                part.index_select(0, keep)
-                for part in (
-                    rows,
-                    x,
-                    step,
-                    distance,
-                    before,
-                    step_size,
-                    flats,
-                    floor,
-                    target,
-                    given,
-                )
+                part.index_select(0, keep) for part in state
             )
         if len(rows) == 0:
             break

@@ -64,11 +64,8 @@ def noise_hint(system: VectorSystem, x: Tensor, u: Tensor) -> Callable[[Tensor],
     With heavy tails, an extreme x_next can be explained by an extreme u as well as by an extreme
     state, so quadrature has to look there too. If no such u is found, the median u is used.
     """
-    (x, _), (u, _), spread = (
-        median_and_spread(x),
-        median_and_spread(u),
-        median_and_spread(system.f(x, u).detach())[1],
-    )
+    spread = median_and_spread(system.f(x, u).detach())[1]
+    x, u = median_and_spread(x)[0], median_and_spread(u)[0]
     slope = newton.jacobian(lambda u, x: system.f(x, u), u[None], x[None])[1][0].nan_to_num()
     nearest = ((slope / spread[:, None]).nan_to_num().pinverse() / spread).T  # For m < n.
 
