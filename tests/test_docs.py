@@ -5,11 +5,9 @@ import inspect
 import json
 import re
 import shlex
-from importlib import import_module
 from pathlib import Path
 
 import pytest
-import yaml
 from PIL import Image
 
 import revgen
@@ -105,13 +103,6 @@ def test_the_reference_has_every_public_name():
     assert not [name for name in COMMANDS if f"`revgen {name}`" not in reference]
     for name in re.findall(r"`model\.(\w+)\(", reference):
         assert inspect.getdoc(getattr(revgen.ImageModel, name))
-
-
-@pytest.mark.parametrize("command", [name for name in COMMANDS if name != "train"])
-def test_a_commands_help_names_its_keys(command):
-    keys = yaml.safe_load((ROOT / f"configs/{command}.yaml").read_text(encoding="utf-8"))
-    usage = import_module(f"revgen.cli.{command}").__doc__
-    assert not [key for key in keys if key != "defaults" and f"{key}=" not in usage]
 
 
 def test_the_papers_map_names_real_tests():

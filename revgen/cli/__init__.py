@@ -6,11 +6,11 @@ Usage: revgen COMMAND [key=value ...]
   sample       Draw images from a trained model
   data         Show images as the model gets them, with classes and skipped files
   evaluate     Score a model on held-out images
-  encode       Turn images into exact codes
+  encode       Turn images into latent codes, without loss
   decode       Turn codes back into those images
   inpaint      Fill in holes in pictures, or extend them
   upscale      Enlarge pictures 2, 4 or 8 times
-  vary         Redraw the fine steps of images
+  vary         Draw variations of images
   interpolate  Draw a strip from one image to another
   paper        Reproduce the paper's examples as figures and a table
 
@@ -25,31 +25,34 @@ Examples:
 import atexit
 import gc
 import importlib
+import inspect
 import io
 import sys
+from types import ModuleType
 
 import revgen
+from revgen import schema
 from revgen.errors import RevgenError, check_choice
 
 COMMANDS = (
-    "train",
-    "sample",
-    "data",
-    "evaluate",
-    "encode",
-    "decode",
-    "inpaint",
-    "upscale",
-    "vary",
-    "interpolate",
-    "paper",
+    *("train", "sample", "data", "evaluate", "encode", "decode"),
+    *("inpaint", "upscale", "vary", "interpolate", "paper"),
 )
+"""Each is a module here, with a dataclass `Settings` and a function `run` that takes one."""
+SHOWN_AS = {
+    "data.name": "data",
+    "model.path": "model",
+    "model.network": "model.network._target_",
+    "logger.kind": "logger",
+    "trainer": "trainer.KEY",
+}
+"""The keys that are usually typed in another way."""
 
 
 def main(argv: list[str] | None = None) -> None:
     """Run a command. A user's mistake ends it with a message and status 1, without a traceback."""
     name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
-    # Full collections walk all that torch and Lightning define, during imports and at the exit.
+    # Full garbage collections during imports and at exit are slow once torch is loaded.
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
     atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
@@ -61,12 +64,23 @@ def main(argv: list[str] | None = None) -> None:
         check_choice("COMMAND", name, COMMANDS)
         command = importlib.import_module(f"revgen.cli.{name}")
         if {"-h", "--help"} & set(arguments):
-            print(str(command.__doc__).strip())
+            print(_help(command))
             return
         from revgen.cli.config import launch
 
-        launch(name, command.run, arguments)
+        launch(name, command, arguments)
     except (RevgenError, OSError) as error:
         sys.exit(f"revgen: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _help(command: ModuleType) -> str:
+    """The command's docstring, with its settings inserted before the examples."""
+    fields = schema.fields_of(command.Settings)
+    # The model and the required keys come first, and then the command's own before shared ones.
+    order = ["model.path", *(key for key, field in fields.items() if field.kw_only)]
+    order += [key for cls in command.Settings.__mro__ for key in inspect.get_annotations(cls)]
+    keys = [key for name in order for key in fields if name in (key, key.partition(".")[0])]
+    listed = schema.describe(command.Settings, {key: SHOWN_AS.get(key, key) for key in keys})
+    return str(command.__doc__).strip().replace("Examples:", f"{listed}\n\nExamples:")

@@ -2,20 +2,6 @@
 
 Usage: revgen data [key=value ...]
 
-  data=demo           or fashion_mnist, mnist, cifar10 (data.root=FOLDER uses a copy on disk)
-  data.path=FOLDER    your own images: a folder, an archive, a .npy file or hf://OWNER/NAME
-  data.given=FOLDER   their inputs, if they are pairs
-  data.size=32        a side, or [height,width]; by default it follows the images
-  data.channels=3     by default it follows the images; 1 or 3 lays transparent ones on white
-  data.fit=crop       or pad, for images of other proportions; or tiles, to cut them up
-  data.crop=32        random crops of this size
-  data.split=folders  or content: whether folders such as test/ are held out, or are classes
-  data.labels=true    false ignores the classes
-  data.flip=false     true mirrors half of the images
-  data.cache=FOLDER   where prepared images are kept; by default ~/.cache/revgen
-  minutes=3           of the training to come, which the default size follows
-  out=FOLDER          new or empty; by default a new folder under reports/
-
 Examples:
   revgen data
   revgen data data.path=~/photos data.size=64
@@ -23,43 +9,52 @@ Examples:
 Training with the same keys then starts from the cache.
 """
 
+import dataclasses
 import functools
 from typing import Any
 
 import numpy as np
 
+from revgen.cli.shared import OutputSettings
 from revgen.data import sources
 from revgen.data.image_set import ImageSet
 from revgen.data.listing import REPORT, printable, summarise_skipped
 from revgen.data.prepared import evenly_spaced
 from revgen.data.spec import Request
-from revgen.errors import check_choice, check_number
 from revgen.evaluation.display import beside, grid, grid_capacity, visible, write_png
-from revgen.storage.output import unused_folder, whole_folder, write_json
+from revgen.schema import setting
+from revgen.settings import DEFAULT_MINUTES, DataSettings
+from revgen.storage.output import whole_folder, write_json
 from revgen.values import Values
 
 LISTED, PAIRS_SHOWN = 20, 12
 
 
-def run(config: dict[str, Any]) -> None:
-    """Write `grid.png` and `revgen_data.json`, and print a summary."""
-    keys = config["data"]
-    source = sources.from_keys(keys["name"], keys["path"])
-    check_choice("data.flip", keys["flip"], (True, False))
-    check_number("minutes", config["minutes"], 0, 10**6)
-    folder = unused_folder(config["out"], "reports")
-    names = "size", "channels", "fit", "split", "labels", "crop", "root", "cache"
-    area = functools.partial(_area, config["minutes"])
-    request = Request(**{name: keys[name] for name in names}, area=area)
-    images = sources.read(source, request, given=keys["given"])
+@dataclasses.dataclass
+class Settings(OutputSettings):
+    PARENT = "reports"
+    data: DataSettings = dataclasses.field(default_factory=DataSettings)
+    minutes: float = setting(
+        DEFAULT_MINUTES, "The planned training time, which the default size depends on.", 0, 10**6
+    )
 
-    report, train = _report(images, keys["labels"]), images.train.fixed_crops(request.crop_size)
+
+def run(settings: Settings) -> None:
+    """Write `grid.png` and `revgen_data.json`, and print a summary."""
+    data = settings.data
+    source, folder = sources.from_keys(data.name, data.path), settings.folder()
+    names = "size", "channels", "fit", "split", "labels", "crop", "root", "cache"
+    area = functools.partial(_area, settings.minutes)
+    request = Request(**{name: getattr(data, name) for name in names}, area=area)
+    images = sources.read(source, request, given=data.given)
+
+    report, train = _report(images, data.labels), images.train.fixed_crops(request.crop_size)
     some = train.where(evenly_spaced(len(train), grid_capacity(train.shape[1:])))
     columns = []
     for rows, spec in (some.given, images.given_spec), (some, images.spec):
         if rows is not None and spec is not None:
             shown = rows[:]
-            if keys["flip"]:
+            if data.flip:
                 shown[1::2] = shown[1::2, ..., ::-1]
             columns.append((shown, Values.of(shown, spec.alpha)))
     sheet = grid(columns[0][0], None, columns[0][1])
@@ -72,7 +67,7 @@ def run(config: dict[str, Any]) -> None:
 
 
 def _area(minutes: float) -> int:
-    """That which training would choose. Only large images need it, and so the import of torch."""
+    """The image area that training would choose. It imports torch, so only large images ask."""
     from revgen.core.devices import choose_device
     from revgen.networks.sizes import area_for
 

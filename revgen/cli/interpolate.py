@@ -1,39 +1,37 @@
-"""Draw a strip that leads from each image to the next.
+"""Draw a strip that leads from each image to the next, in the order of their file names.
 
 Usage: revgen interpolate model=RUN images=PATH [key=value ...]
-
-  images=PATH         a folder, taken in the order of its names, or the first image file
-  to=PATH             the last image, or a folder of further ones
-  n=8                 frames from one image to the next, both included
-  label=NAME          a class; by default none
-  steps=4  seed=0     of the forward path
-  device=cpu          or cuda; by default a GPU, if there is one
-  out=FOLDER          new or empty; by default a new folder under samples/
 
 Examples:
   revgen interpolate model=runs/photos images=cat.jpg to=dog.jpg
 """
 
-from typing import Any
+import dataclasses
 
 from revgen.cli import shared
-from revgen.storage.output import unused_folder
+from revgen.schema import NameText, PathText, setting
+from revgen.settings import StepSettings
 
 
-def run(config: dict[str, Any]) -> None:
+@dataclasses.dataclass
+class Settings(shared.ImageSettings, shared.SeedSettings, StepSettings, shared.LoadSettings):
+    to: PathText | None = setting(None, "The last image, or a folder of further images.")
+    n: int = setting(8, "The number of frames from one image to the next, both included.", 2)
+    label: NameText | None = setting(None, "The class of all the images.")
+
+
+def run(settings: Settings) -> None:
     """Write `images/`, `strip.png` and `samples.json`."""
-    folder, model = unused_folder(config["out"], "samples"), shared.image_model(config)
+    folder, model = settings.folder(), settings.load_model()
 
     import numpy as np
 
     from revgen.images.editing import interpolate
 
-    images, files = shared.read_pictures(config["images"], model)
-    if config["to"] is not None:
-        more, names = shared.read_pictures(config["to"], model)
+    images, files = shared.read_pictures(settings.images, model)
+    if settings.to is not None:
+        more, names = shared.read_pictures(settings.to, model)
         images, files = np.concatenate([images, more]), files + names
-    settings = {key: config[key] for key in ("n", "seed", "steps", "label")}
-    frames = interpolate(model, images, **settings)
-    shared.write_pictures(
-        folder, model, frames, settings | {"files": files}, "strip.png", len(frames)
-    )
+    options = {key: getattr(settings, key) for key in ("n", "seed", "steps", "label")}
+    strip = interpolate(model, images, **options)
+    shared.write_pictures(folder, model, strip, options | {"files": files}, "strip.png", len(strip))

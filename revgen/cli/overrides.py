@@ -1,28 +1,23 @@
-"""A command line, rewritten in Hydra's grammar so that it means what was typed."""
+"""Rewrites a command line for Hydra, whose grammar would misread many paths and names."""
 
 import os
 import re
+from collections.abc import Collection
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
 from revgen.errors import RevgenError
 from revgen.storage.output import as_path
-from revgen.storage.runs import TEXT_SETTINGS
 
-SWEPT_TEXT = {
-    *("model.path", "images", "to", "codes", "label", "shard", "features", "mask", "given"),
-    *("resume", "init", "data.path", "data.root"),
-}
-"""Under -m, commas part their values."""
-TEXT_KEYS = TEXT_SETTINGS | SWEPT_TEXT
-"""Their values are taken as typed."""
+NEVER_SPLIT = ("out", "data.cache", "logger.", "trainer.")
+"""The text keys whose commas do not separate the values of a sweep."""
 SWEEP_FLAGS = {"-m", "--multirun", "hydra.mode=MULTIRUN"}
 FOLDER_FLAGS = {"-cd", "--config-dir", "-cp", "--config-path"}
 QUOTED = r"\"(?:\\.|[^\"])*\"|'(?:\\.|[^'])*'"
 
 
-def for_hydra(arguments: list[str], command: str) -> list[str]:
-    """The arguments as Hydra's overrides, and then the flags, which it refuses among those."""
+def for_hydra(arguments: list[str], text_keys: Collection[str]) -> list[str]:
+    """The arguments with the overrides first, because Hydra refuses a flag between two of them."""
     sweep, overrides, flags = bool(SWEEP_FLAGS & set(arguments)), [], []
     for before, argument in zip(["", *arguments], arguments, strict=False):
         takes_value = before.startswith("-") and before not in (*SWEEP_FLAGS, "--run", "--resolve")
@@ -30,14 +25,14 @@ def for_hydra(arguments: list[str], command: str) -> list[str]:
         if argument.startswith("-") or is_value:
             flags.append(argument)
         else:
-            overrides.append(_override(argument, command, sweep))
+            overrides.append(_override(argument, text_keys, sweep))
     return overrides + flags
 
 
-def _override(argument: str, command: str, sweep: bool) -> str:
-    """Quote a path or a name against Hydra's grammar. A Trainer and a network take any key."""
+def _override(argument: str, text_keys: Collection[str], sweep: bool) -> str:
+    """One override, with text quoted. `++` lets the Trainer and a user's network take any key."""
     key, equals, value = argument.partition("=")
-    if key == "model" and command != "train":
+    if key == "model" and "model.path" in text_keys:
         key = "model.path"  # Hydra would take a bare `model` for the config group of that name.
     name, has_quotes = key.lstrip("+"), bool({"'", '"'} & set(value))
     if name == "experiment":
@@ -46,8 +41,8 @@ def _override(argument: str, command: str, sweep: bool) -> str:
         if not has_quotes:  # A tag such as 1e3 stays text too.
             tags = filter(None, map(str.strip, value.strip("[]").split(",")))
             value = f"[{','.join(map(_quoted, tags))}]"
-    elif equals and name in TEXT_KEYS:
-        texts = _choices(value) if sweep and name in SWEPT_TEXT else [value]
+    elif equals and name in text_keys:
+        texts = _split(value) if sweep and not name.startswith(NEVER_SPLIT) else [value]
         if not all(texts):
             raise RevgenError(f"A value in {argument} is empty. Fill it in, or leave it out.")
         value = ",".join(x if re.fullmatch(QUOTED, x) else _quoted(x) for x in texts)
@@ -57,8 +52,8 @@ def _override(argument: str, command: str, sweep: bool) -> str:
     return ("++" if key.startswith(("trainer.", "model.network.")) else "") + key + equals + value
 
 
-def _choices(value: str) -> list[str]:
-    """The parts between commas. A part in quotes stays whole, as does a path that exists."""
+def _split(value: str) -> list[str]:
+    """Split a sweep's values at commas, except inside quotes or in a path that exists."""
     if os.path.lexists(as_path(value)):
         return [value]
     return re.findall(rf"\s*({QUOTED}|[^,]*?)\s*,", value + ",")

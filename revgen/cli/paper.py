@@ -2,34 +2,35 @@
 
 Usage: revgen paper [key=value ...]
 
-  updates=400         for each of the five reversals that are learned; more is closer
-  out=FOLDER          new or empty; by default a new folder under paper/
-
 Examples:
   revgen paper
   revgen paper updates=10000 out=figures
 """
 
+import dataclasses
 import functools
-from typing import Any
 
-from revgen.errors import check_integer
-from revgen.storage.output import unused_folder, whole_folder
+from revgen.cli.shared import OutputSettings
+from revgen.schema import setting
+from revgen.storage.output import whole_folder
 
 
-def run(config: dict[str, Any]) -> None:
+@dataclasses.dataclass
+class Settings(OutputSettings):
+    PARENT = "paper"
+    updates: int = setting(400, "Optimizer updates for each of the five learned reversals.", 1)
+
+
+def run(settings: Settings) -> None:
     """Write a PNG for each part, and `table.md`."""
-    check_integer("updates", config["updates"], 1)
-    folder = unused_folder(config["out"], "paper")
+    folder = settings.folder()
 
     from tqdm import tqdm
 
     from revgen.systems.paper_figures import PARTS
     from revgen.training.run import learn_reversal
 
-    learn = functools.partial(
-        learn_reversal, max_steps=config["updates"], enable_progress_bar=False
-    )
+    learn = functools.partial(learn_reversal, max_steps=settings.updates, enable_progress_bar=False)
     lines = ["| Quantity | Result |", "|---|---|"]
     with whole_folder(folder) as scratch:
         for part in tqdm(PARTS, unit="figure"):

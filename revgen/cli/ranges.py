@@ -1,7 +1,7 @@
-"""A folder of samples, which ranges of images from one model and one seed may fill together.
+"""A folder of samples that several commands may fill, each with its own range of image numbers.
 
 `samples.json` holds the settings that the ranges share, and lists the ranges that are complete.
-While a range is drawn, its process holds a lock that is named after it.
+While a process draws a range, it holds a lock file that is named after the range.
 """
 
 import contextlib
@@ -19,14 +19,14 @@ from revgen.storage.output import as_path, unused_folder, write_json
 
 RECORD = "samples.json"
 BLOCK_BYTES = 4096
-"""What the smallest file takes on a disk."""
+"""The disk space that even the smallest file takes."""
 WAIT_SECONDS = 600
 
 
-def choose(out: str | None) -> Path:
-    """`out` if it is new, empty or a folder of samples. By default, a new name."""
+def choose_folder(out: str | None, parent: str) -> Path:
+    """`out` if it is new, empty or a folder of samples. By default, a new name in `parent`."""
     try:
-        return unused_folder(out, "samples")
+        return unused_folder(out, parent)
     except RevgenError:
         if out is None or not (as_path(out) / RECORD).exists():
             raise
@@ -47,7 +47,7 @@ def check_room(folder: Path, indices: range) -> None:
 
 
 def locked(folder: Path) -> contextlib.AbstractContextManager[Any]:
-    """Keeps other processes from changing the files that they share."""
+    """Lock the files that all the ranges share, waiting for other processes if need be."""
     return output.locked(folder, WAIT_SECONDS)
 
 
@@ -61,7 +61,7 @@ def adding(
         if is_new := not (folder / RECORD).exists():
             output.claim(folder)
         is_used = busy or _read(folder).get("ranges") != [] or any(folder.glob("images/[0-9]*"))
-        if is_new or not is_used:  # A command that failed before its first image binds no other.
+        if is_new or not is_used:  # Replace the settings of a command that drew no image.
             write_json(folder / RECORD, settings | {"ranges": []})
         _check(folder, indices, settings, busy)
         (own := FileLock(folder / f".{indices.start}-{indices.stop}.drawing")).acquire()
@@ -81,7 +81,7 @@ def adding(
 
 
 def _being_drawn(folder: Path) -> list[range]:
-    """The ranges of living processes. The locks of those that were killed are removed."""
+    """The ranges that running processes hold. Locks left by killed processes are removed."""
     busy = []
     for path in folder.glob(".*-*.drawing"):
         try:
@@ -110,4 +110,4 @@ def _read(folder: Path) -> dict[str, Any]:
     try:
         return dict(json.loads((folder / RECORD).read_bytes()))
     except (FileNotFoundError, ValueError, TypeError):
-        return {}  # Not ours, so no settings match.
+        return {}  # revgen did not write this file, so no settings will match.

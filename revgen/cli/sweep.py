@@ -5,7 +5,7 @@ import csv
 import dataclasses
 import io
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -16,25 +16,13 @@ from revgen.errors import RevgenError
 from revgen.storage.output import as_path, unused_folder, write_whole
 
 TABLE = "sweep.csv"
-PARENTS = {
-    "train": "runs",
-    "data": "reports",
-    "evaluate": "reports",
-    "encode": "codes",
-    "paper": "paper",
-}
 SCORES = {"train": "held-out loss", "evaluate": "bits per dimension"}
-"""What a command returns. Lower is better."""
-SCALE = (
-    "data.name",
-    "data.path",
-    "data.size",
-    "data.channels",
-    "model.objective",
-    "split",
-    "label",
+"""The score that a command returns. Lower is better."""
+COMPARED_WITHIN = (
+    *("data.name", "data.path", "data.size", "data.channels"),
+    *("model.objective", "split", "label"),
 )
-"""Scores compare only between jobs that agree in these."""
+"""Scores are comparable only between jobs that agree in these keys."""
 
 
 @dataclasses.dataclass
@@ -42,37 +30,36 @@ class Job:
     """A row of the table.
 
     Attributes:
-        settings: Those on its command line.
-        scale: Its values of SCALE.
+        overrides: The settings on its command line.
+        peer_group: Its values of the keys in COMPARED_WITHIN.
         failure: The message that it ended with, if any.
     """
 
-    settings: dict[str, Any]
-    scale: list[Any]
+    overrides: dict[str, Any]
+    peer_group: list[Any]
     folder: str
     score: float | None = None
     failure: str = ""
 
 
 class Sweep:
-    """The jobs of one command under -m."""
+    """The jobs of one command under -m. Without `out`, their folder is a new one in `parent`."""
 
-    def __init__(self, command: str) -> None:
-        self.command = command
+    def __init__(self, command: str, parent: str) -> None:
+        self.command, self.parent = command, parent
         self.folder: Path | None = None
-        self.made: list[Path] = []
+        self.created: list[Path] = []
         self.jobs: list[Job] = []
 
     def place(self, out: str | None) -> str:
         """The sweep's folder: `out`, or a new name that stays the same for all the jobs."""
         if self.folder is None:
-            parent = PARENTS.get(self.command, "samples")
-            self.folder = unused_folder(None, parent) if out is None else as_path(str(out))
-            self.made = [x for x in (self.folder, *self.folder.parents) if not x.exists()]
+            self.folder = unused_folder(None, self.parent) if out is None else as_path(str(out))
+            self.created = [x for x in (self.folder, *self.folder.parents) if not x.exists()]
         return str(self.folder)
 
     def add(self, config: DictConfig) -> Job:
-        """The job that Hydra is about to run."""
+        """Add a row for the job that Hydra is about to run."""
         state, settings = HydraConfig.get(), {}
         folder = Path(self.place(config.out))
         if (folder / TABLE).exists() and not (folder / TABLE).read_bytes().startswith(b"job,"):
@@ -82,8 +69,8 @@ class Sweep:
             is_group = key in state.runtime.choices
             settings[key.replace("model.path", "model")] = override.value() if is_group else value
         resumed = config.get("resume") if config.out is None else None
-        scale = [OmegaConf.select(config, key) for key in SCALE]
-        self.jobs.append(Job(settings, scale, resumed or str(folder / str(state.job.num))))
+        peer_group = [OmegaConf.select(config, key) for key in COMPARED_WITHIN]
+        self.jobs.append(Job(settings, peer_group, resumed or str(folder / str(state.job.num))))
         return self.jobs[-1]
 
     def tidy(self) -> None:
@@ -91,16 +78,16 @@ class Sweep:
         if self.folder is not None:
             with contextlib.suppress(OSError):
                 (self.folder / "multirun.yaml").unlink()
-                for folder in self.made:
+                for folder in self.created:
                     folder.rmdir()
 
     def report(self) -> None:
-        """Print and save the table, and then refuse to call a sweep with failed jobs a success."""
+        """Print and save the table. Then raise an error if any job failed."""
         failed = [job for job in self.jobs if job.failure]
         if self.folder is not None and len(failed) < len(self.jobs):
             rows = self._rows()
             print(f"\n{_aligned(rows)}")
-            if self.command in SCORES and any(job.scale != self.jobs[0].scale for job in self.jobs):
+            if self.command in SCORES and len({str(job.peer_group) for job in self.jobs}) > 1:
                 print("Only jobs with the same data and objective are compared.")
             write_whole(self.folder / TABLE, _as_csv(rows).encode())
             print(f"Table: {self.folder / TABLE}")
@@ -109,19 +96,19 @@ class Sweep:
             raise RevgenError(f"{len(failed)} of {len(self.jobs)} jobs failed.\n{causes}")
 
     def _rows(self) -> list[list[Any]]:
-        first = self.jobs[0].settings
-        keys = [k for k in first if any(job.settings.get(k) != first[k] for job in self.jobs)]
+        first = self.jobs[0].overrides
+        keys = [k for k in first if any(job.overrides.get(k) != first[k] for job in self.jobs)]
         score = [SCORES[self.command]] if self.command in SCORES else []
         rows: list[list[Any]] = [["job", *keys, *score, "folder", "note"]]
         for number, job in enumerate(self.jobs):
-            values = [job.settings.get(key) for key in keys] + [job.score] * len(score)
+            values = [job.overrides.get(key) for key in keys] + [job.score] * len(score)
             note = "failed" if job.failure else "best" if self._is_best(job) else ""
             rows.append([number, *values, job.folder, note])
         return rows
 
     def _is_best(self, job: Job) -> bool:
-        peers = [x.score for x in self.jobs if x.scale == job.scale and x.score is not None]
-        return len(set(peers)) > 1 and job.score == min(peers)
+        scores = {x.score for x in self.jobs if x.peer_group == job.peer_group} - {None}
+        return len(scores) > 1 and job.score == min(cast(set[float], scores))
 
 
 def _text(value: Any) -> str:
@@ -135,7 +122,7 @@ def _aligned(rows: list[list[Any]]) -> str:
 
 
 def _as_csv(rows: list[list[Any]]) -> str:
-    """Text that a spreadsheet would run as a formula gets an apostrophe before it."""
+    """The table as CSV. Text that a spreadsheet would run as a formula gets an apostrophe."""
 
     def cell(value: Any) -> str:
         is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))

@@ -1,26 +1,24 @@
-"""What a run's folder says of the run: `run.json` and `config.yaml`."""
+"""The files that describe a run: `run.json` has dotted keys, and `config.yaml` nested ones."""
 
 import contextlib
 import dataclasses
 import json
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from revgen import schema
 from revgen.errors import RevgenError
+from revgen.settings import TrainSettings
 from revgen.storage.output import PathLike, as_path
 from revgen.storage.typed_yaml import parse
 
 CONFIG, RECORD = "config.yaml", "run.json"
 GROUPS = ("data", "model", "optimizer", "trainer", "logger")
-TEXT_SETTINGS = {
-    *("out", "resume", "init", "data.path", "data.root", "data.cache", "trainer.default_root_dir"),
-    *("data.given", "model.autoencoder"),
-    *("logger.project", "logger.entity", "logger.name", "logger.group", "logger.tags"),
-}
+TEXT_KEYS = {*schema.text_keys(TrainSettings), "trainer.default_root_dir"}
 """Paths and names, which are text even if they look like numbers."""
 
 
@@ -31,7 +29,7 @@ class Record:
     Attributes:
         command: The settings that the run was started with, before any automatic choice.
         data: The fingerprint of its data.
-        id: Its name on dashboards and in codes.
+        id: Identifies the run on dashboards and in codes.
     """
 
     command: dict[str, Any]
@@ -40,8 +38,23 @@ class Record:
     finished: bool = False
 
 
+def flatten(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Nested settings under dotted keys, such as `data.size`."""
+    grouped = {f"{name}.{key}": x for name in GROUPS for key, x in config.get(name, {}).items()}
+    return grouped | {key: value for key, value in config.items() if key not in GROUPS}
+
+
+def nest(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The inverse of `flatten`."""
+    config: dict[str, Any] = {name: {} for name in GROUPS}
+    for key, value in settings.items():
+        name, dot, inner = key.partition(".")
+        (config[name] if dot else config)[inner or name] = value
+    return config
+
+
 def run_of(model: PathLike) -> Path | None:
-    """The run's folder, given that or one of the models that the run wrote."""
+    """The folder of a run, given that folder or one of the models in it. Otherwise None."""
     path = as_path(model).resolve()
     part = path.parent if path.parent.name == "checkpoints" else path
     places = [path, part.parent] if part.name.startswith(("model", "checkpoints")) else [path]
@@ -49,10 +62,10 @@ def run_of(model: PathLike) -> Path | None:
 
 
 def public_name(path: PathLike) -> str:
-    """A path for a file that may be shared, without the folders above, which may name the user.
+    """A path that is safe to write into a shared file, since a full path may show the user's name.
 
-    A path below the working directory that was given as such stays as it is. Of any other, only the
-    last name is left, and before it the name of the run that it is part of.
+    A relative path below the working directory stays as it is. Any other is cut to its last name,
+    preceded by the name of its run if it lies inside one.
     """
     given = as_path(path)
     if not given.anchor and ".." not in given.parts:
@@ -71,11 +84,11 @@ def read_record(run: Path | None) -> Record | None:
 
 
 def read_config(run: Path | None) -> dict[str, Any] | None:
-    """The settings in force, laid out as `configs/train.yaml`, if the run has written them."""
+    """The run's current settings, nested as in `TrainSettings`, if it has written them."""
     if run is None or not (run / CONFIG).is_file():
         return None
     with _reading(run / CONFIG):
-        config = parse((run / CONFIG).read_bytes(), TEXT_SETTINGS)
+        config = parse((run / CONFIG).read_bytes(), TEXT_KEYS)
         groups = {group: dict(config.get(group, {})) for group in GROUPS}
         return config | groups | {"data": dict(config["data"])}  # Every run names its data.
 

@@ -1,6 +1,6 @@
-"""YAML that a person has typed, with each value read as it was meant.
+"""A parser for hand-written YAML, without the surprises of YAML 1.1.
 
-PyYAML follows YAML 1.1, where 016 is 14, 1:30 is 90, and 1e-3 is text.
+PyYAML follows that version, in which 016 is the octal 14, 1:30 is 90, and 1e-3 is a string.
 """
 
 import re
@@ -17,7 +17,8 @@ DECIMAL = rf"({WHOLE}(\.[0-9]*)?|[-+]?\.[0-9]+)([eE][-+]?[0-9]+)?"
 def parse(content: bytes, text_keys: Collection[str]) -> Any:
     """The document as plain values. Numbers are decimal, and times and dates stay text.
 
-    So do the values of `text_keys`, which are written as `key` or `group.key`.
+    The values of `text_keys`, which are written as `key` or `group.key`, also stay text. A key that
+    is set twice is an error.
     """
     loader = yaml.SafeLoader(content)
     if (root := loader.get_single_node()) is None:

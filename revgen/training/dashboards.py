@@ -17,21 +17,11 @@ from tensorboard.compat.proto.event_pb2 import Event  # type: ignore[import-unty
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb  # type: ignore[import-untyped]
 from tensorboard.summary.writer.record_writer import RecordWriter  # type: ignore[import-untyped]
 
-from revgen.errors import RevgenError, check_choice, check_keys
 from revgen.storage.output import write_whole
+from revgen.storage.runs import flatten
 from revgen.training.folder import Run
 from revgen.training.metrics import MetricsFile
-from revgen.training.settings import nest, without_paths
-from revgen.training.wandb_run import WANDB_KEYS, wandb_run
-
-
-def check_logger(config: dict[str, Any]) -> None:
-    """Refuse a logger that does not exist, or keys that it does not have."""
-    check_choice("logger", config.get("kind"), ("tensorboard", "wandb"))
-    check_keys(config, ("kind", "artifact", *WANDB_KEYS), "logger.")
-    check_choice("logger.artifact", config.get("artifact", False), (True, False))
-    if config["kind"] != "wandb" and len(config) > 1:
-        raise RevgenError("Only Weights & Biases takes logger keys. Add logger=wandb.")
+from revgen.training.wandb_run import wandb_run
 
 
 class Dashboards(Logger):
@@ -62,14 +52,14 @@ class Dashboards(Logger):
         )
         self.loggers = [board, MetricsFile(folder / "metrics.csv", first_update)]
         with contextlib.ExitStack() as stack:
-            if uses_wandb := run.settings["logger.kind"] == "wandb":
+            if uses_wandb := run.settings.logger.kind == "wandb":
                 self.loggers.append(WandbLogger(experiment=stack.enter_context(wandb_run(run))))
             stack.callback(self.finalize, "closed")  # This ends TensorBoard's thread.
             with self._guarded(board):
-                config = yaml.safe_dump(without_paths(nest(run.settings)), allow_unicode=True)
+                config = yaml.safe_dump(run.public_config(), allow_unicode=True)
                 self.experiment.add_text("config", textwrap.indent(config, "    "), first_update)
             yield self
-            if uses_wandb and run.settings.get("logger.artifact"):
+            if uses_wandb and run.settings.logger.artifact:
                 with self._guarded(remote := self.loggers[-1]):
                     model = folder.absolute() / "model"
                     remote.experiment.log_artifact(model, f"model-{run.record.id}", "model")
@@ -144,7 +134,7 @@ def log_hparams(run: Run, updates: int, loss: float) -> None:
     TensorBoard keeps the first settings that it reads. So the row has an event file of its own,
     which is replaced when the run is extended.
     """
-    settings = without_paths(run.settings).items()
+    settings = flatten(run.public_config()).items()
     plain = {k: v if isinstance(v, str | int | float) else json.dumps(v) for k, v in settings}
     row = hparams_pb(plain, trial_id=f"{run.folder.absolute().name} {run.record.id}")
     row.value.add(tag="val/final_loss", simple_value=loss)

@@ -44,10 +44,10 @@ class DataModule(LightningDataModule, abc.ABC):
     ) -> tuple[Any, Options]:
         """The model for a new run of this time limit, and the options that were chosen for it."""
 
-    def fine_tuned(self, model: Any, options: Options, given: Options) -> tuple[Any, Options]:
+    def fine_tuned(self, model: Any, options: Options, explicit: Options) -> tuple[Any, Options]:
         """The model of `init`, adapted to these data, and the options that it fixes.
 
-        `given` holds those of the `options` that the user chose.
+        `explicit` holds those of the `options` that the user chose.
         """
         raise RevgenError("init fine-tunes an image model on images. Leave it out for a system.")
 
@@ -64,8 +64,8 @@ class DataModule(LightningDataModule, abc.ABC):
         return {}
 
     @abc.abstractmethod
-    def choices(self) -> dict[str, Any]:
-        """The `data.` settings in force, including those that were inferred."""
+    def choices(self) -> Options:
+        """The `data.` settings that were inferred or confirmed, without their prefix."""
 
     @abc.abstractmethod
     def summary(self) -> str:

@@ -15,13 +15,14 @@ from revgen.data import leakage, sources
 from revgen.data.image_set import ImageSet, Rows
 from revgen.data.listing import summarise_skipped
 from revgen.data.spec import Request, Size, as_key
-from revgen.errors import RevgenError, check_choice, check_integer
+from revgen.errors import RevgenError
 from revgen.evaluation.previews import preview
 from revgen.images.autoencoder import Autoencoder
 from revgen.images.model import ImageModel
 from revgen.images.space import statistics_of
 from revgen.networks.interface import NetworkFactory
 from revgen.networks.sizes import area_for, size_for
+from revgen.settings import DEFAULT_MINUTES, LoaderSettings
 from revgen.storage.output import PathLike
 from revgen.training import monitor
 from revgen.training.data_interface import DataModule, Diagnostics, Options
@@ -35,8 +36,6 @@ SMALLEST_BATCH = 4
 SHORTEST_EPOCH = 16
 VALIDATION_PIXELS, VALIDATION_IMAGES, VALIDATION_BATCHES = 2**15, (4, 32), (4, 32)
 """The pixels in a validation batch, and the bounds on its images and on the number of batches."""
-UNTIMED_MINUTES = 3
-"""A run without a time limit reduces large images as a run of this length would."""
 ADJUSTABLE = {"dropout", "network", "repair", "autoencoder"}
 """The `model.` settings that a fine-tuning run may give. The model of `init` fixes the others."""
 
@@ -72,8 +71,8 @@ class ImageDataModule(DataModule):
         fit: str | None = None,
         split: str | None = None,
         crop: Size = None,
-        labels: bool = True,
-        flip: bool = False,
+        labels: bool = LoaderSettings.labels,
+        flip: bool = LoaderSettings.flip,
         batch_size: int | None = None,
         autoencoder: PathLike | None = None,
         seed: int = 0,
@@ -81,9 +80,7 @@ class ImageDataModule(DataModule):
         super().__init__()
         self.request = Request(size, channels, fit, split, labels, crop, root, cache)
         sources.check_root(data, self.request)
-        check_choice("data.flip", flip, (True, False))
-        if batch_size is not None:
-            check_integer("data.batch_size", batch_size, 1)
+        LoaderSettings(flip=flip, batch_size=batch_size)  # This checks them.
         self.data, self.given, self.given_request = data, given, Request()
         self.flip, self.batch_size, self.seed = flip, batch_size, seed
         self.has_private_pictures = given is not None
@@ -133,16 +130,16 @@ class ImageDataModule(DataModule):
         self._find_autoencoder(options.pop("autoencoder", None))
         # Large images are reduced only as far as the device and the time limit require.
         factor = 1 if self.autoencoder is None else self.autoencoder.factor
-        minutes = UNTIMED_MINUTES if seconds is None else seconds / 60
+        minutes = DEFAULT_MINUTES if seconds is None else seconds / 60
         self._change_request(area=area_for(self._device_type(), minutes, factor))
         chosen = {"repair": options.get("repair") or 0.0}
         if network is None and options.get("size") is None:
             chosen["size"] = "tiny" if options["widths"] else self._network_size(seconds)
         return self.new_model(**options | chosen), chosen
 
-    def fine_tuned(self, model: Any, options: Options, given: Options) -> tuple[Any, Options]:
+    def fine_tuned(self, model: Any, options: Options, explicit: Options) -> tuple[Any, Options]:
         if not isinstance(model, ImageModel):
-            return super().fine_tuned(model, options, given)  # This refuses it.
+            return super().fine_tuned(model, options, explicit)  # This refuses it.
         model.set_dropout(options.get("dropout", 0))
         if options.get("repair") is not None:
             model.set_repair(options["repair"])
@@ -150,7 +147,7 @@ class ImageDataModule(DataModule):
         described = model.describe() | model.architecture["network"]
         fixed = {name: described.get(name) for name in options if name not in ADJUSTABLE}
         for name, own in fixed.items():
-            if given.get(name, own) != own:
+            if explicit.get(name, own) != own:
                 has = f"no model.{name}" if own is None else f"model.{name}={own}"
                 raise RevgenError(
                     f"The model of init has {has}. Leave that key out, and any preset that sets it."
@@ -196,8 +193,7 @@ class ImageDataModule(DataModule):
         _, channels, *size = self.images.train.shape
         chosen: dict[str, Any] = {"size": as_key(size), "channels": channels}
         chosen |= {"batch_size": self._batch_size(), "fit": self.images.spec.fit}
-        chosen |= {"crop": as_key(window)} if (window := self.request.crop_size) else {}
-        return {f"data.{key}": value for key, value in chosen.items()}
+        return chosen | ({"crop": as_key(window)} if (window := self.request.crop_size) else {})
 
     def summary(self) -> str:
         images, window = self.images, self.request.crop_size

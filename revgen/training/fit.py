@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 from typing import Any, NamedTuple
 
 import torch
@@ -9,20 +10,20 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from revgen.data import leakage
-from revgen.errors import RevgenError, check_integer, check_number
+from revgen.errors import RevgenError
 from revgen.images.architecture import check_architecture
 from revgen.images.model import ImageModel
 from revgen.loading import build, load, restore
 from revgen.networks.interface import NetworkFactory
+from revgen.storage.runs import nest
 from revgen.training import checkpoint, messages, process, ranks
 from revgen.training.best import chosen_weights, final_loss, last_weights
 from revgen.training.checkpoint import Checkpoint
-from revgen.training.dashboards import check_logger, log_hparams
+from revgen.training.dashboards import log_hparams
 from revgen.training.data_interface import DataModule
 from revgen.training.folder import Run, init_key
 from revgen.training.loader import own_rows
-from revgen.training.module import ReversalModule, check_optimizer
-from revgen.training.settings import group, limits
+from revgen.training.module import ReversalModule
 from revgen.training.snapshots import Snapshots
 from revgen.training.trainer import make_trainer
 
@@ -42,19 +43,14 @@ def fit(
     `objects` are as in `make_trainer`, and `network` builds a user's own network.
     """
     settings = run.settings
-    check_integer("seed", settings["seed"], 0, 2**63 - 1)
-    check_integer("previews", settings["previews"], 0)
-    check_number("save_minutes", settings["save_minutes"], 1e-6, 10**6)
-    check_optimizer(**group(settings, "optimizer"))
-    check_architecture(**group(settings, "model"))
-    check_logger(group(settings, "logger"))
+    check_architecture(**vars(settings.model))
 
     with process.borrowed(), messages.explained(run), contextlib.ExitStack() as stack:
         trainer, snapshots = make_trainer(run, data, objects)
         if ranks.is_first() and run.record.data is not None:
             stack.enter_context(run.locked())
         state = _last_checkpoint(run)
-        if state and state["finished"] == limits(settings):
+        if state and state["finished"] == settings.limits():
             print("The run is finished. To extend it, raise minutes or trainer.max_steps.")
             if ranks.is_first():
                 checkpoint.export(run.folder, state, only_damaged=run.record.finished)
@@ -81,7 +77,7 @@ def fit(
         model = restore(state["model"], chosen_weights(state), state.get("alias"), network)
         model.to(trainer.strategy.root_device)
         if ranks.is_first() and has_trained:
-            batch = settings["data.batch_size"] * trainer.accumulate_grad_batches
+            batch = run.batch_size * trainer.accumulate_grad_batches
             data.check_samples(model, state["global_step"] * batch)
         messages.report(run, state)
     return Result(model, final_loss(state))
@@ -101,10 +97,10 @@ def _first_model(
     run: Run, data: DataModule, network: NetworkFactory | None, seconds: float | None
 ) -> Any:
     """The model that a new run starts from. Whatever is chosen for it goes into the settings."""
-    options, init = group(run.settings, "model"), run.settings["init"]
+    options, init = dict(vars(run.settings.model)), run.settings.init
     if init is not None:
         old: Any = load(init, "cpu", network)
-        model, chosen = data.fine_tuned(old, options, group(run.given, "model"))
+        model, chosen = data.fine_tuned(old, options, nest(run.explicit)["model"])
         kept = len({*old.classes} & {*model.classes})
         classes = f", and keeping {kept} of its {len(old.classes)} classes" if old.classes else ""
         print(f"Fine-tuning {init}{classes}.")
@@ -112,7 +108,7 @@ def _first_model(
         raise RevgenError("The run was started with model.network, which is code. Give it again.")
     else:
         model, chosen = data.untrained(options, network, seconds)
-    run.settings |= {f"model.{name}": value for name, value in chosen.items()}
+    run.settings.model = dataclasses.replace(run.settings.model, **chosen)
     return model
 
 
@@ -169,9 +165,9 @@ def _begin(
     stack: contextlib.ExitStack,
 ) -> None:
     """Complete the settings from the data. The first rank then locks and writes the folder."""
-    digests = data.settle_split(run.folder if run.record.data else run.settings["init"])
-    run.settings |= data.choices()
-    own_rows(trainer, run.settings["data.batch_size"])  # Refuse before anything is written.
+    digests = data.settle_split(run.folder if run.record.data else run.settings.init)
+    run.settings.data = dataclasses.replace(run.settings.data, **data.choices())
+    own_rows(trainer, run.batch_size)  # Refuse before anything is written.
     if not ranks.is_first():
         return
     if run.record.data is None:
@@ -190,7 +186,7 @@ def _begin(
 def _train(
     run: Run, data: DataModule, model: Any, resumes: bool, trainer: Trainer, snapshots: Snapshots
 ) -> Checkpoint:
-    module = ReversalModule(model, seed=run.settings["seed"], **group(run.settings, "optimizer"))
+    module = ReversalModule(model, seed=run.settings.seed, **vars(run.settings.optimizer))
     path = checkpoint.path_of(run.folder) if resumes else None
     try:
         trainer.fit(module, data, ckpt_path=path, weights_only=True)
@@ -208,6 +204,6 @@ def _train(
         if snapshots.checkpoints and run.kept:
             print(f"Resume:    {run.resume_command()}")
         raise
-    if not (snapshots.state and snapshots.state["finished"] == limits(run.settings)):
+    if not (snapshots.state and snapshots.state["finished"] == run.settings.limits()):
         raise RevgenError("The trainer's limits allowed no update. Raise them.")
     return snapshots.state

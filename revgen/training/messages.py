@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from lightning.pytorch import Trainer
 
 from revgen.errors import RevgenError, is_disk_full, is_out_of_memory
+from revgen.settings import OptimizerSettings
 from revgen.storage.output import command_line
 from revgen.training import checkpoint
 from revgen.training.best import has_worsened, is_unstable
 from revgen.training.checkpoint import Checkpoint
 from revgen.training.divergence import Diverged
 from revgen.training.folder import Run, init_key
-from revgen.training.module import LEARNING_RATE
 
 
 def announce(run: Run, summary: str, trainer: Trainer) -> None:
@@ -60,7 +60,7 @@ def explained(run: Run) -> Iterator[None]:
     try:
         yield
     except Diverged as error:
-        lower = f"optimizer.lr={min(run.settings['optimizer.lr'] / 3, LEARNING_RATE):.2g}"
+        lower = f"optimizer.lr={min(run.settings.optimizer.lr / 3, OptimizerSettings.lr):.2g}"
         resume = f"Resume at a lower rate: {run.resume_command(lower)}"
         if state := checkpoint.read(run.folder):
             kept = f"{run.folder / checkpoint.LAST}, of step {state['global_step']}"
@@ -80,8 +80,8 @@ def explained(run: Run) -> Iterator[None]:
         if not is_out_of_memory(error):
             raise
         message = "Training ran out of memory. Lower data.batch_size, data.size or model.size."
-        if run.record.data and (size := run.settings["data.batch_size"]) > 1:
-            parts = 2 * (run.settings.get("trainer.accumulate_grad_batches") or 1)
+        if run.record.data and (size := run.batch_size) > 1:
+            parts = 2 * (run.settings.trainer.get("accumulate_grad_batches") or 1)
             keys = f"data.batch_size={size // 2}", f"trainer.accumulate_grad_batches={parts}"
             message += f" For updates of the same size, resume: {run.resume_command(*keys)}"
         raise RevgenError(message) from error

@@ -17,15 +17,15 @@ from torch.utils._pytree import tree_map_only
 
 from revgen.core import graphs
 from revgen.core.devices import arithmetic
-from revgen.errors import RevgenError, check_choice, check_number
+from revgen.errors import RevgenError
 from revgen.images.model import ImageModel
+from revgen.settings import OptimizerSettings
 from revgen.storage import migrations
 from revgen.training.divergence import Diverged
 from revgen.training.gradients import Gradients
 from revgen.training.loader import examples_of
 from revgen.training.optimizer import MuonAdam
 
-LEARNING_RATE = 6e-3
 WARM_UP_UPDATES = 40
 DECAY_SHARE = 0.6
 """The learning rate falls linearly over this last share of the run."""
@@ -37,16 +37,6 @@ GUIDE_EVERY = 5
 """The guide is meant to stay weak, so it trains only in every fifth update, on half the batch."""
 COMPILED_MINUTES, COMPILED_UPDATES = 20, 50_000
 """Compiling takes minutes, so it is done only if this much of a run is left. Both are estimates."""
-
-
-def check_optimizer(
-    lr: float, weight_decay: float = 0.0, replay: bool = True, compile_blocks: bool | None = None
-) -> None:
-    """Refuse optimiser settings that are out of range."""
-    check_number("optimizer.lr", lr, 1e-8, 1)
-    check_number("optimizer.weight_decay", weight_decay, 0, 1)
-    check_choice("optimizer.replay", replay, (True, False))
-    check_choice("optimizer.compile_blocks", compile_blocks, (True, False, None))
 
 
 def check_precision(trainer: Trainer) -> None:
@@ -79,15 +69,15 @@ class ReversalModule(LightningModule):
     def __init__(
         self,
         model: Any,
-        lr: float = LEARNING_RATE,
+        lr: float = OptimizerSettings.lr,
         seed: int = 0,
-        weight_decay: float = 0.0,
-        replay: bool = True,
+        weight_decay: float = OptimizerSettings.weight_decay,
+        replay: bool = OptimizerSettings.replay,
         compile_blocks: bool | None = None,
         muon: bool = True,
     ) -> None:
         super().__init__()
-        check_optimizer(lr, weight_decay, replay, compile_blocks)
+        OptimizerSettings(lr, weight_decay, replay, compile_blocks)  # This checks them.
         model = model.unfreeze() if isinstance(model, ImageModel) else model.requires_grad_(True)
         self.model, self.average = model.train(), copy.deepcopy(model).requires_grad_(False)
         self.lr, self.seed, self.weight_decay, self.muon = lr, seed, weight_decay, muon

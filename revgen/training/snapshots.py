@@ -19,11 +19,8 @@ from revgen.training.data_interface import DataModule
 from revgen.training.divergence import RAISED, WILD, Diverged, Watch
 from revgen.training.folder import Run
 from revgen.training.loader import examples_of
-from revgen.training.settings import limits
 from revgen.training.signals import Listener
 
-PREVIEWS = 5
-SAVE_MINUTES = 1
 LONGEST_PREVIEW_GAP_SECONDS = 600
 TRAINED_PER_VALIDATED = 50
 """Training examples for each validated one. This keeps validation near 2% of a run's time."""
@@ -118,7 +115,7 @@ class Snapshots(Callback):
         state.update(format_version=checkpoint.FORMAT_VERSION, model=module.model.describe())
         if not self.is_saving:  # The checkpoint is that of a user's callback.
             return
-        finished = limits(self.run.settings) if self.is_finished else None
+        finished = self.run.settings.limits() if self.is_finished else None
         state.update(finished=finished, seconds=self.clock.time_elapsed(), loss=self.watch.mean())
         if self.is_finished or self.stop_signal:
             weights = chosen_weights(state)
@@ -151,7 +148,7 @@ class Snapshots(Callback):
         if not (loader := trainer.val_dataloaders):
             return sys.maxsize
         size = len(examples_of(next(iter(loader)))) * trainer.world_size
-        update = self.run.settings["data.batch_size"] * trainer.accumulate_grad_batches
+        update = self.run.batch_size * trainer.accumulate_grad_batches
         cost = sum(trainer.num_val_batches) * max(size / update, 1 / 2)
         return TRAINED_PER_VALIDATED * max(1, round(cost))
 
@@ -168,9 +165,9 @@ class Snapshots(Callback):
         """Three counters. The first changes when a save is due, the others when a preview is."""
         settings = self.run.settings
         return (
-            seconds // (60 * settings["save_minutes"]),
-            int(progress * settings["previews"]),
-            settings["previews"] and seconds // LONGEST_PREVIEW_GAP_SECONDS,
+            seconds // (60 * settings.save_minutes),
+            int(progress * settings.previews),
+            settings.previews and seconds // LONGEST_PREVIEW_GAP_SECONDS,
         )
 
     def _save(self, trainer: Trainer, module: Any) -> None:
@@ -186,7 +183,7 @@ class Snapshots(Callback):
             self.dashboards.flush()
 
     def _preview(self, trainer: Trainer, module: Any) -> None:
-        if not (trainer.is_global_zero and self.run.settings["previews"]):
+        if not (trainer.is_global_zero and self.run.settings.previews):
             return
         step, private = self.updates - 1, self.data.has_private_pictures  # Loggers count from 0.
         picture = self.data.preview(module.average)

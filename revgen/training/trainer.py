@@ -15,18 +15,17 @@ from lightning.pytorch.plugins.environments import (
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from revgen.core.devices import choose_device, has_fast_bfloat16
-from revgen.errors import RevgenError, check_integer, check_keys, check_number
+from revgen.errors import RevgenError, check_integer, check_keys
+from revgen.settings import DEFAULT_MINUTES
 from revgen.training import ranks
 from revgen.training.best import Best
 from revgen.training.callbacks import Clock, Progress, Throughput
 from revgen.training.checkpoint import RunCheckpointIO
 from revgen.training.data_interface import DataModule
-from revgen.training.folder import Run
+from revgen.training.folder import Run, names_code
 from revgen.training.module import check_precision
-from revgen.training.settings import group, limits, names_code
 from revgen.training.snapshots import Snapshots
 
-DEFAULT_MINUTES = 3
 TRAINER_KEYS = tuple(inspect.signature(Trainer).parameters)
 
 
@@ -44,7 +43,7 @@ def make_trainer(run: Run, data: DataModule, objects: dict[str, Any]) -> tuple[T
     device = choose_device(
         {"auto": "cpu" if small else None, "gpu": "cuda"}.get(str(accelerator), accelerator)
     )
-    asked = (run.record.command | run.given).get("trainer.precision")
+    asked = (run.record.command | run.explicit).get("trainer.precision")
     if given.get("precision") == "bf16-mixed" and not asked and not has_fast_bfloat16(device):
         del given["precision"]  # It was chosen for another machine, and this one emulates it.
     extra = given.pop("callbacks", [])
@@ -85,7 +84,7 @@ def make_trainer(run: Run, data: DataModule, objects: dict[str, Any]) -> tuple[T
     trainer.strategy.checkpoint_io = RunCheckpointIO(trainer, run.folder, checkpoints)
     check_precision(trainer)
     _check_processes(trainer, timed_validation=not isinstance(interval, int | float | None))
-    run.settings["trainer.precision"] = trainer.precision
+    run.settings.trainer["precision"] = trainer.precision
     return trainer, snapshots
 
 
@@ -106,7 +105,7 @@ def _cluster() -> ClusterEnvironment | None:
 
 
 def _arguments(run: Run, objects: dict[str, Any]) -> dict[str, Any]:
-    arguments = group(run.settings, "trainer")
+    arguments = dict(run.settings.trainer)
     check_keys(arguments, TRAINER_KEYS, "trainer.")
     for key in filter(lambda key: names_code(arguments[key]), list(arguments)):
         arguments[key] = objects.get(key)
@@ -119,11 +118,10 @@ def _arguments(run: Run, objects: dict[str, Any]) -> dict[str, Any]:
 
 
 def _duration(run: Run, max_time: Any) -> Any:
-    if not limits(run.settings):
-        run.settings["minutes"] = DEFAULT_MINUTES
-    if (minutes := run.settings["minutes"]) is None:
+    if not run.settings.limits():
+        run.settings.minutes = DEFAULT_MINUTES
+    if (minutes := run.settings.minutes) is None:
         return max_time
-    check_number("minutes", minutes, 0.001, 10**6)
     if max_time is not None:
         raise RevgenError("minutes and trainer.max_time are the same limit. Give only one.")
     return timedelta(minutes=minutes)

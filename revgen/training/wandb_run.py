@@ -11,7 +11,6 @@ from typing import Any, cast
 from revgen.errors import RevgenError
 from revgen.storage.output import command_line
 from revgen.training.folder import Run
-from revgen.training.settings import nest, without_paths
 
 WANDB_KEYS = ("project", "entity", "name", "tags", "group")
 START_SECONDS, FINISH_SECONDS, ARTIFACT_SECONDS = 30, 60, 600
@@ -46,13 +45,13 @@ def wandb_run(run: Run) -> Iterator[Any]:
 def _start(run: Run, owns_service: bool) -> Any:
     import wandb
 
-    folder, config = run.folder.absolute(), without_paths(nest(run.settings))
-    options = {key: config["logger"].get(key) for key in WANDB_KEYS}
+    folder, config = run.folder.absolute(), run.public_config()
+    options = {key: config["logger"][key] for key in WANDB_KEYS}
     options["project"] = options["project"] or os.environ.get("WANDB_PROJECT", "revgen")
     options |= {"id": run.record.id, "resume": "allow", "allow_val_change": True}
     if (tags := options["tags"]) is not None:
         options["tags"] = [str(tag) for tag in (tags if isinstance(tags, list | tuple) else [tags])]
-    patience = ARTIFACT_SECONDS if config["logger"].get("artifact") else FINISH_SECONDS
+    patience = ARTIFACT_SECONDS if run.settings.logger.artifact else FINISH_SECONDS
     private = wandb.Settings(
         console="off",
         save_code=False,

@@ -131,7 +131,7 @@ def test_sample_draws_the_chain(saved_model):
         ("decode", "Add codes=PATH"),
         ("decode codes=saved", "no codes at saved"),
         ("decode codes=saved/model.safetensors", "holds no codes"),
-        ("interpolate model=saved out=saved", "not empty"),
+        ("interpolate model=saved images=saved out=saved", "not empty"),
     ],
 )
 def test_a_mistake_gets_a_short_message(arguments, message, saved_model):

@@ -9,6 +9,7 @@ from PIL import Image
 
 import revgen
 from revgen.cli import main
+from revgen.data import decoding
 from revgen.evaluation.tasks import coverage
 from tests.data.folders import noise, save
 from tests.models import random_model
@@ -40,6 +41,23 @@ def test_inpaint_takes_each_picture_at_its_own_size_with_the_mask_of_its_name():
     with pytest.raises(SystemExit, match=r"sub/b\.bmp has no partner in masks"):
         main(["inpaint", "model=saved", "images=pics", "mask=masks", "steps=1", "out=again"])
     assert not Path("again").exists()
+
+
+def test_inpaint_decodes_each_file_once_and_warns_once_of_skipped_ones(monkeypatch, capsys):
+    random_model((3, 4, 4)).save("saved")
+    save("a.png")
+    save("cut.png", b"")
+    names, decode = [], decoding.decode
+    monkeypatch.setattr(decoding, "decode", lambda x, *a: names.append(x.name) or decode(x, *a))
+    main(["inpaint", "model=saved", "images=pics", "extend=1", "steps=1", "out=wider"])
+    assert names.count("a.png") == 1
+    assert capsys.readouterr().out.count("cut.png") == 1
+    assert len(images_in("wider/images")) == 1
+
+
+def test_a_model_without_pairs_refuses_inputs(saved_model):
+    with pytest.raises(SystemExit, match="not trained on pairs"):
+        main(["sample", "model=saved", f"given={save('a.png')}"])
 
 
 def test_upscale_writes_what_the_function_returns():

@@ -10,11 +10,10 @@ import torch
 from PIL import Image
 
 import revgen
-from revgen.cli import main, ranges, sample
+from revgen.cli import main, ranges, sample, shared
 from revgen.core.devices import reuse_freed_memory
 from tests.models import random_model
 
-yaml = pytest.importorskip("yaml")
 pytest.importorskip("hydra")
 CLASSES = ["../x", "007", "7", "=1+1", "null", "été, 2024"]
 
@@ -38,11 +37,10 @@ def test_any_class_name_is_chosen_as_typed(label):
     assert json.loads(Path("drawn/samples.json").read_text())["label"] == label
 
 
-def test_shards_fill_one_folder_at_the_same_time(saved_model, pytestconfig):
-    config = yaml.safe_load((pytestconfig.rootpath / "configs/sample.yaml").read_text())
-    config |= {"model": {"path": "saved"}, "n": 50, "first": 5, "out": "drawn"}
+def test_shards_fill_one_folder_at_the_same_time(saved_model):
+    options = {"model": shared.SavedModel(path="saved"), "n": 50, "first": 5, "out": "drawn"}
     with ThreadPoolExecutor(3) as pool:
-        list(pool.map(sample.run, [config | {"shard": f"{i}/3"} for i in range(3)]))
+        list(pool.map(sample.run, [sample.Settings(**options, shard=f"{i}/3") for i in range(3)]))
     main(["sample", "model=saved", "n=5", "out=drawn"])
     assert np.abs(pixels("drawn") - revgen.load("saved").sample(55)[:, 0].numpy()).max() <= 1
     ranges = json.loads(Path("drawn/samples.json").read_text())["ranges"]

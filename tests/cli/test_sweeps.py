@@ -63,7 +63,7 @@ def test_a_users_own_table_is_not_replaced():
 
 
 def test_only_losses_on_the_same_data_are_compared():
-    sweep = Sweep("train")
+    sweep = Sweep("train", "runs")
     sweep.place(".")
     for data, loss in ("a", 2.0), ("a", 1.0), ("b", 4.0), ("b", 3.0), ("c", -1.0):
         sweep.jobs.append(Job({"data.path": data}, [data], "", loss))

@@ -20,8 +20,9 @@ from werkzeug.test import Client
 
 import revgen
 from revgen.cli import main
+from revgen.settings import LoggerSettings
+from revgen.training.folder import without_paths
 from revgen.training.monitor import few_of
-from revgen.training.settings import without_paths
 from tests.training import runs
 from tests.training.runs import config, stopped_run
 
@@ -199,7 +200,7 @@ def test_dashboards_get_no_paths_and_a_stop_is_no_failure(capfd):
 
     revgen.train(resume="run", logger="tensorboard")
     assert len(list(Path("run/wandb").glob("offline-run-*"))) == 1
-    assert config("run")["logger"] == {"kind": "tensorboard"}
+    assert config("run")["logger"] == vars(LoggerSettings("tensorboard"))
     shown = b"".join(runs.contents("run/tensorboard").values())
     assert b"images.npy" in shown
     assert bytes(Path.cwd()) not in shown

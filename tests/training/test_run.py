@@ -16,6 +16,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import revgen
 from revgen import RevgenError
+from revgen.settings import TrainSettings
+from revgen.systems.examples import EXAMPLES
+from revgen.training.folder import plan
 from tests.models import random_images, random_model
 from tests.training.runs import (
     IMAGES,
@@ -207,6 +210,20 @@ def test_a_name_that_is_also_a_folder_is_refused():
     Path("mnist").mkdir()
     with pytest.raises(RevgenError, match="both"):
         revgen.train("mnist")
+
+
+def test_init_becomes_an_absolute_path_only_if_it_is_a_path(monkeypatch):
+    random_model((1, 2, 2)).save("shipped/tiny")
+    monkeypatch.setattr("revgen.storage.built_in.FOLDER", Path("shipped").absolute())
+    train(init="tiny", widths=None, max_steps=1, previews=0)
+    assert config("run")["init"] == "tiny"
+    for init, kept in ("hf://a/b", "hf://a/b"), ("mine", str(Path("mine").absolute())):
+        assert plan(TrainSettings(init=init), ["init"]).settings.init == kept
+
+
+def test_a_system_refuses_the_settings_of_images():
+    with pytest.raises(RevgenError, match=r"model\.dropout is for images"):
+        revgen.learn_reversal(*EXAMPLES["moons"](), dropout=0.1, max_steps=1)
 
 
 def test_a_mistyped_argument_is_refused():
