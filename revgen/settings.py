@@ -28,7 +28,13 @@ class GuidanceSettings(StepSettings):
     """What every way of drawing images takes."""
 
     guidance: float | None = setting(
-        None, "1 is the unguided model. More gives cleaner and less varied images.", 0, 10
+        None,
+        "1 is unguided, and more is cleaner and less varied. The model has a default.",
+        0,
+        10,
+    )
+    temperature: float | None = setting(
+        None, "Less than 1 lowers the contrast. By default it offsets what guidance adds.", 0.5, 2
     )
     class_guidance: float = setting(
         0.0, "More, such as 1, pushes images towards their class. It doubles the time.", 0, 10
@@ -113,7 +119,12 @@ class ModelSettings(NetworkSettings):
     widths: list[int] | None = setting(
         None, "The width at each resolution, finest first, in place of the size's own.", 4, 2048
     )
-    components: int = setting(2, "The number of Gaussians in each mixture.", 1, 32)
+    components: int | None = setting(
+        None,
+        "The number of Gaussians in each mixture: by default 1 for photographs, else 2 or 3.",
+        1,
+        32,
+    )
     autoregressive: bool = setting(True, "Condition each group of coefficients on earlier groups.")
     objective: Literal["samples", "likelihood"] = setting(
         "samples", "likelihood trains for the lowest bits per dimension, not the best samples."

@@ -18,8 +18,9 @@ def perturb(model):
     return model
 
 
-def random_model(shape, widths=(8, 12), **options):
-    return perturb(revgen.ImageModel.for_images(random_images(32, shape), widths, **options))
+def random_model(shape, widths=(8, 12), components=2, **options):
+    images = random_images(32, shape)
+    return perturb(revgen.ImageModel.for_images(images, widths, components, **options))
 
 
 def levels_apart(a, b):

@@ -74,7 +74,7 @@ def test_a_replay_equals_the_eager_chain_on_new_noise(model, exact, precision):
     for seed, label in enumerate(model.classes[:4]):
         z = quantile(noise.uniform(seed, range(16), model.noise_shape(4, exact)).cuda())
         with torch.no_grad():
-            eager = as_bytes(model.render(z, model.condition(label, 16), sampling))
+            eager = as_bytes(sampling.render(model, z, model.condition(label, 16)))
         replayed = model.sample(16, seed=seed, label=label, exact=exact, precision=precision)
         assert levels_apart(replayed, eager) <= 1
     assert sampler.renderer(model, sampling, model.condition(None, 16)).replays == 2

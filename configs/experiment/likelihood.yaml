@@ -7,5 +7,4 @@ minutes: 20
 data:
   labels: false
 model:
-  components: 3
   objective: likelihood

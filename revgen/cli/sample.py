@@ -53,7 +53,8 @@ def run(settings: Settings) -> None:
     from revgen.evaluation.display import grid, grid_capacity, suffix_of, write_image, write_png
     from revgen.images.sampling import Sampling
 
-    record = dataclasses.asdict(Sampling(**settings.subset(SamplingSettings)))
+    sampling = Sampling(**settings.subset(SamplingSettings))
+    record = vars(sampling) | sampling.resolved(model)
     record |= {"label": (label := settings.labels(model)), "seed": settings.seed}
     options = record | {"first": indices.start}
     if isinstance(label, list):  # Image i has label i of the repeated list, in any range.

@@ -111,7 +111,11 @@ class Chain(Generic[C]):
                 f"{len(z)}. Put the blocks on the first axis, or in a list."
             )
         yield (x := self.start.decode(None, z[0]))
-        for step, block in zip(reversed(self.steps), z[1:], strict=True):
+        yield from self.states_from(x, z[1:])
+
+    def states_from(self, x: Tensor, z: Sequence[Tensor]) -> Iterator[Tensor]:
+        """The states that follow a given x_K = x, from one block of z for each step."""
+        for step, block in zip(reversed(self.steps), z, strict=True):
             yield (x := step.back(x, block))
 
     def encode(self, x: Tensor, u: Sequence[Tensor]) -> list[Tensor]:

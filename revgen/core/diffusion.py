@@ -6,7 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-DEFAULT_STEPS = 4
+from revgen.settings import StepSettings
+
+DEFAULT_STEPS = StepSettings.steps
 
 
 @dataclass(frozen=True)

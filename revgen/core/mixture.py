@@ -42,7 +42,7 @@ class Mixture:
         """Solve Phi^-1(F(u)) = z for u. Twice differentiable in z and in the parameters."""
         *parameters, spread = torch.broadcast_tensors(self.log_weight, self.mean, self.scale, z)
         if len(spread) == 1:
-            return parameters[1][0] + parameters[2][0] * z
+            return parameters[1][0].addcmul(parameters[2][0], z)
         solve = kernels.solve if (kernels := cuda.kernels(spread)) else inverse.solve
         with torch.no_grad():
             rows = [p.contiguous().view(len(p), -1) for p in parameters]

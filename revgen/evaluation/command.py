@@ -13,11 +13,12 @@ from revgen.evaluation.display import beside, write_png
 from revgen.evaluation.report import Report, Scoring
 from revgen.evaluation.score_table import table
 from revgen.images.model import ImageModel
+from revgen.images.sampling import Sampling
 from revgen.storage import files
 from revgen.storage.output import cache_folder, whole_folder, write_json
 from revgen.storage.runs import public_name, run_of
 
-SAMPLING_KEYS = ("steps", "guidance", "class_guidance")
+SAMPLING_KEYS = ("steps", "guidance", "temperature", "class_guidance")
 
 
 def evaluate_model(
@@ -31,6 +32,8 @@ def evaluate_model(
         out: A new or empty folder for the report.
     """
     class_index(scoring.label, model.classes)
+    sampling = Sampling(**{key: getattr(scoring, key) for key in SAMPLING_KEYS})
+    scoring = dataclasses.replace(scoring, **sampling.resolved(model))
     real = inputs.for_model(model, files.find(source), data, split, scoring.label)
     header = _header(real, split, scoring, str(model.device))
     header["data"]["training_is_known"] = run_of(source) is not None

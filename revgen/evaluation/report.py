@@ -8,16 +8,14 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from revgen.core import noise
 from revgen.data.image_set import Rows
-from revgen.errors import RevgenError, check_choice, check_integer
+from revgen.errors import RevgenError
 from revgen.evaluation import features, held_out, memorisation, quality, standard
 from revgen.evaluation.display import visible
 from revgen.evaluation.inputs import RealImages, SavedSamples
 from revgen.evaluation.subsets import chosen, chosen_rows, progress
 from revgen.evaluation.tasks import Task
 from revgen.images.model import ImageModel
-from revgen.images.sampling import Sampling
 from revgen.storage.hub import UnavailableError
 from revgen.storage.output import PathLike
 
@@ -47,20 +45,13 @@ class Scoring:
     features: str
     label: str | None = None
     class_guidance: float = 0.0
+    temperature: float | None = None
     mask: str | None = None
     factor: int | None = None
     protocol: str = "quick"
 
     def __post_init__(self) -> None:
-        self.guidance = Sampling(
-            self.steps, self.guidance, class_guidance=self.class_guidance
-        ).guidance
         self.features = "none" if self.features is None else str(self.features)
-        check_choice("protocol", self.protocol, PROTOCOLS)
-        check_integer("seed", self.seed, 0, noise.MAX_KEY)
-        for key in ("n", "batch_size"):
-            if getattr(self, key) is not None:
-                check_integer(key, getattr(self, key), 1)
         if self.protocol != "standard":
             return
         for key in ("label", "mask", "factor"):
@@ -101,7 +92,7 @@ def of_model(
 ) -> Report:
     """Score a model. `cache` is where the standard protocol keeps its statistics."""
     n, size = scoring.n or _default_n(model, scoring), scoring.batch_size or model.batch_size
-    keys = "steps", "guidance", "class_guidance", "seed"
+    keys = "steps", "guidance", "temperature", "class_guidance", "seed"
     options: dict[str, Any] = {key: getattr(scoring, key) for key in keys} | {"batch_size": size}
     task = Task(model, scoring.label, scoring.mask, scoring.factor, scoring.seed)
     report = Report()

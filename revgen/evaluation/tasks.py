@@ -98,7 +98,7 @@ class Task:
         mean = np.mean(some, 0, np.float64)
         scores: dict[str, Any] = {"name": self.name, "images": len(rows), "draws": DRAWS}
         scores |= {"psnr_of_one": psnr(some[0]), "psnr_of_mean": psnr(mean)}
-        exact = draws(INTERVAL_DRAWS, exact=True, guidance=None, class_guidance=0)
+        exact = draws(INTERVAL_DRAWS, exact=True, guidance=None, temperature=None, class_guidance=0)
         scores["coverage"] = float(coverage(exact, truth)[unknown].mean())
         images = *some[:3], typed(torch.from_numpy(mean), values).numpy(), truth
         shown = [self._input(conditions)[:SHOWN], *(visible(x[:SHOWN], values) for x in images)]

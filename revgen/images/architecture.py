@@ -3,46 +3,40 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from revgen.errors import RevgenError, check_choice, check_layers, check_number, qualified_name
-from revgen.images.loss import OBJECTIVES
+from revgen.errors import RevgenError, check_layers, qualified_name
+from revgen.images.space import Space
 from revgen.networks.format_1 import Format1Ladder
 from revgen.networks.interface import NetworkFactory, NetworkSpec
 from revgen.networks.ladder import Ladder
-from revgen.networks.sizes import SIZES, Layers, guide_layers, layers_of
+from revgen.networks.sizes import Layers, guide_layers, layers_of
+from revgen.settings import ModelSettings
 
-COMPONENTS = 2
+MOSTLY_TEXTURED = 0.15
+"""In photographs, less than this share of pixels equal their diagonal neighbour."""
 
 
-def check_architecture(
-    size: str | None = None,
-    widths: Sequence[int] | None = None,
-    components: int = COMPONENTS,
-    autoregressive: bool = True,
-    objective: str = "samples",
-    dropout: float = 0.0,
-    network: Any = None,
-    repair: float | None = None,
-    autoencoder: str | None = None,
-) -> None:
-    """Refuse a model that cannot be built."""
-    if size is not None:
-        check_choice("model.size", size, SIZES)
-    check_choice("autoregressive", autoregressive, (True, False))
-    check_choice("objective", objective, OBJECTIVES)
-    check_layers([4] if widths is None else widths, components)
-    check_number("model.dropout", dropout, 0, 0.9)
-    check_number("model.repair", repair or 0, 0, 1)
-    if not isinstance(autoencoder, str | None):
-        raise RevgenError(
-            f"model.autoencoder={autoencoder!r} is not possible. Give a name or a path."
-        )
-    if network is not None and (size, widths) != (None, None):
+def check_architecture(network: Any = None, **settings: Any) -> None:
+    """Refuse `model.` settings that cannot be built."""
+    checked = ModelSettings(**settings)
+    if network is not None and (checked.size, checked.widths) != (None, None):
         raise RevgenError(
             "model.size and model.widths are those of revgen's own network. With model.network, "
             "leave them out, or set them to null after a preset."
         )
+
+
+def components_for(sample: Tensor, space: Space, objective: str) -> int:
+    """How many Gaussians each mixture needs, for a sample (N, C, H, W) of the data's states.
+
+    On 8-bit photographs, a second Gaussian improves neither samples nor likelihood, and slows
+    sampling by a quarter. Flat backgrounds and the heavy tails of measurements need more than one.
+    """
+    is_flat = (sample[..., 1:, 1:] == sample[..., :-1, :-1]).all(1)
+    if space.values.is_bounded and is_flat.float().mean() < MOSTLY_TEXTURED:
+        return 1
+    return 3 if objective == "likelihood" else 2
 
 
 def describe_networks(

@@ -14,7 +14,7 @@ from revgen.core.chain import Chain, ReverseStep
 from revgen.core.diffusion import Diffusion
 from revgen.core.mixture import Mixture
 
-TEMPERATURES = [1.04**power for power in range(-10, 6)]
+SCALE_FACTORS = [1.04**power for power in range(-10, 6)]
 
 
 class Trace(NamedTuple):
@@ -65,12 +65,12 @@ def trace(chain: Chain[Any], x_0: Tensor, u: Tensor, scale: Tensor) -> Trace:
     return Trace(z, x_next, nats.mean((2, 3, 4)) / math.log(2))
 
 
-def best_temperature(step: ReverseStep[Any], x_0: Tensor, u: Tensor) -> Tensor:
+def best_scales(step: ReverseStep[Any], x_0: Tensor, u: Tensor) -> Tensor:
     """The factor on each group's scales that spreads v as a uniform law is spread."""
 
     def best(law: Mixture, values: Tensor) -> Tensor:
         weight, e = law.log_weight.exp(), (values - law.mean) / (law.scale * 2**0.5)
-        spreads = [(weight * (e / t).erf()).sum(0).abs().mean() for t in TEMPERATURES]  # of 2v - 1
-        return values.new_tensor(TEMPERATURES)[(torch.stack(spreads) - 0.5).abs().argmin()]
+        spreads = [(weight * (e / t).erf()).sum(0).abs().mean() for t in SCALE_FACTORS]  # of 2v - 1
+        return values.new_tensor(SCALE_FACTORS)[(torch.stack(spreads) - 0.5).abs().argmin()]
 
     return step.conditioner.teacher_force(step.system(x_0, u), u, best)[0][0].clone()

@@ -10,12 +10,14 @@ x_0, and adding tau^2 to its variances gives the law of y, hence of u. All of th
 coefficients as it does for pixels, because the basis is orthonormal.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from revgen.core.chain import ReverseStep
 from revgen.core.diffusion import Diffusion
 from revgen.core.mixture import Mixture
 from revgen.core.walk import Conditioner, Groups, Law, walk
@@ -105,29 +107,35 @@ class NetworkConditioner(HaarConditioner):
     def groups(self, x_next: Tensor) -> Groups[Law, Finish]:
         model, levels = self.model, Levels.of(self.diffusion, x_next)
         inputs, slope = levels.inputs(model.basis, x_next, self.condition, self.hints), levels.slope
-        predictions = guided(model.network, model.guide, inputs, self.guidance)
-        # u = scaled - slope y, and its variance is that of y times the gain.
+        is_bounded = model.space.values.is_bounded
+        predictions = guided(model.network, model.guide, inputs, self.guidance, is_bounded)
         noisy = haar.lay_out(inputs.pyramid, x_next.shape[-2:])
-        scaled, gain = slope * noisy, (slope * self.guidance.temperature) ** 2
-        least = gain * levels.tau**2
+        scaled, gain = slope * noisy, slope**2  # u = scaled - slope y
+        floor = functools.cache((gain * levels.tau**2).mul)
         impose = self.imposed and imposing(self.imposed, inputs)
         y: Any = None
         while True:
             try:
-                index, p = predictions.send(y)
+                index, (p, temperature) = predictions.send(y)
             except StopIteration as end:
                 return end.value
             p = impose(index, p) if impose else p
-            mean = scaled[index].addcmul(slope, p.mean + p.offset, value=-1)
-            scale = least.addcmul(gain, p.variance).sqrt()
+            means = p.mean + p.offset if len(p.offset) > 1 else p.mean[None]
+            mean = scaled[index].addcmul(slope, means, value=-1)
+            scale = floor(temperature**2).addcmul(gain, p.variance, value=temperature**2).sqrt()
             if self.diffusion.s == 0:
-                scale = scale * model.temperature[index]
+                scale = scale * model.last_step_scales[index]
             u = yield index, Mixture(p.log_weight, mean, scale)
             y = noisy[index].addcdiv(u, slope, value=-1)
 
-    def denoise(self, x_next: Tensor, z: Tensor) -> Tensor:
-        """The mean of x_0 given the x that this step reaches from z, in the same network pass.
 
-        A network that is not autoregressive never sees that x, so gives the mean given x_next.
+class DenoisingStep(ReverseStep[NetworkConditioner]):
+    """The last step of ordinary sampling, which ends on a clean image in place of a noisy state."""
+
+    def back(self, x_next: Tensor, z: Tensor) -> Tensor:
+        """The mean of x_0 given the state that z leads to, from the same network pass.
+
+        A network that is not autoregressive never sees that state, so gives the mean given x_next.
         """
-        return walk(self.groups(x_next), lambda index, law: law.decode(z[index]))(slice(None))
+        groups = self.conditioner.groups(x_next)
+        return walk(groups, lambda index, law: law.decode(z[index]))(slice(None))

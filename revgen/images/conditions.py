@@ -90,7 +90,7 @@ class Conditions:
 
     def on_device(self, n: int) -> Condition:
         """The model's own form of them, when there is a row for each of n images."""
-        model, like = self.model, self.model.temperature
+        model, like = self.model, self.model.like
         label = torch.full((n,), -1, device=model.device)
         condition = Condition(
             label if self.labels is None else self.labels.to(label, non_blocking=True)

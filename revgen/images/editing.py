@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from revgen.core import noise, normal
+from revgen.core.chain import Chain
 from revgen.core.devices import arithmetic
 from revgen.core.diffusion import DEFAULT_STEPS
 from revgen.errors import RevgenError, check_integer, check_number
@@ -32,6 +33,7 @@ def vary(
     guidance: float | None = None,
     label: Any = None,
     class_guidance: float = 0.0,
+    temperature: float | None = None,
     given: Any = None,
 ) -> Tensor:
     """A variation of each image, which keeps its coarse steps and redraws the rest.
@@ -39,16 +41,19 @@ def vary(
     Strength 0 returns the images, and 1 forgets them. A step is guided as far as it is redrawn.
     """
     check_number("strength", strength, 0, 1)
-    options = {"steps": steps, "guidance": guidance, "class_guidance": class_guidance}
-    sampling, conditions = settings(
-        model, options | {"label": label, "given": given}, count_of(images)
-    )
+    options: dict[str, Any] = {
+        "steps": steps,
+        "guidance": guidance,
+        "class_guidance": class_guidance,
+    }
+    options |= {"temperature": temperature, "label": label, "given": given}
+    sampling, conditions = settings(model, options, count_of(images))
     # The steps that are kept would only replay the forward path, so that path stops short of them.
     count = max(1, math.ceil(strength * (steps + 1)))
     share = strength * (steps + 1) - (count - 1)
 
     def redraw(part: slice) -> Tensor:
-        x = finite(model.space.states(images[part], model.temperature))
+        x = finite(model.space.states(images[part], model.like))
         condition = conditions.rows(range(len(images))[part]).on_device(len(x))
         exact = Sampling(steps, exact=True).chain(model, condition)
         redrawn = [exact[0], *sampling.chain(model, condition)][:count]
@@ -65,8 +70,7 @@ def vary(
         z[0] = _between(exact[count - 1].encode(x, u[-1]), z[0], share)
         if count == len(exact):  # The first state hardly shows, so it goes with the noisiest step.
             x = exact.start.decode(None, _between(exact.start.encode(None, x), start, share))
-        for step, block in zip(reversed(redrawn), z, strict=True):
-            x = step.back(x, block)
+        *_, x = Chain(redrawn, exact.start).states_from(x, z)
         return as_images(model, x)
 
     with arithmetic(model.device, "float32"):
@@ -92,13 +96,13 @@ def interpolate(
         )
     if model.given_space is not None:
         raise RevgenError("A model of pairs cannot interpolate, since each frame needs an input.")
-    z = model.encode(images, steps=steps, seed=seed, label=label).to(model.temperature)
+    z = model.encode(images, steps=steps, seed=seed, label=label).to(model.like)
     sampling, count = Sampling(steps, exact=True), 1 + (len(z) - 1) * (n - 1)
 
     def draw(part: slice) -> Tensor:
         places = (divmod(frame, n - 1) for frame in range(count)[part])
         blocks = [_between(z[i], z[(i + 1) % len(z)], j / (n - 1)) for i, j in places]
-        return as_images(model, model.render(torch.stack(blocks), model.condition(label), sampling))
+        return as_images(model, sampling.render(model, torch.stack(blocks), model.condition(label)))
 
     frames = gather(count, map(draw, model.parts(count)))
     frames[:: n - 1] = model.space.checked(images)  # Only float64 would be sure to return them.

@@ -1,10 +1,10 @@
-"""Guidance: each mixture moves away from worse estimates of its mean, and so stays a monotone cdf.
+"""Guidance and temperature, which shift and scale each mixture and so keep it a monotone cdf.
 
-A worse model makes the same kinds of error as the network, only more so. Moving away from it
-therefore undoes some of the network's own errors (autoguidance, Karras et al., 2024).
+The guide is a much smaller network that ignores the class. It makes the same kinds of error as the
+main network, only larger, so moving away from its prediction removes some of those errors
+(autoguidance, Karras et al., 2024) and strengthens the class, as classifier-free guidance does.
 """
 
-import math
 from collections.abc import Generator
 from typing import Any, NamedTuple
 
@@ -12,70 +12,110 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from revgen.networks.interface import Finish, Inputs, Pass
+from revgen.core.walk import Groups
+from revgen.networks import haar
+from revgen.networks.heads import total_variance
+from revgen.networks.interface import Finish, Inputs, Prediction
 
-PUSH, COOLING = 2.3, 0.025
-"""What each unit of guidance beyond 1 adds to `Guidance.push` and to `Guidance.cooling`."""
-FINISH_SHARE = 0.25
-"""The share of the push that the mean of the image gets. All of it scores far worse on clothes."""
-FADE = (0.5, 0.75)
-"""The push fades out between these times of the schedule. In heavy noise it only adds contrast."""
-FADE_WITHOUT_GUIDE = (0.5, 0.8)
+PUSH = 6.0
+"""A small shift is PUSH (guidance - 1) times the gap between the network's and the guide's mean."""
+MEAN_PUSH = 2.0
+"""The same factor for the final mean of the image."""
+FORMAT_1_FADE = (0.5, 0.8)
+"""The guidance of a format 1 model fades out between these times of the schedule."""
+
+
+class GroupRule(NamedTuple):
+    """How one kind of group is guided.
+
+    Attributes:
+        limit: In each image, the shift's root mean square stays below (guidance - 1) times this
+            many standard deviations. Without a limit, a few images are pushed to garish colours.
+        cooling: The group's scales are multiplied by the temperature to this power.
+    """
+
+    limit: float
+    cooling: float
+
+
+LUMA_RULES = (GroupRule(1.6, 0.0), GroupRule(1.0, 0.6), GroupRule(0.7, 1.0))
+"""For each Haar level, finest first. The last repeats. Cooling the finest level would blur."""
+CHROMA_RULE = GroupRule(0.6, 0.7)
+
+
+def rule_of(level: int, channels: slice) -> GroupRule:
+    """The rule for a group on this Haar level, with these channels."""
+    return CHROMA_RULE if channels.start else LUMA_RULES[min(level, len(LUMA_RULES) - 1)]
 
 
 class Guidance(NamedTuple):
-    """How one step is guided. The default is not at all.
+    """How one step is guided. The default leaves it unchanged.
 
     Attributes:
-        push: The mean moves by this times (mean - the guide's mean), and the mean of the image
-            by a share of that. A model of format 1 has its network's weak mean in place of a guide.
-        null: It moves by this times (mean - the null class's mean), which takes a second pass.
-        cooling: The scales shrink by exp(-cooling), which offsets the spread that the moves add.
+        strength: The `guidance` setting less 1.
+        class_strength: The mean also moves by this times its gap to the null class's mean, which
+            takes a second pass of the network.
+        temperature: The factor on the scales of the coarse groups.
     """
 
-    push: float = 0.0
-    null: float = 0.0
-    cooling: float = 0.0
-
-    @classmethod
-    def at(cls, time: float, guidance: float, class_guidance: float, has_guide: bool) -> "Guidance":
-        """That of the step which ends at this time of the schedule, for a user's two settings."""
-        extra = guidance - 1
-        if not has_guide:
-            return cls(extra * float(np.interp(time, FADE_WITHOUT_GUIDE, (1, 0))), class_guidance)
-        return cls(extra * float(np.interp(time, FADE, (PUSH, 0))), class_guidance, extra * COOLING)
-
-    @property
-    def temperature(self) -> float:
-        """The factor on the scales."""
-        return math.exp(-self.cooling)
+    strength: float = 0.0
+    class_strength: float = 0.0
+    temperature: float = 1.0
 
     def times(self, share: float) -> "Guidance":
-        """A share of this guidance."""
-        return Guidance(*(share * field for field in self))
+        """This guidance, weakened to a share from 0 to 1."""
+        return Guidance(share * self.strength, share * self.class_strength, self.temperature**share)
+
+    def for_format_1(self, time: float) -> "Guidance":
+        """The guidance of a format 1 model in the step that ends at this time of the schedule."""
+        return self._replace(strength=self.strength * float(np.interp(time, FORMAT_1_FADE, (1, 0))))
 
 
-def guided(network: nn.Module, guide: nn.Module | None, inputs: Inputs, how: Guidance) -> Pass:
-    """The network's pass, with its means moved. The other passes run beside it, on the same y."""
+def guided(
+    network: nn.Module, guide: nn.Module | None, inputs: Inputs, how: Guidance, is_bounded: bool
+) -> Groups[tuple[Prediction, float], Finish]:
+    """The network's pass, which yields each guided prediction with its temperature.
+
+    The guide and the null class run beside it, and are sent the same values. `is_bounded` says
+    whether the final image will be clipped to the range from -1 to 1.
+    """
     own, null = network(inputs), None
-    weak = guide(inputs) if guide is not None and how.push else None
-    if how.null:
+    weak = guide(inputs) if guide is not None and how.strength else None
+    if how.class_strength:
         no_class = inputs.condition._replace(label=torch.full_like(inputs.condition.label, -1))
         null = network(inputs._replace(condition=no_class))
     y: Any = None
-    for _ in inputs.basis.groups():
+    tau_squared = inputs.tau**2
+    for level, _, channels, _ in haar.groups(inputs.basis.shape):
+        rule = rule_of(level, channels)
         index, p = own.send(y)
-        worse = p.weak_mean if weak is None else weak.send(y)[1].mean
-        mean = p.mean if worse is None else p.mean.lerp(worse, -how.push)
+        mean = p.mean if p.weak_mean is None else p.mean.lerp(p.weak_mean, -how.strength)
+        if weak is not None:
+            variance = total_variance(p.log_weight, p.offset, p.variance, tau_squared)
+            mean = shifted(mean, mean - weak.send(y)[1].mean, variance, how.strength, rule.limit)
         if null is not None:
-            mean = mean.add(p.mean - null.send(y)[1].mean, alpha=how.null)
-        y = yield index, p._replace(mean=mean)
+            mean = mean.add(p.mean - null.send(y)[1].mean, alpha=how.class_strength)
+        y = yield index, (p._replace(mean=mean), how.temperature**rule.cooling)
 
     def finish(rows: slice) -> Tensor:
-        image = _end(own, y)(rows)
-        return image if weak is None else image.lerp(_end(weak, y)(rows), -FINISH_SHARE * how.push)
+        images = [_end(groups, y)(rows) for groups in (own, weak) if groups is not None]
+        if weak is None:
+            return images[0]
+        # Both may overshoot black and white freely, so their gap beyond those means nothing.
+        image, weak_image = (x.clamp(-1, 1) if is_bounded else x for x in images)
+        return images[0].add(image - weak_image, alpha=MEAN_PUSH * how.strength)
 
     return finish
+
+
+def shifted(mean: Tensor, gap: Tensor, variance: Tensor, strength: float, limit: float) -> Tensor:
+    """A group's mean (N, C, rows, columns), moved along `gap` by a limited amount.
+
+    The shift is strength PUSH gap / sqrt(1 + (PUSH size / limit)^2), where size is the root mean
+    square of gap / sqrt(variance) in each image.
+    """
+    squares = variance.addcmul(gap, gap, value=(PUSH / limit) ** 2) / variance
+    return mean.addcmul(gap, squares.mean((1, 2, 3), True).rsqrt(), value=strength * PUSH)
 
 
 def _end(groups: Generator[Any, Tensor, Finish], y: Tensor) -> Finish:

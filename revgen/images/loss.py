@@ -26,7 +26,7 @@ LOW_NOISE_BIAS = 0.2
 WEAK_WEIGHT = 0.2
 FINISH_SHARE = 0.24
 """The share of a batch, at the lowest noise levels, that trains the mean of the image."""
-NULL_SHARE, NULL_SHARE_IF_SAMPLED = 0.2, 0.5
+NULL_SHARE, NULL_SHARE_IF_SAMPLED = 0.15, 0.5
 """The share of labels that is hidden, to train the null class. A model that does not know its
 classes' frequencies draws all unlabelled samples from that class."""
 
@@ -37,19 +37,24 @@ class Objective(NamedTuple):
     Attributes:
         most_steps: The longest chain that it covers.
         to_image_share: The share of a batch that trains the step down to the image.
-        to_image_weight: That step's weight in the loss. The others have 1.
+        to_image_weight: That step's weight in the loss.
+        emphasis: The other steps weigh their noise level to this power. The likelihood alone is
+            dominated by fine texture, and the steps that decide shapes then learn slowly.
+        steps: Half of each batch comes from the chain of this length.
         lowest: The lowest noise level, in place of the one that suits samples.
     """
 
     most_steps: int
     to_image_share: float
     to_image_weight: float
+    emphasis: float
+    steps: int
     lowest: float | None = None
 
 
 OBJECTIVES = {
-    "samples": Objective(16, 1 / 16, 0.025),
-    "likelihood": Objective(32, 1 / 8, 1, lowest=0.005),
+    "samples": Objective(16, 1 / 16, 0.025, emphasis=0.7, steps=DEFAULT_STEPS),
+    "likelihood": Objective(32, 1 / 8, 1, emphasis=0, steps=8, lowest=0.005),
 }
 
 
@@ -90,12 +95,12 @@ def stratified(uniform: Tensor) -> Tensor:
 def steps_of(uniform: Tensor, schedule: Schedule, objective: Objective) -> Diffusion:
     """A step for each of N images, stratified over the noise levels and in their order.
 
-    Half come from the chain of the default length, and half from lengths that are log-uniform
+    Half come from the chain of the objective's length, and half from lengths that are log-uniform
     from 2 to the objective's most.
     """
     place, length, coin = uniform.unbind()
     steps = (2 * ((objective.most_steps + 1) / 2) ** length).floor()
-    steps = steps.masked_fill(coin < 0.5, DEFAULT_STEPS)
+    steps = steps.masked_fill(coin < 0.5, objective.steps)
     time = (stratified(place) - objective.to_image_share) / (1 - objective.to_image_share)
     k = (time * time.abs() ** LOW_NOISE_BIAS * steps).floor().clamp(min=-1).minimum(steps - 1)
     return Diffusion(schedule(k / steps).masked_fill(k < 0, 0), schedule((k + 1) / steps))
@@ -112,7 +117,9 @@ def image_loss(
     x_next = diffusion((x_0 + levels.s * n) * (1 + levels.s**2).rsqrt(), u)
     hidden = noise.labels < (NULL_SHARE if model.frequencies else NULL_SHARE_IF_SAMPLED)
     condition = condition._replace(label=condition.label.masked_fill(hidden, -1))
-    inputs = levels.inputs(basis, x_next, condition, model.hints(condition))
+    inputs = levels.inputs(basis, x_next, condition, model.hints(condition))._replace(
+        is_training=True
+    )
     if noise.dropout is not None:
         inputs = inputs._replace(dropout=(noise.dropout >= model.dropout) / (1 - model.dropout))
     truth = basis.transform(torch.stack([x_0, inputs.x - u / levels.slope]))
@@ -125,8 +132,11 @@ def image_loss(
     weight = (wiener_error(basis.spread, seen) ** -2).masked_fill(levels.s[rows] == 0, 0)
     error = clipped_error if model.space.values.is_bounded else torch.sub
     finish_loss = (weight * error(finish(rows), x_0[rows]) ** 2).sum() / (2 * x_0.numel())
-    step_loss = _step_loss(prediction, truth[0], truth[1], levels.tau, objective.to_image_weight)
-    return step_loss + finish_loss
+    # About 1 at the second step of four, and level above the noise that hides all shapes.
+    emphasis = objective.emphasis if model.guide is not None else 0  # Format 1 keeps its loss.
+    weight = ((levels.s / model.schedule.lowest).clamp(1, 20) / 2.2) ** emphasis
+    weight = weight.masked_fill(levels.s == 0, objective.to_image_weight)
+    return _step_loss(prediction, truth[0], truth[1], levels.tau, weight) + finish_loss
 
 
 def _teacher_forced(
@@ -171,9 +181,7 @@ def _check_prediction(p: Prediction, shape: torch.Size) -> None:
 
 
 @compilable
-def _step_loss(
-    p: Prediction, x_0: Tensor, y: Tensor, tau: Tensor, to_image_weight: float
-) -> Tensor:
+def _step_loss(p: Prediction, x_0: Tensor, y: Tensor, tau: Tensor, weight: Tensor) -> Tensor:
     """The step's negative log likelihood, and the weak mean's error, averaged over coefficients:
 
         -log p(y) - H(tau xi) + WEAK_WEIGHT (weak mean - x_0)^2 / (variance + tau^2)
@@ -181,16 +189,25 @@ def _step_loss(
     Less the entropy H, which no model can explain, the first part is a divergence.
     """
     to_image = tau == 0
-    law = Mixture(p.log_weight, p.mean + p.offset, (p.variance + tau**2).sqrt())
-    log_p = (law.log_prob(y) + law.log_prob(2 * x_0 - y)) / 2  # at xi and at its antithetic -xi
+    log_p = _antithetic_log_prob(p, x_0, y, tau)
     entropy = (tau.masked_fill(to_image, 1) * (2 * math.pi * math.e) ** 0.5).log()
-    loss = (torch.where(to_image, to_image_weight, 1) * (-log_p - entropy)).mean()
+    loss = (weight * (-log_p - entropy)).mean()
     if p.weak_mean is None:
         return loss
-    variance = total_variance(p.log_weight, p.offset, p.variance) + tau**2
+    variance = total_variance(p.log_weight, p.offset, p.variance).detach() + tau**2
     weak = ((p.weak_mean - x_0) ** 2 / variance).masked_fill(to_image, 0).mean()
     # The weak mean falls further behind as the model improves, so it adds a gradient but no value.
     return loss + WEAK_WEIGHT * (weak - weak.detach())
+
+
+def _antithetic_log_prob(p: Prediction, x_0: Tensor, y: Tensor, tau: Tensor) -> Tensor:
+    """The mean log density of y = x_0 + tau xi and of x_0 - tau xi, which is less noisy."""
+    variance = p.variance + tau**2
+    if len(variance) > 1:
+        law = Mixture(p.log_weight, p.mean + p.offset, variance.sqrt())
+        return (law.log_prob(y) + law.log_prob(2 * x_0 - y)) / 2
+    squares = (x_0 - p.mean).square() + (y - x_0).square()
+    return (squares / variance[0] + (2 * math.pi * variance[0]).log()) / -2
 
 
 def clipped_error(mean: Tensor, x_0: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from revgen.images.autoencoder import Autoencoder
 from revgen.images.conditioner import NetworkConditioner
 from revgen.images.conditions import paired
 from revgen.images.loss import OBJECTIVES, Noise, image_loss
-from revgen.images.sampling import Sampling
+from revgen.images.sampling import Defaults, Sampling
 from revgen.images.space import Space, statistics_of
 from revgen.networks import hints
 from revgen.networks.basis import Basis
@@ -43,14 +43,15 @@ class ImageModel(nn.Module):
         preparation: How files were brought to its shape, which `read_images(like=)` repeats.
         repair: The share of its training images of which a part is known.
         guide: A small network that is trained a little, and that guidance moves away from.
-        temperature: A factor on the scales of the step down to the image, for each coefficient.
+        defaults: The guidance and temperature that sampling uses unless it is given others.
+        last_step_scales: A factor on the scales of the step down to the image, by coefficient.
     """
 
-    temperature: Tensor
+    last_step_scales: Tensor
 
     sample, batches, reverse, states = uses.sample, uses.batches, uses.reverse, uses.states
     trace, bits_per_dim, calibrated = uses.trace, uses.bits_per_dim, uses.calibrated
-    encode, decode, render = uses.encode, uses.decode, uses.render
+    encode, decode, reverse_float = uses.encode, uses.decode, uses.reverse_float
 
     def __init__(
         self,
@@ -69,11 +70,12 @@ class ImageModel(nn.Module):
         given: dict[str, Any] | None = None,
         autoencoder: dict[str, Any] | None = None,
         guide: dict[str, Any] | None = None,
+        defaults: dict[str, float] | None = None,
         own_network: NetworkFactory | None = None,
     ) -> None:
         super().__init__()
         architecture.check_architecture(
-            None, None, components, autoregressive, objective, repair=repair
+            components=components, autoregressive=autoregressive, objective=objective, repair=repair
         )
         paired_channels = given["channels"] if given else 0
         check_integer("channels", shape[0], 1, MAX_CHANNELS)
@@ -83,6 +85,7 @@ class ImageModel(nn.Module):
         shape = tuple(map(int, shape))
         self.classes, self.frequencies = tuple(classes), tuple(map(float, frequencies))
         self.schedule, self.objective, self.repair = schedule, objective, float(repair)
+        self.defaults = Defaults(**defaults or {})
         self.preparation = preparation or {"fit": "crop"}
         self.space = Space(
             shape, Values(**values or {}), Autoencoder(**autoencoder) if autoencoder else None
@@ -96,7 +99,7 @@ class ImageModel(nn.Module):
         self.basis = Basis(shape)
         self.pairing = hints.Pairing(shape, paired_channels) if given else None
         self.set_networks(network, guide, own_network)
-        self.register_buffer("temperature", torch.ones(shape))
+        self.register_buffer("last_step_scales", torch.ones(shape))
         self.set_dropout(dropout)
         self.alias: files.Alias | None = None
 
@@ -105,7 +108,7 @@ class ImageModel(nn.Module):
         cls,
         images: np.ndarray | Tensor,
         widths: Sequence[int] | None = None,
-        components: int = architecture.COMPONENTS,
+        components: int | None = None,
         seed: int = 0,
         classes: Sequence[str] = (),
         autoregressive: bool = True,
@@ -123,7 +126,7 @@ class ImageModel(nn.Module):
         Args:
             images: (N, C, H, W), of any type of integers or floats.
             widths: In place of the size's widths at each level, finest first. The last repeats.
-            components: Gaussians in each mixture.
+            components: Gaussians in each mixture. By default inferred from the images.
             seed: For the first weights, and for the sample that gives the statistics.
             classes: The names of the classes that training will label images with.
             autoregressive: Without it the entries of a step are independent. With one component
@@ -137,8 +140,7 @@ class ImageModel(nn.Module):
             given: For a model of pairs, the input of each image, (N, channels, H, W).
             alpha, given_alpha: Whether the images, and their inputs, are RGBA.
         """
-        options = components, autoregressive, objective, dropout
-        architecture.check_architecture(size, widths, *options, network, repair)
+        architecture.check_architecture(network, size=size, widths=widths)
         space, sample = statistics_of(images, seed, alpha)
         pairs = None if given is None else statistics_of(given, seed, given_alpha, images)
         with torch.random.fork_rng(devices=[]):
@@ -146,7 +148,9 @@ class ImageModel(nn.Module):
             model = cls(
                 images.shape[1:],
                 **architecture.describe_networks(images.shape[1:], size, widths, network),
-                components=components,
+                components=architecture.components_for(sample, space, objective)
+                if components is None
+                else components,
                 schedule=Schedule(1, 1, 1),
                 classes=classes,
                 autoregressive=autoregressive,
@@ -169,9 +173,9 @@ class ImageModel(nn.Module):
         model.classes, model.spec = tuple(classes), self.spec._replace(classes=len(classes))
         model.frequencies = self.frequencies if model.classes == self.classes else ()
         rows = [self.classes.index(name) if name in self.classes else -1 for name in classes]
-        for layer in model.modules():
+        for layer in model.network.modules():
             if isinstance(layer, ClassEmbedding):
-                layer.rearrange(rows, self.temperature)
+                layer.rearrange(rows, self.like)
         return model.unfreeze()
 
     def unfreeze(self) -> "ImageModel":
@@ -189,8 +193,8 @@ class ImageModel(nn.Module):
         self.architecture: dict[str, Any] = {"network": network, "guide": guide}
         self.network = architecture.build_network(network, self.spec, own)
         self.frozen = {name for name, p in self.network.named_parameters() if not p.requires_grad}
-        gaussian = self.spec._replace(components=1)  # Guidance reads only its means.
-        self.guide = None if guide is None else architecture.build_network(guide, gaussian)
+        guide_spec = self.spec._replace(components=1, classes=0)  # Guidance reads only its means.
+        self.guide = None if guide is None else architecture.build_network(guide, guide_spec)
 
     def set_dropout(self, share: float) -> None:
         """Have training drop this share of the network's hidden channels."""
@@ -238,9 +242,14 @@ class ImageModel(nn.Module):
         return self.space.image_values
 
     @property
+    def like(self) -> Tensor:
+        """A tensor with the model's floating-point type and device, to pass to `Tensor.to`."""
+        return self.last_step_scales
+
+    @property
     def device(self) -> torch.device:
         """Where the model computes."""
-        return self.temperature.device
+        return self.like.device
 
     @property
     def batch_size(self) -> int:
@@ -274,7 +283,7 @@ class ImageModel(nn.Module):
         """The arguments of `forward` for a batch, with new noise, placed `like` the weights."""
         are_latents = self.space.autoencoder is not None and images.is_floating_point()
         space = self.on_latents().space if are_latents else self.space
-        x = space.states(images, self.temperature if like is None else like)
+        x = space.states(images, self.like if like is None else like)
         bins, condition = space.bins(x), self.condition(None, len(x))
         uniform = torch.rand(x.shape, generator=generator, device=x.device, dtype=x.dtype)
         channels = cast(int, self.network.dropout_size) if self.training and self.dropout else 0
@@ -305,7 +314,7 @@ class ImageModel(nn.Module):
         """What the network reads of a condition beside its class."""
         of_pair = None if self.pairing is None else self.pairing(condition.given)
         if of_pair and self.spec.reads_known and condition.known is None:
-            known = self.temperature.new_zeros(len(of_pair[0].features), *self.spec.shape)
+            known = self.like.new_zeros(len(of_pair[0].features), *self.spec.shape)
             condition = condition._replace(known=known, missing=known[:, :1] + NOTHING_KNOWN)
         of_known = hints.of_known(self.basis, condition) if self.spec.reads_known else None
         return hints.joined(of_known, of_pair) if of_known and of_pair else of_known or of_pair
@@ -321,8 +330,8 @@ class ImageModel(nn.Module):
     ) -> Chain[NetworkConditioner]:
         """The reverse steps, on states (N, C, H, W) in which 8-bit pixels run from -1 to 1.
 
-        With `exact` the chain has steps + 1 steps and ends on the image. Without, it ends at the
-        lowest noise level, from where `reverse` goes on to the mean of the image.
+        With `exact` the chain has steps + 1 steps and ends on the image. Without it, the chain ends
+        on a state that still has about 10 grey levels of noise. `reverse_float` also removes that.
         """
         options = {"steps": steps, "guidance": guidance, "exact": exact, "label": label}
         options |= {"class_guidance": class_guidance, **conditions}
@@ -354,6 +363,7 @@ class ImageModel(nn.Module):
             "classes": list(self.classes),
             "frequencies": list(self.frequencies),
             "repair": self.repair,
+            "defaults": dataclasses.asdict(self.defaults),
             "values": self.space.values.describe(),
             "preparation": self.preparation,
             "given": self.given_space and _describe_given(self.given_space),

@@ -4,7 +4,7 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -34,7 +34,7 @@ def draw(
     def start(z: Tensor, condition: Condition) -> Callable[[], Tensor]:
         nonlocal render
         render = render or renderer(model, sampling, condition)
-        x = render(z.to(model.temperature), condition)
+        x = render(z.to(model.like), condition)
         return _start_copy(model.space.images(x), x.isfinite().all())
 
     started = itertools.starmap(start, batches)
@@ -42,17 +42,17 @@ def draw(
 
 
 def renderer(model: "ImageModel", sampling: Sampling, like: Condition) -> Render:
-    """`model.render`, on a GPU as a graph whose inputs are z and the condition."""
+    """`sampling.render`, on a GPU as a graph whose inputs are z and the condition."""
     # The inverse in plain torch waits for the device, so no graph can hold it.
-    if not (graphs.can_record(model.device) and cuda.kernels(model.temperature)):
-        return functools.partial(model.render, sampling=sampling)
-    key = len(like.label), [x is None for x in like], model.schedule, sampling
+    if not (graphs.can_record(model.device) and cuda.kernels(model.like)):
+        return functools.partial(sampling.render, model)
+    key = len(like.label), [x is None for x in like], model.schedule, model.defaults, sampling
     if model not in _latest or _latest[model][0] != key:
-        owner = weakref.proxy(model)  # The graph must not keep its model alive.
+        owner: Any = weakref.proxy(model)  # The graph must not keep its model alive.
         _latest[model] = (
             key,
             graphs.Replayed(
-                lambda z, condition: owner.render(z, condition, sampling),
+                lambda z, condition: sampling.render(owner, z, condition),
                 "sampling",
                 reads=lambda: [*owner.parameters(), *owner.buffers()],
             ),

@@ -2,67 +2,84 @@
 
 import dataclasses
 import itertools
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
 
 from revgen.core.chain import Chain, ReverseStep
-from revgen.core.devices import PRECISIONS
-from revgen.core.diffusion import DEFAULT_STEPS, Diffusion
-from revgen.errors import RevgenError, check_choice, check_integer, check_number
-from revgen.images.conditioner import GaussianStart, NetworkConditioner
+from revgen.core.devices import arithmetic
+from revgen.core.diffusion import Diffusion
+from revgen.errors import RevgenError
+from revgen.images.conditioner import DenoisingStep, GaussianStart, NetworkConditioner
 from revgen.images.guidance import Guidance
 from revgen.networks.hints import of_known
 from revgen.networks.interface import Condition
+from revgen.networks.smoothing import interpolated
+from revgen.settings import GuidanceSettings, SamplingSettings
 
 if TYPE_CHECKING:
     from revgen.images.model import ImageModel
 
-GUIDANCE = 1.5
-MAX_STEPS = 256
 
+@dataclasses.dataclass(frozen=True)
+class Defaults:
+    """A model's own guidance and temperature. A run chooses them when it ends."""
 
-@dataclasses.dataclass
-class Sampling:
-    """How noise becomes images.
-
-    Attributes:
-        steps: Network passes. Training covers 2 to 16, or 32 if it was for likelihood.
-        guidance: 1 is the calibrated model. The default is 1.5, or 1 with `exact`.
-        exact: Run the unmodified chain, with one more pass for the step down to the image.
-            Otherwise that step is replaced by its mean, which the pass before yields.
-        precision: Of the network, "float32" or "bfloat16". The cdf is always in float32.
-        class_guidance: How far to push images towards their classes, at twice the passes.
-    """
-
-    steps: int = DEFAULT_STEPS
-    guidance: float | None = None
-    exact: bool = False
-    precision: str = "float32"
-    class_guidance: float = 0.0
+    guidance: float = 1.375
+    temperature: float = 0.91
 
     def __post_init__(self) -> None:
-        check_integer("steps", self.steps, 1, MAX_STEPS)
-        check_choice("exact", self.exact, (True, False))
-        check_choice("precision", self.precision, PRECISIONS)
-        if self.guidance is None:
-            self.guidance = 1.0 if self.exact else GUIDANCE
-        check_number("guidance", self.guidance, 0, 10)
-        check_number("class_guidance", self.class_guidance, 0, 10)
-        if self.exact and (self.guidance != 1 or self.class_guidance):
+        GuidanceSettings(**vars(self))  # This checks the ranges.
+
+    def temperature_for(self, guidance: float) -> float:
+        """Guidance adds contrast and cooling removes it, so the two grow together from 1."""
+        if self.guidance == 1:
+            return self.temperature if guidance == 1 else 1.0
+        return max(0.5, min(2, self.temperature ** ((guidance - 1) / (self.guidance - 1))))
+
+
+class Sampling(SamplingSettings):
+    """Checked settings of sampling, which build a model's chain and run it."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.exact and ({self.guidance, self.temperature} - {None, 1} or self.class_guidance):
             raise RevgenError(
-                "The exact chain has no guidance. Leave out either guidance or exact."
+                "The exact chain has no guidance and no temperature. Leave out those, or exact."
             )
 
-    def chain(self, model: "ImageModel", condition: Condition) -> Chain[NetworkConditioner]:
-        """A model's reverse steps under a condition."""
-        hints = model.hints(condition)
+    def resolved(self, model: "ImageModel") -> dict[str, Any]:
+        """The guidance and the temperature, with the model's defaults for those left out."""
+        defaults = Defaults(1, 1) if self.exact else model.defaults
+        guidance = defaults.guidance if self.guidance is None else self.guidance
+        temperature = self.temperature or defaults.temperature_for(guidance)
+        return {"guidance": guidance, "temperature": temperature}
+
+    def chain(
+        self, model: "ImageModel", condition: Condition, denoises: bool = False
+    ) -> Chain[NetworkConditioner]:
+        """A model's reverse steps under a condition.
+
+        With `denoises`, a chain that is not exact ends on the mean of the image, as samples do.
+        """
+        hints, (guidance, temperature) = model.hints(condition), self.resolved(model).values()
         imposed = None if model.spec.reads_known else of_known(model.basis, condition)
+        how = Guidance(guidance - 1, self.class_guidance, temperature)
         times = torch.arange(self.steps + 1, dtype=torch.float64, device="cpu") / self.steps
-        levels, steps = ([0.0] if self.exact else []) + model.schedule(times).tolist(), []
-        for k, diffusion in enumerate(itertools.starmap(Diffusion, itertools.pairwise(levels))):
-            settings = cast(float, self.guidance), self.class_guidance, model.guide is not None
-            guidance = Guidance.at(k / self.steps, *settings)
-            law = NetworkConditioner(model, diffusion, condition, guidance, hints, imposed)
-            steps.append(ReverseStep(diffusion, law))
-        return Chain(tuple(steps), GaussianStart(model.basis, levels[-1]))
+        sigmas, steps = ([0.0] if self.exact else []) + model.schedule(times).tolist(), []
+        for k, diffusion in enumerate(itertools.starmap(Diffusion, itertools.pairwise(sigmas))):
+            own = how.for_format_1(k / self.steps) if model.guide is None else how
+            conditioner = NetworkConditioner(model, diffusion, condition, own, hints, imposed)
+            is_last = k == 0 and denoises and not self.exact
+            steps.append((DenoisingStep if is_last else ReverseStep)(diffusion, conditioner))
+        return Chain(steps, GaussianStart(model.basis, sigmas[-1]))
+
+    def render(self, model: "ImageModel", z: Tensor, condition: Condition) -> Tensor:
+        """One batch of clean states (N, C, H, W) from z = Phi^-1(v), (N, blocks, C, H, W)."""
+        with arithmetic(model.device, self.precision):
+            x = self.chain(model, condition, denoises=True).decode(z.unbind(1))
+            if condition.known is None or condition.missing is None:
+                return x
+            # An error on the known pixels most likely continues into the hole, so remove both.
+            return x + interpolated(condition.known - x, condition.missing == 0)

@@ -83,10 +83,14 @@ class Space:
         offset, scale = _offset_and_scale(self.values, like.device).to(self._exact(like))
         return ((images.to(like.device).to(offset) - offset) / scale).to(like)
 
+    def in_data_units(self, x: Tensor) -> Tensor:
+        """States as floats in the units of the pixels, or of the autoencoder's latents."""
+        offset, scale = _offset_and_scale(self.values, x.device).to(self._exact(x))
+        return offset.addcmul(x.to(offset), scale)
+
     def images(self, x: Tensor) -> Tensor:
         """The nearest images to states, on their device. Only the limits of the type clip them."""
-        offset, scale = _offset_and_scale(self.values, x.device).to(self._exact(x))
-        found = offset.addcmul(x.to(offset), scale)
+        found = self.in_data_units(x)
         return (
             typed(found, self.values)
             if self.autoencoder is None

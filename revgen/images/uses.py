@@ -22,18 +22,16 @@ import torch
 from torch import Tensor
 
 from revgen.core import noise, normal
-from revgen.core.chain import Chain
 from revgen.core.devices import arithmetic
 from revgen.core.diffusion import DEFAULT_STEPS
 from revgen.core.tensors import as_floats
 from revgen.errors import RevgenError, check_integer, check_keys
 from revgen.images import codes, sampler
-from revgen.images.conditioner import NetworkConditioner
+from revgen.images.conditioner import DenoisingStep, NetworkConditioner
 from revgen.images.conditions import KEYS, Conditions, drawn_labels, finite
 from revgen.images.pixels import check_finite, count_of, gather
 from revgen.images.sampling import Sampling
 from revgen.networks.interface import Condition
-from revgen.networks.smoothing import interpolated
 
 if TYPE_CHECKING:
     from revgen.images.model import ImageModel
@@ -75,13 +73,7 @@ def reverse(
     model: "ImageModel", v: Tensor | np.ndarray, *, batch_size: int | None = None, **options: Any
 ) -> Tensor:
     """The images of your own uniform v, of shape (N, *noise_shape). No class is drawn for them."""
-    (sampling, conditions), v = settings(model, options), torch.as_tensor(v)
-    shape = model.noise_shape(sampling.steps, sampling.exact)
-    if v.shape[1:] != shape or len(v) == 0:
-        raise RevgenError(
-            f"v has the shape {tuple(v.shape)}, but steps={sampling.steps} and "
-            f"exact={sampling.exact} need (N, {str(shape)[1:]}. See model.noise_shape."
-        )
+    sampling, conditions, v = _with_noise(model, v, options)
 
     def inputs(part: slice) -> tuple[Tensor, Conditions]:
         z = NetworkConditioner.to_normal(v[part].to(model.device))
@@ -90,17 +82,29 @@ def reverse(
     return gather(len(v), draw(model, sampling, map(inputs, model.parts(len(v), batch_size))))
 
 
+def reverse_float(model: "ImageModel", v: Tensor, **options: Any) -> Tensor:
+    """The images of `reverse` before they are rounded and clipped, differentiable in v.
+
+    They are floats (N, C, H, W) in the data's units on the model's device, drawn as one batch. A
+    model with an autoencoder returns its latents.
+    """
+    sampling, conditions, v = _with_noise(model, v, options)
+    z = NetworkConditioner.to_normal(v.to(model.device)).to(model.like)
+    condition = conditions.rows(range(len(v))).on_device(len(v))
+    return model.space.in_data_units(sampling.render(model, z, condition))
+
+
 @torch.inference_mode()
 def states(model: "ImageModel", n: int, *, seed: int = 0, first: int = 0, **options: Any) -> Tensor:
     """The way from noise to the images of `sample`, as images (n, steps + 2, C, H, W)."""
     sampling, inputs = _seeded(model, n, seed, first, options)
     z, conditions = inputs(slice(None))
-    blocks = z.to(model.temperature).unbind(1)
+    blocks = z.to(model.like).unbind(1)
     with arithmetic(model.device, sampling.precision):
         chain = sampling.chain(model, conditions.on_device(n))
         found = list(chain.states(blocks))
         if not sampling.exact:
-            found.append(chain[0].conditioner.denoise(found[-2], blocks[-1]))
+            found.append(DenoisingStep(**vars(chain[0])).back(found[-2], blocks[-1]))
     return as_images(model, torch.stack(found, 1).flatten(0, 1)).unflatten(0, (n, -1))
 
 
@@ -191,27 +195,12 @@ def calibrated(model: "ImageModel", images: Any, **conditions: Any) -> "ImageMod
     Training learns the spread of its own noisy weights' errors, and their average errs less.
     Only likelihoods, codes and `exact` use that step.
     """
-    model, x = copy.deepcopy(model), model.space.states(images, model.temperature)
+    model, x = copy.deepcopy(model), model.space.states(images, model.like)
     x_0, (u,) = codes.draw_path(x, model.space.bins(x), steps=1, seed=0, first=0)
-    model.temperature.fill_(1)
+    model.last_step_scales.fill_(1)
     with arithmetic(model.device, "float32"):
-        model.temperature = codes.best_temperature(model.chain(exact=True, **conditions)[0], x_0, u)
+        model.last_step_scales = codes.best_scales(model.chain(exact=True, **conditions)[0], x_0, u)
     return model
-
-
-def render(model: "ImageModel", z: Tensor, condition: Condition, sampling: Sampling) -> Tensor:
-    """One batch of final states from z = Phi^-1(v), with no CUDA graph."""
-    with arithmetic(model.device, sampling.precision):
-        chain, blocks = sampling.chain(model, condition), z.unbind(1)
-        if sampling.exact:
-            x = chain.decode(blocks)
-        else:
-            x_next = Chain(chain.steps[1:], chain.start).decode(blocks[:-1])
-            x = chain[0].conditioner.denoise(x_next, blocks[-1])
-        if condition.known is None or condition.missing is None:
-            return x
-        # What the draw has wrong of the known pixels, it most likely has wrong beside them too.
-        return x + interpolated(condition.known - x, condition.missing == 0)
 
 
 def settings(
@@ -251,6 +240,20 @@ def as_images(model: "ImageModel", x: Tensor) -> Tensor:
     return model.space.images(x).cpu()
 
 
+def _with_noise(
+    model: "ImageModel", v: Tensor | np.ndarray, options: dict[str, Any]
+) -> tuple[Sampling, Conditions, Tensor]:
+    """The checked settings and conditions, and a user's v as a tensor of the shape they need."""
+    (sampling, conditions), v = settings(model, options), torch.as_tensor(v)
+    shape = model.noise_shape(sampling.steps, sampling.exact)
+    if v.shape[1:] != shape or len(v) == 0:
+        raise RevgenError(
+            f"v has the shape {tuple(v.shape)}, but steps={sampling.steps} and "
+            f"exact={sampling.exact} need (N, {str(shape)[1:]}. See model.noise_shape."
+        )
+    return sampling, conditions, v
+
+
 def _seeded(
     model: "ImageModel", n: int, seed: int, first: int, options: dict[str, Any]
 ) -> tuple[Sampling, Callable[[slice], tuple[Tensor, Conditions]]]:
@@ -288,7 +291,7 @@ def _traces(
     given = Conditions.of(model, count, **conditions)
     for part in model.parts(count, batch_size):
         with torch.no_grad(), arithmetic(model.device, "float32"):
-            x = finite(model.space.states(images[part], model.temperature))
+            x = finite(model.space.states(images[part], model.like))
             chain = sampling.chain(model, given.rows(range(count)[part]).on_device(len(x)))
             bins = model.space.bins(x) if dequantise else 0
             path = codes.draw_path(x, bins, len(chain), seed, first + part.start)

@@ -110,4 +110,5 @@ def _principal_axes(x: Tensor) -> Tensor:
     for level in haar.pyramid(x):
         details = level[1:].movedim(2, 0).flatten(1).double()
         covariance += details @ details.T / details.square().sum().clamp(min=1e-30)
-    return torch.linalg.eigh(covariance).eigenvectors.T.flip(0)
+    axes = torch.linalg.eigh(covariance).eigenvectors.T.flip(0)
+    return axes * torch.where(axes.sum(1, keepdim=True) < 0, -1, 1)  # signed as luma is

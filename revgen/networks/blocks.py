@@ -148,15 +148,15 @@ class Context(NamedTuple):
 class Block(nn.Module):
     """A residual block, whose normalised input is scaled and shifted by the embedding.
 
-    It has two 3 by 3 convolutions around a SiLU. If it is depthwise, or its grid is tiny, then each
-    position instead gates what a cheap mixer gathers from its neighbours.
+    It has two 3 by 3 convolutions around a SiLU. On a tiny grid, each position instead gates a
+    linear mix of all the positions.
     """
 
-    def __init__(self, width: int, embedding: int, grid: Size, depthwise: bool) -> None:
+    def __init__(self, width: int, embedding: int, grid: Size) -> None:
         super().__init__()
         self.modulation = zeroed(nn.Linear(embedding, 2 * width))
         self.modulation.bias.data[:width] = 1
-        gated = depthwise or grid[0] * grid[1] <= TINY_GRID
+        gated = grid[0] * grid[1] <= TINY_GRID
         self.first = pointwise(width, width, grid) if gated else Conv(width, width)
         self.mix = mixer(width, grid) if gated else nn.Identity()
         self.gate = pointwise(width, width, grid) if gated else None
@@ -196,12 +196,10 @@ class Stack(nn.Module):
         first_channel: Where its blocks' channels begin in `Context.keep`.
     """
 
-    def __init__(
-        self, depth: int, width: int, embedding: int, grid: Size, depthwise: bool, attention: bool
-    ) -> None:
+    def __init__(self, depth: int, width: int, embedding: int, grid: Size, attention: bool) -> None:
         super().__init__()
         self.width, self.first_channel = width, 0
-        self.blocks = nn.ModuleList(Block(width, embedding, grid, depthwise) for _ in range(depth))
+        self.blocks = nn.ModuleList(Block(width, embedding, grid) for _ in range(depth))
         self.attention = Attention(width) if attention and depth and grid != (1, 1) else None
 
     def forward(self, h: Tensor, context: Context) -> Tensor:

@@ -154,7 +154,7 @@ class Format1Ladder(nn.Module):
         level, noisy, std, t = self.levels[i], inputs.pyramid[i], inputs.basis.std[i], inputs.t
         channels, log_snr, smooth = noisy.shape[2], 2 * (std / t).log(), level.smooth(known[0][0])
         plain, plain_error = heads.wiener(noisy, t, log_snr, smooth)
-        weak = heads.planes(level.weak, skip.detach())
+        weak = heads.planes(level.weak, inputs.stop_gradient(skip))
         parts = itertools.zip_longest(level.bands.items(), level.rungs, level.weak_seen)
         for (band, place), rung, to_weak in parts:
             h, (own, weak) = rung.block(h), weak.split([channels, len(weak) - channels])
@@ -174,7 +174,8 @@ class Format1Ladder(nn.Module):
 
                 y = yield (..., colours, *place), Prediction(*fields)
 
-                mean, variance = haar.crop(mean.detach(), place), heads.total_variance(*mixture)
+                mean = haar.crop(inputs.stop_gradient(mean), place)
+                variance = inputs.stop_gradient(heads.total_variance(*mixture))
                 y = y if self.spec.autoregressive else mean
                 found = heads.feedback(y, mean, haar.crop(variance, place), inputs.tau, std[at])
                 results.append((haar.pad(found[0], level.grid), haar.pad(found[1], level.grid)))

@@ -44,7 +44,7 @@ def smooth_bands(low: Tensor, ones: Tensor) -> list[Tensor]:
     """
     x, zero = F.pad(low / ones, (1, 1, 1, 1), "replicate"), torch.zeros_like(low)
     across, down = x[..., 1:-1, :-2] - x[..., 1:-1, 2:], x[..., :-2, 1:-1] - x[..., 2:, 1:-1]
-    return [zero, across * (weight := ones / 8), down * weight, zero]
+    return [zero, *(zero.addcmul(slope, ones, value=1 / 8) for slope in (across, down)), zero]
 
 
 def wiener(noisy: Tensor, t: Tensor, log_snr: Tensor, smooth: Tensor) -> tuple[Tensor, Tensor]:
@@ -87,12 +87,13 @@ def mixture(outputs: Tensor, unit: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return log_weight, unit * (offset - (log_weight.exp() * offset).sum(0)), variance
 
 
-def total_variance(log_weight: Tensor, offset: Tensor, variance: Tensor) -> Tensor:
-    """The variance of a whole mixture, without a gradient."""
-    with torch.no_grad():
-        if len(variance) == 1:
-            return variance[0] + LEAST_VARIANCE
-        return (log_weight.exp() * variance.addcmul(offset, offset)).sum(0) + LEAST_VARIANCE
+def total_variance(
+    log_weight: Tensor, offset: Tensor, variance: Tensor, noise: Tensor | float = LEAST_VARIANCE
+) -> Tensor:
+    """The variance of a whole mixture, plus that of some independent noise."""
+    if len(variance) == 1:
+        return variance[0] + noise
+    return (log_weight.exp() * variance.addcmul(offset, offset)).sum(0) + noise
 
 
 class Head(NamedTuple):
@@ -100,7 +101,7 @@ class Head(NamedTuple):
 
     Attributes:
         unit: The spread of the Wiener filter's error, in which the head's outputs are measured.
-        total_variance: The whole mixture's variance, without a gradient.
+        total_variance: The whole mixture's variance.
     """
 
     mean: Tensor
@@ -131,7 +132,7 @@ def follow_luma(
     y is luma's, and the surprise is that of `feedback`.
     """
     (luma, chroma), variance = mean.split([1, mean.shape[1] - 1], 1), variance[:, :1]
-    surprise = bounded((y - luma.detach()) * variance.sqrt() / variance.addcmul(tau, tau))
+    surprise = bounded((y - luma) * variance.sqrt() / variance.addcmul(tau, tau))
     return torch.cat([luma, chroma.addcmul((slope * unit)[:, 1:], surprise)], 1)
 
 

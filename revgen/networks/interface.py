@@ -85,6 +85,7 @@ class Inputs(NamedTuple):
         hints: The known part and the paired image, on each level, if there is either.
         dropout: In training, a factor (N, network.dropout_size) for a network with that attribute
             to put on its channels. A network that draws no noise of its own trains reproducibly.
+        is_training: Whether this is the teacher-forced pass of the loss.
     """
 
     x: Tensor
@@ -97,6 +98,11 @@ class Inputs(NamedTuple):
     shared: dict[str, Any]
     hints: list[Hint] | None = None
     dropout: Tensor | None = None
+    is_training: bool = False
+
+    def stop_gradient(self, x: Tensor) -> Tensor:
+        """`x.detach()` in training. Elsewhere x itself, so that samples have exact gradients."""
+        return x.detach() if self.is_training else x
 
 
 class Prediction(NamedTuple):

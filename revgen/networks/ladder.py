@@ -58,7 +58,7 @@ class Ladder(nn.Module):
             for number in range(len(haar.sizes(*spec.shape[1:])))
         )
         grid = haar.grid_of(spec.shape[1:])
-        self.tail = Stack(layers.tail, layers.widths[0], width, grid, layers.depthwise, False)
+        self.tail = Stack(layers.tail, layers.widths[0], width, grid, False)
         self.tail_head = zeroed(nn.Linear(layers.widths[0], 4 * channels))
         self.dropout_size = 0
         for stack in (module for module in self.modules() if isinstance(module, Stack)):

@@ -65,7 +65,7 @@ class Level(nn.Module):
         self.register_buffer("ones", ones.clone(), persistent=False)
 
         def stack(depths: Any, attention: int) -> Stack:
-            shared = width, layers.embedding, grid, layers.depthwise
+            shared = width, layers.embedding, grid
             return Stack(at_level(depths, number), *shared, attention=positions <= attention)
 
         self.position = nn.Parameter(torch.zeros(*grid, width))
@@ -122,9 +122,10 @@ class Level(nn.Module):
             h = rung.stack(h, context)
             outputs, follow = rung.read_out(h, noisy)
             head = arithmetic.mixture_head(outputs, noisy[band], smooth[band], log_snr[band], t)
+            head = head._replace(total_variance=inputs.stop_gradient(head.total_variance))
             if hint:
                 head = head._replace(mean=head.mean + hint.base[band])
-            y, mean = yield from self._draw(head, follow, place, inputs.tau, arithmetic)
+            y, mean = yield from self._draw(head, follow, place, inputs, arithmetic)
             known[band], seen = arithmetic.feedback(
                 y, mean, head.total_variance, inputs.tau, std[band]
             )
@@ -132,20 +133,23 @@ class Level(nn.Module):
         return h, known
 
     def _draw(
-        self, head: heads.Head, follow: Tensor, place: haar.Place, tau: Tensor, arithmetic: Any
+        self, head: heads.Head, follow: Tensor, place: haar.Place, inputs: Inputs, arithmetic: Any
     ) -> Groups[Prediction, tuple[Tensor, Tensor]]:
         """Yield a band's luma and then its chroma. Returns its y and its mean on the whole grid."""
         mean = head.mean
         ys: list[Tensor] = []
         for colours in haar.colours(self.spec.shape[0]):
             if ys and self.spec.autoregressive:
-                given = head.total_variance, tau, follow[0], head.unit
-                mean = arithmetic.follow_luma(ys[0], mean, *given)
+                y, luma = ys[0], mean[:, :1]
+                if inputs.is_training:  # Chroma's loss must not train luma's mean through y - luma.
+                    y = y + (luma - luma.detach())
+                others = head.total_variance, inputs.tau, follow[0], head.unit
+                mean = arithmetic.follow_luma(y, mean, *others)
             fields = mean, head.log_weight, head.offset, head.variance
             p = Prediction(*(haar.crop(x[..., colours, :, :], place) for x in fields))
             y = yield (..., colours, *place), p
             ys.append(haar.pad(y, self.grid))
-        mean = haar.pad(haar.crop(mean.detach(), place), self.grid)
+        mean = haar.pad(haar.crop(inputs.stop_gradient(mean), place), self.grid)
         return torch.cat(ys, 1) if self.spec.autoregressive else mean, mean
 
 

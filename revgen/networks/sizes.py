@@ -20,7 +20,6 @@ class Layers:
         attention: The encoder has attention on grids of up to so many positions.
         decoder_attention: So has the decoder, before each level's first band.
         embedding: The width of the embedding of the noise levels and the class.
-        depthwise: Whether the blocks' convolutions are depthwise, which is cheaper and weaker.
     """
 
     widths: Sequence[int]
@@ -30,7 +29,6 @@ class Layers:
     attention: int = 64
     decoder_attention: int = 64
     embedding: int = 64
-    depthwise: bool = False
 
     def __post_init__(self) -> None:
         check_layers(self.widths, 1)
@@ -89,7 +87,7 @@ def layers_of(size: str, shape: Sequence[int], widths: Sequence[int] | None = No
 def guide_layers(widths: Sequence[int]) -> Layers:
     """Those of the guide, a ladder that is far smaller than the one of these widths."""
     widths = [min(width, max(16, 8 * round(3 * width / 64))) for width in widths]
-    return Layers(widths, attention=0, decoder_attention=0, embedding=32, depthwise=True)
+    return Layers(widths, decoder=(0,), tail=0, attention=0, decoder_attention=0, embedding=32)
 
 
 def area_for(device_type: str, minutes: float, factor: int = 1) -> int:

@@ -18,7 +18,6 @@ def halved(x: Tensor) -> Tensor:
     return F.avg_pool2d(x, 2, ceil_mode=True)
 
 
-@torch.no_grad()
 def interpolated(x: Tensor, is_known: Tensor) -> Tensor:
     """Images (N, C, H, W) with their other pixels filled in, from coarse grids to fine ones."""
     sums = [torch.cat([x.where(is_known, 0), is_known.to(x)], 1)]

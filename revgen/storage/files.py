@@ -145,7 +145,7 @@ def _bytes(weight: Tensor) -> bytes:
 def _narrowed(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     """The weights, with the networks' matrices and kernels in float16 unless they would overflow.
 
-    Biases, the data's statistics and the temperature are small, so they keep their precision.
+    Biases, the data's statistics and the last step's scales are small, and stay in float32.
     """
     large = {
         name: weight.half()

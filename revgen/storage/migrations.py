@@ -24,6 +24,7 @@ def description(old: dict[str, Any], version: int) -> dict[str, Any]:
         new |= {"network": network, "guide": None, "dropout": 0.0, "repair": 0.0}
         white = new.pop("white", 0)
         new |= {"values": Values().describe(), "preparation": {"fit": "crop", "white": white}}
+        new |= {"defaults": {"guidance": 1.5, "temperature": 1.0}}
         new |= {"frequencies": [], "given": None, "autoencoder": None}
     return new
 
@@ -35,7 +36,7 @@ def weights(old: Weights, version: int, prefix: str = "") -> Weights:
     renamed = {
         "centre": "basis.centre",
         "spread": "basis.spread",
-        "temperature": "temperature",
+        "temperature": "last_step_scales",
         "labels": "network.labels.weight",
     }
     new, stds = {}, {}

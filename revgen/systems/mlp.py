@@ -23,6 +23,7 @@ from revgen.core.mixture import Mixture
 from revgen.core.walk import Groups, Index, Law, walk
 from revgen.errors import RevgenError, check_layers
 from revgen.networks.blocks import zeroed
+from revgen.settings import MlpSettings
 from revgen.systems.batching import VectorConditioner
 from revgen.systems.forward import VectorSystem
 from revgen.systems.laws import median_and_spread
@@ -30,8 +31,8 @@ from revgen.systems.redraw import LearnedStep, Redrawn
 from revgen.systems.simulation import Paths, as_systems, seeded
 from revgen.systems.witness import Witness
 
-WIDTHS = (32, 32, 32)
-COMPONENTS = 8
+WIDTHS = tuple(MlpSettings().widths)
+COMPONENTS = MlpSettings.components
 OUTLIER = 10
 """Samples more than this many spreads from the median are left out of the Gaussian fit."""
 

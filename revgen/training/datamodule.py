@@ -14,12 +14,15 @@ from revgen.core.devices import choose_device
 from revgen.data import leakage, sources
 from revgen.data.image_set import ImageSet, Rows
 from revgen.data.listing import summarise_skipped
+from revgen.data.prepared import evenly_spaced
 from revgen.data.spec import Request, Size, as_key
 from revgen.errors import RevgenError
 from revgen.evaluation.previews import preview
+from revgen.images import tuning
 from revgen.images.autoencoder import Autoencoder
 from revgen.images.model import ImageModel
 from revgen.images.space import statistics_of
+from revgen.images.transfer import transfer
 from revgen.networks.interface import NetworkFactory
 from revgen.networks.sizes import area_for, size_for
 from revgen.settings import DEFAULT_MINUTES, LoaderSettings
@@ -38,6 +41,7 @@ VALIDATION_PIXELS, VALIDATION_IMAGES, VALIDATION_BATCHES = 2**15, (4, 32), (4, 3
 """The pixels in a validation batch, and the bounds on its images and on the number of batches."""
 ADJUSTABLE = {"dropout", "network", "repair", "autoencoder"}
 """The `model.` settings that a fine-tuning run may give. The model of `init` fixes the others."""
+INHERITED = "components", "autoregressive", "objective", "dropout", "repair"
 
 
 class ImageDataModule(DataModule):
@@ -135,7 +139,8 @@ class ImageDataModule(DataModule):
         chosen = {"repair": options.get("repair") or 0.0}
         if network is None and options.get("size") is None:
             chosen["size"] = "tiny" if options["widths"] else self._network_size(seconds)
-        return self.new_model(**options | chosen), chosen
+        model = self.new_model(**options | chosen)
+        return model, chosen | {"components": model.spec.components}
 
     def fine_tuned(self, model: Any, options: Options, explicit: Options) -> tuple[Any, Options]:
         if not isinstance(model, ImageModel):
@@ -157,11 +162,16 @@ class ImageDataModule(DataModule):
     def adapt(self, model: ImageModel) -> ImageModel:
         """A copy of a model to fine-tune, with the classes, offsets and scales of these images.
 
-        The images are prepared at the model's size and channels, but keep their own type.
+        The images keep their own type. They are prepared at the model's size and channels, unless
+        others are asked for, in which case the model changes to suit them.
         """
         if "cropped_from" in model.preparation and self.request.size is self.request.crop is None:
             self._change_request(crop=as_key(model.shape[1:]))
-        fit = self.request.fit
+        request, (channels, *size) = self.request, model.shape
+        sides = request.crop_size or request.sides or tuple(size)
+        if (request.channels or channels, *sides) != model.shape and not model.space.autoencoder:
+            return self._reshaped(model)
+        fit = request.fit
         self._prepare_for(model)
         if self.request.crop is not None:  # Whether to cut tiles depends on the new images.
             self._change_request(fit=fit)
@@ -217,10 +227,17 @@ class ImageDataModule(DataModule):
         return monitor.diagnose(model.on_latents(), *self.examples)
 
     def finalised(self, model: ImageModel, finished: bool) -> ImageModel:
-        """The model with the temperature of its last step calibrated on some training images."""
-        some = monitor.few_of(self.examples[0], 2)
-        calibrated = model.on_latents().calibrated(some[:], given=some.inputs())
-        model.temperature.copy_(calibrated.temperature)
+        """The model, calibrated on training images, and tuned on held-out ones if it can be."""
+        (train, val), view = self.examples, model.on_latents()
+        some = monitor.few_of(train, 2)
+        model.last_step_scales.copy_(view.calibrated(some[:], given=some.inputs()).last_step_scales)
+        # The search is left out where it would take a tenth of the run, and for format 1.
+        updates, count = self.trainer.global_step if self.trainer else 0, tuning.sample_count(model)
+        is_cheap = updates * self._batch_size() >= 20 * tuning.TRIALS * count
+        if finished and is_cheap and model.guide is not None:
+            real = val if len(val) >= count else train
+            real = real.where(evenly_spaced(len(real), count * (4 if real.given is None else 1)))
+            model.defaults = tuning.best_defaults(view, real[:], real.inputs())
         return model
 
     def check_samples(self, model: ImageModel, examples_seen: int) -> None:
@@ -277,11 +294,32 @@ class ImageDataModule(DataModule):
             return [np.array(rows[:]), rows.labels, np.array(rows.given[:])]
         return [np.array(rows[:]), rows.labels] if self.classes else [np.array(rows[:])]
 
+    def _reshaped(self, model: ImageModel) -> ImageModel:
+        """A model for the requested shape of image, with as many of this one's weights as fit."""
+        self._check_suits(model)
+        size = self.request.size or (None if self.request.crop else as_key(model.shape[1:]))
+        self._change_request(size=size, channels=self.request.channels or model.shape[0])
+        old = model.describe()
+        new = self.new_model(**{name: old[name] for name in INHERITED})
+        share = transfer(model.with_classes(self.classes), new)
+        print(f"The images have another shape, and {share:.0%} of the weights are kept.")
+        return new.unfreeze()
+
     def _change_request(self, **changes: Any) -> None:
         self.request = dataclasses.replace(self.request, **changes)
 
     def _prepare_for(self, model: ImageModel) -> None:
         """Have the images read as this model takes them."""
+        self._check_suits(model)
+        self.request = self.request.for_model(model, crops=self.request.crop is not None)
+        if model.space.autoencoder is not None:
+            self._use_latents(model.space.autoencoder)
+        if model.given_space is not None:
+            self.given_request = Request().for_model(model, given=True)
+        for name in "images", "examples":  # They are read again on their next use.
+            vars(self).pop(name, None)
+
+    def _check_suits(self, model: ImageModel) -> None:
         if model.given_space is None and self.given is not None:
             raise RevgenError("The model was not trained on pairs. Leave out data.given.")
         if model.given_space is not None and self.given is None:
@@ -291,13 +329,6 @@ class ImageDataModule(DataModule):
             raise RevgenError(
                 "The model was not trained with that autoencoder. Leave that key out."
             )
-        self.request = self.request.for_model(model, crops=self.request.crop is not None)
-        if own is not None:
-            self._use_latents(own)
-        if model.given_space is not None:
-            self.given_request = Request().for_model(model, given=True)
-        for name in "images", "examples":  # They are read again on their next use.
-            vars(self).pop(name, None)
 
     def _find_autoencoder(self, name: PathLike | None) -> None:
         if name is not None:

@@ -19,6 +19,7 @@ from revgen.core import graphs
 from revgen.core.devices import arithmetic
 from revgen.errors import RevgenError
 from revgen.images.model import ImageModel
+from revgen.images.sampling import Defaults
 from revgen.settings import OptimizerSettings
 from revgen.storage import migrations
 from revgen.training.divergence import Diverged
@@ -123,7 +124,7 @@ class ReversalModule(LightningModule):
         if network is not None and self.model.architecture["network"]["name"] != network["name"]:
             for model in self.model, self.average:  # The user's script built a newer network.
                 model.set_networks(network, None, None)
-                model.frequencies = ()
+                model.frequencies, model.defaults = (), Defaults(1.5, 1)
             self.average.requires_grad_(False)
         checkpoint.update(migrations.checkpoint(checkpoint))
 
@@ -189,7 +190,7 @@ class ReversalModule(LightningModule):
         like = torch.empty(0, dtype=torch.float32, device="cpu")
         with arithmetic(self.device, "float32"):
             inputs = model.loss_inputs(*self._arguments(batch, key, like.device), like=like)
-            x_0, condition, noise = tree_map_only(Tensor, lambda x: x.to(model.temperature), inputs)
+            x_0, condition, noise = tree_map_only(Tensor, lambda x: x.to(model.like), inputs)
             return model(x_0, condition._replace(label=inputs[1].label), noise)
 
     @torch.no_grad()

@@ -12,10 +12,7 @@ import revgen
 from revgen import RevgenError, schema, settings
 from revgen.cli import COMMANDS, SHOWN_AS, main, paper
 from revgen.images.loss import OBJECTIVES
-from revgen.images.sampling import Sampling
 from revgen.networks.sizes import SIZES
-from revgen.systems import mlp
-from tests.models import random_images
 
 
 @dataclasses.dataclass
@@ -100,8 +97,3 @@ def test_the_settings_agree_with_the_models_that_they_configure():
     fields = schema.fields_of(settings.ModelSettings)
     assert get_args(get_args(fields["model.size"].type)[0]) == tuple(SIZES)
     assert get_args(fields["model.objective"].type) == tuple(OBJECTIVES)
-    model = revgen.ImageModel.for_images(random_images(4, (1, 2, 2)), [4])
-    assert model.spec.components == settings.ModelSettings().components
-    assert settings.MlpSettings(list(mlp.WIDTHS), mlp.COMPONENTS) == settings.MlpSettings()
-    defaults = {field.name: field.default for field in dataclasses.fields(Sampling)}
-    assert defaults == vars(settings.SamplingSettings())

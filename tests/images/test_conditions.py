@@ -60,8 +60,8 @@ def test_a_model_that_can_repair_draws_the_same_when_nothing_is_known():
     )
     z, sampling = torch.randn(4, *model.noise_shape()), revgen.images.sampling.Sampling()
     torch.testing.assert_close(
-        model.render(z, nothing, sampling),
-        model.render(z, model.condition(None, 4), sampling),
+        sampling.render(model, z, nothing),
+        sampling.render(model, z, model.condition(None, 4)),
         atol=1e-4,
         rtol=0,
     )

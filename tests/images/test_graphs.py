@@ -55,7 +55,7 @@ def test_a_sample_reads_no_value_and_copies_nothing_from_the_host(options, repai
     z = torch.empty(2, *model.noise_shape(2, sampling.exact), device="meta")
     condition = model.condition("a", 2)._replace(known=z[:, 0], missing=z[:, 0, :1])
     with Launches():
-        assert model.render(z, condition, sampling).shape == (2, 4, 5, 6)
+        assert sampling.render(model, z, condition).shape == (2, 4, 5, 6)
 
 
 @pytest.mark.usefixtures("_meta")
@@ -93,7 +93,7 @@ def test_a_default_sample_at_32_pixels_takes_at_most_6000_operations(monkeypatch
     model = revgen.ImageModel.for_images(random_images(4, (3, 32, 32)), size="base").to("meta")
     v = torch.empty(2, *model.noise_shape(), device="meta")
     with torch.no_grad(), Launches() as launches:
-        model.render(normal.quantile(v), model.condition(None, 2), Sampling())
+        Sampling().render(model, normal.quantile(v), model.condition(None, 2))
     assert launches.count <= 6000
 
 
@@ -143,7 +143,7 @@ def test_one_graph_serves_every_seed_and_each_images_label():
     assert sampler.renderer(model, sampling, Condition(labels)).replays == 3
     assert levels_apart(*each) > 1
     assert mixed.equal(torch.stack(each)[labels, range(4)])
-    assert each[1].equal(as_bytes(model.render(z, model.condition("b", 4), sampling)))
+    assert each[1].equal(as_bytes(sampling.render(model, z, model.condition("b", 4))))
 
 
 @pytest.mark.usefixtures("_replays")

@@ -8,8 +8,10 @@ import torch
 
 import revgen
 from revgen.core.walk import walk
-from revgen.images.conditioner import Levels
+from revgen.images.conditioner import DenoisingStep, Levels
+from revgen.images.guidance import shifted
 from revgen.images.pixels import as_bytes
+from revgen.images.sampling import Defaults
 from tests.models import levels_apart, random_model
 
 
@@ -18,28 +20,75 @@ def first_prediction(model, network, step, x_next):
     return next(network(inputs))[1]
 
 
-@pytest.mark.parametrize(("k", "fade"), [(0, 1), (5, 0.5), (6, 0), (7, 0)])
-def test_a_step_moves_away_from_the_guide_and_narrows(k, fade):
+def y_of(step, x_next, z):
+    s, t = step.system.s, step.system.t
+    u = step.decode(x_next, torch.full_like(x_next, z))
+    return x_next * math.hypot(1, t) - u * t**2 / math.sqrt(t**2 - s**2)
+
+
+@pytest.mark.parametrize("k", [0, 5, 7])
+def test_a_step_moves_away_from_the_guide_by_a_limited_number_of_spreads(k):
     """A grey pixel is one group, so its law is that of the first prediction."""
     model, x_next = random_model((1, 1, 1), components=1).double(), torch.randn(5, 1, 1, 1).double()
     plain, guided = (model.chain(8, guidance)[k] for guidance in (1, 3))
     own, guide = (first_prediction(model, n, plain, x_next) for n in (model.network, model.guide))
-    gap = own.mean - guide.mean
-    assert gap.abs().min() > 1e-6
+    spread = y_of(plain, x_next, 1) - y_of(plain, x_next, 0)
+    unlimited = 6 * (own.mean - guide.mean) / spread
+    assert unlimited.abs().min() > 1e-6
+    shift = (y_of(guided, x_next, 0) - y_of(plain, x_next, 0)) / spread
+    torch.testing.assert_close(shift, 2 * 1.6 * torch.atan(unlimited / 1.6).sin())
 
-    def y(step, z):
-        s, t = step.system.s, step.system.t
-        u = step.decode(x_next, torch.full_like(x_next, z))
-        return x_next * math.hypot(1, t) - u * t**2 / math.sqrt(t**2 - s**2)
 
-    torch.testing.assert_close(y(guided, 0) - y(plain, 0), 2 * fade * 2.3 * gap)
-    spreads = [y(step, 1) - y(step, 0) for step in (guided, plain)]
-    torch.testing.assert_close(spreads[0], math.exp(-0.05) * spreads[1])
+def test_a_far_off_guide_cannot_push_any_image_past_the_limit():
+    gap = torch.randn(3, 2, 4, 4) * torch.tensor([1e-4, 1, 1e4]).view(3, 1, 1, 1)
+    shift = shifted(0 * gap, gap, torch.full_like(gap, 4), 1, 0.7)
+    torch.testing.assert_close(shift[0], 6 * gap[0])
+    assert (shift[2] / 2).square().mean().sqrt() == pytest.approx(0.7)
+    assert (shift.square().mean((1, 2, 3)) < 4 * 0.7**2 + 1e-5).all()
+
+
+def test_temperature_narrows_coarse_groups_and_leaves_the_finest_luma():
+    model, x_next = random_model((3, 8, 8), components=1).double(), torch.randn(2, 3, 8, 8).double()
+    warm, cool = (
+        model.chain(guidance=1, temperature=t)[1].conditioner.groups(x_next) for t in (1, 0.8)
+    )
+    ratios, values = [], None
+    for _ in model.basis.groups():
+        (_, a), (_, b) = warm.send(values), cool.send(values)
+        ratios.append(float((b.scale / a.scale).mean()))
+        values = a.mean[0]
+    assert ratios[:2] == pytest.approx([0.8, 0.8**0.7])
+    assert ratios[-2:] == pytest.approx([1, 0.8**0.7])
+
+
+def test_a_models_defaults_are_saved_and_used(tmp_path):
+    model = random_model((3, 8, 8))
+    model.defaults = Defaults(2, 0.81)
+    model.save(tmp_path / "m")
+    loaded = revgen.load(tmp_path / "m")
+    assert loaded.sample(2).equal(model.sample(2, guidance=2, temperature=0.81))
+    assert levels_apart(loaded.sample(2), model.sample(2, guidance=2, temperature=1)) > 1
+    # The temperature follows another guidance, so that guidance=1 is the unmodified model.
+    for guidance, temperature in (1.5, 0.9), (1, 1):
+        both = model.sample(2, guidance=guidance, temperature=temperature)
+        assert levels_apart(loaded.sample(2, guidance=guidance), both) <= 1
+
+
+def test_the_guide_ignores_the_class():
+    model = random_model((1, 4, 4), classes=["a", "b"])
+    step, x_next = model.chain()[1], torch.randn(1, 1, 4, 4)
+
+    def mean(network, label):
+        levels = Levels.of(step.system, x_next)
+        return next(network(levels.inputs(model.basis, x_next, model.condition(label), None)))[1][0]
+
+    assert mean(model.guide, "a").equal(mean(model.guide, "b"))
+    assert not mean(model.network, "a").equal(mean(model.network, "b"))
 
 
 def test_the_last_mean_moves_away_from_the_guides():
     model = random_model((3, 4, 5)).double()
-    step, (x_next, z) = model.chain()[0], torch.randn(2, 3, 3, 4, 5).double()
+    step, (x_next, z) = model.chain(guidance=1.5)[0], torch.randn(2, 3, 3, 4, 5).double()
     levels = Levels.of(step.system, x_next)
     inputs = levels.inputs(model.basis, x_next, model.condition(None), None)
     y = step.conditioner.to_entries(
@@ -50,7 +99,8 @@ def test_the_last_mean_moves_away_from_the_guides():
         for network in (model.network, model.guide)
     )
     assert levels_apart(as_bytes(own), as_bytes(guide)) > 1
-    torch.testing.assert_close(step.conditioner.denoise(x_next, z), own + 2.3 / 8 * (own - guide))
+    last = DenoisingStep(step.system, step.conditioner)
+    torch.testing.assert_close(last.back(x_next, z), own + own.clamp(-1, 1) - guide.clamp(-1, 1))
 
 
 def test_the_guide_has_no_part_in_likelihoods_codes_or_unguided_samples(trained):

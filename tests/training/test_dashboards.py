@@ -107,7 +107,7 @@ def test_a_finished_run_exports_a_calibrated_model(trained):
         images = revgen.ImageDataModule("demo", size=12).images.val[np.arange(300)]
         return float((model.trace(images).z[:, -1] / 2**0.5).erf().abs().mean())
 
-    assert (trained.temperature != 1).any()
+    assert (trained.last_step_scales != 1).any()
     assert spread_of_v(trained) == pytest.approx(0.5, abs=0.015)
 
 
@@ -115,8 +115,8 @@ def test_a_stopped_run_does_too():
     stopped_run(2, max_steps=4, previews=0)
     model = revgen.load("run")
     again = model.calibrated(few_of(revgen.ImageDataModule(runs.IMAGES).images.train, 2)[:])
-    assert model.temperature.equal(again.temperature)
-    assert (model.temperature != 1).any()
+    assert model.last_step_scales.equal(again.last_step_scales)
+    assert (model.last_step_scales != 1).any()
 
 
 def hparams(folder):
