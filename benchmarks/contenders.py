@@ -35,19 +35,19 @@ class Family(NamedTuple):
 
 
 def ours(source: dict[str, Any], minutes: float, folder: Path) -> list[Family]:
-    """revgen, as a user trains it, and with nothing tuned."""
+    """revgen, as a user trains it. It samples with the defaults that its run chose."""
     if (folder / "run.json").exists():
         revgen.train(resume=folder)  # A finished run is left as it is.
     else:
-        revgen.train(**source, labels=False, minutes=minutes, out=folder)
+        revgen.train(**source, minutes=minutes, out=folder)
     model, seeds = revgen.load(folder), itertools.count()
 
     def sample(n: int, steps: int, guidance: float | None = None) -> Tensor:
         return model.sample(n, seed=next(seeds), steps=steps, guidance=guidance)
 
     return [
-        Family("revgen", sample, (2, 4, 8, 16), {}),
-        Family("revgen, guidance 1", sample, (4,), {"guidance": (1,)}),
+        Family("revgen", sample, (2, 4, 8), {}),
+        Family("revgen, unguided", sample, (4,), {"guidance": (1,)}),
     ]
 
 
@@ -55,20 +55,20 @@ def denoiser(source: dict[str, Any], minutes: float, folder: Path) -> list[Famil
     """revgen's network and optimiser, as an EDM denoiser."""
     from benchmarks.denoiser import SOLVERS, Denoiser
 
-    data = revgen.ImageDataModule(**source, labels=False)
+    data = revgen.ImageDataModule(**source)
     size = size_for(data.images.train.shape, choose_device().type, minutes, math.inf)
     untrained = Denoiser(data.new_model(size=size))
-    model = _trained(revgen.ReversalModule(untrained), data, minutes, folder)
-    options = {"solver": tuple(SOLVERS), "top": (4, 2, 8, 1), "bottom": (1, 2, 0.5)}
-    return [
-        Family("denoiser", model.sample, (4, 8, 16), options),
-        Family(
-            "guided denoiser",
-            model.sample,
-            (4, 8, 16),
-            options | {"guidance": (1.25, 1.1, 1.5, 1.8)},
-        ),
-    ]
+    model = _trained(revgen.ReversalModule(untrained, seed=data.seed), data, minutes, folder)
+    options = {
+        "solver": SOLVERS,
+        "top": (4, 2, 8, 1),
+        "bottom": (1, 2, 0.5),
+        "guidance": (1.5, 1.25, 2, 1),
+        "temperature": (1, 0.87, 0.75),
+        "limit": (1, 0.5, 3),
+        "mean_push": (1, 0, 2),
+    }
+    return [Family("denoiser", model.sample, (4, 6, 8, 16), options)]
 
 
 def peer(source: dict[str, Any], minutes: float, folder: Path) -> list[Family]:
@@ -76,7 +76,8 @@ def peer(source: dict[str, Any], minutes: float, folder: Path) -> list[Family]:
     from benchmarks import unet
 
     model = trained_unet(source, minutes, folder)
-    return [Family("diffusers", model.sample, (4, 10, 20), unet.OPTIONS, unet.CPU_PIXELS)]
+    options = unet.OPTIONS | ({"guidance": (2, 1, 3, 5)} if model.classes else {})
+    return [Family("diffusers", model.sample, (4, 10, 20), options, unet.CPU_PIXELS)]
 
 
 def trained_unet(source: dict[str, Any], minutes: float, folder: Path) -> Any:
@@ -84,10 +85,9 @@ def trained_unet(source: dict[str, Any], minutes: float, folder: Path) -> Any:
     from benchmarks import unet
 
     batch_size = unet.CPU_BATCH if choose_device().type == "cpu" else None
-    data = revgen.ImageDataModule(**source, labels=False, batch_size=batch_size)
-    module = revgen.ReversalModule(
-        unet.UNet(data.images.train.shape[1:]), unet.LEARNING_RATE, muon=False
-    )
+    data = revgen.ImageDataModule(**source, batch_size=batch_size)
+    untrained = unet.UNet(data.images.train.shape[1:], data.new_model().frequencies)
+    module = revgen.ReversalModule(untrained, unet.LEARNING_RATE, seed=data.seed, muon=False)
     return _trained(module, data, minutes, folder)
 
 

@@ -92,7 +92,7 @@ def main() -> None:
     targets = [network.features([known], len(known)) for network in networks]
     models = {folder: revgen.load(folder) for folder in options.models}
     unet = options.unet and trained_unet(
-        {"data": options.data, "flip": True}, options.minutes, options.unet
+        {"data": options.data, "flip": True, "labels": False}, options.minutes, options.unet
     )
 
     def distances(images: Tensor, count: int = len(networks)) -> list[float]:

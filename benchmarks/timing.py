@@ -29,7 +29,7 @@ def seconds(function: Callable[[], Any], repeats: int = 5) -> float:
 def eager_sample(model: revgen.ImageModel, n: int, **options: Any) -> torch.Tensor:
     """One batch from the same noise to the same bytes as `model.sample`, without a CUDA graph."""
     z = normal.quantile(noise.uniform(0, range(n), model.noise_shape(), model.device))
-    return as_bytes(model.render(z, model.condition(None, n), Sampling(**options)))
+    return as_bytes(Sampling(**options).render(model, z, model.condition(None, n)))
 
 
 def report(name: str, figure: str, target: str = "") -> None:

@@ -2,6 +2,7 @@
 
 It predicts v on the cosine schedule, and its solvers clip each estimate of the image. Time steps
 are trailing, or for the solvers that take a list of them also EDM's, from `top` to `bottom`.
+With classes it has classifier-free guidance, which doubles the cost of a pass.
 """
 
 import functools
@@ -12,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks.denoiser import edm_levels
+from benchmarks.denoiser import drawn, edm_levels, hidden
 from revgen.images.loss import stratified
 from revgen.images.pixels import as_bytes, as_states
 
@@ -44,8 +45,14 @@ OPTIONS = {
 class UNet(nn.Module):
     """One residual block a level, and attention in the middle block only."""
 
-    def __init__(self, shape: Sequence[int], widths: Sequence[int] = WIDTHS) -> None:
+    def __init__(
+        self,
+        shape: Sequence[int],
+        frequencies: tuple[float, ...] = (),
+        widths: Sequence[int] = WIDTHS,
+    ) -> None:
         super().__init__()
+        self.frequencies, self.classes = frequencies, len(frequencies)
         self.shape, self.process = tuple(shape), diffusers.DDPMScheduler(**PROCESS)
         self.network = diffusers.UNet2DModel(
             in_channels=shape[0],
@@ -56,21 +63,27 @@ class UNet(nn.Module):
             layers_per_block=1,
             norm_num_groups=4,
             attention_head_dim=32,
+            num_class_embeds=self.classes + 1 if self.classes else None,
         ).to(memory_format=torch.channels_last)
 
-    def forward(self, x: Tensor, times: Tensor) -> Tensor:
-        return self.network(x.contiguous(memory_format=torch.channels_last), times).sample
+    def forward(self, x: Tensor, times: Tensor, labels: Tensor | None = None) -> Tensor:
+        x = x.contiguous(memory_format=torch.channels_last)
+        return self.network(x, times, None if labels is None else labels + 1).sample
 
-    def loss(self, images: Tensor, generator: torch.Generator, labels: None) -> Tensor:
+    def loss(self, images: Tensor, generator: torch.Generator, labels: Tensor | None) -> Tensor:
         x_0, count = as_states(images), len(self.process)
         place = stratified(torch.rand(len(x_0), generator=generator, device=x_0.device))
         times = (place * count).long().clamp(max=count - 1)
         noise = torch.randn(x_0.shape, generator=generator, device=x_0.device)
-        predicted = self(self.process.add_noise(x_0, noise, times), times)
+        predicted = self(
+            self.process.add_noise(x_0, noise, times), times, hidden(labels, generator)
+        )
         return F.mse_loss(predicted, self.process.get_velocity(x_0, noise, times))
 
     @torch.inference_mode()
-    def sample(self, n: int, steps: int, solver: str, top: float | str, bottom: float) -> Tensor:
+    def sample(
+        self, n: int, steps: int, solver: str, top: float | str, bottom: float, guidance: float = 1
+    ) -> Tensor:
         scheduler = SOLVERS[solver](**PROCESS)
         if "DPM" in solver and top != "trailing":
             levels = (1 / scheduler.alphas_cumprod - 1).sqrt()
@@ -79,6 +92,10 @@ class UNet(nn.Module):
         else:
             scheduler.set_timesteps(steps, self.network.device)
         x = torch.randn(n, *self.shape, device=self.network.device)
+        labels = drawn(self.frequencies, n, x.device)
         for time in scheduler.timesteps:
-            x = scheduler.step(self(x, time), time, x).prev_sample
+            velocity = self(x, time, labels)
+            if labels is not None and guidance != 1:
+                velocity = self(x, time, torch.full_like(labels, -1)).lerp(velocity, guidance)
+            x = scheduler.step(velocity, time, x).prev_sample
         return as_bytes(x)
