@@ -1,8 +1,8 @@
 """Inpainting, upscaling and image-to-image translation, for arrays or files of any size.
 
-The `options` of each function are `seed`, `first`, `batch_size`, `label`, `given` and the
-attributes of `Sampling`, such as `steps`, `guidance` and `exact`. Each function returns images (N,
-C, H, W) in the model's dtype and units. With `n`, it returns that many samples for each input, (N,
+The `options` of each function are `seed`, `first`, `batch_size`, `label`, `given` and the fields of
+`Sampling`, such as `steps`, `guidance` and `exact`. Each function returns images of the shape (N,
+C, H, W), in the model's dtype and units. With `n`, it returns that many samples for each input, (N,
 n, C, H, W). They come in antithetic pairs, from the noise v and from 1 - v, which makes their mean
 more accurate.
 """
@@ -23,9 +23,16 @@ from revgen.data.array_reader import ArraySource
 from revgen.data.frames import MAX_PIXELS
 from revgen.data.spec import Request
 from revgen.errors import RevgenError, check_choice, check_integer
-from revgen.images import tiles, uses
-from revgen.images.conditions import FACTORS, Conditions, as_mask, factor_of, labels_of, paired
-from revgen.images.masks import enlarged
+from revgen.images import inference, tiles
+from revgen.images.conditions import (
+    FACTORS,
+    UserConditions,
+    as_mask,
+    factor_of,
+    known_from_small,
+    labels_of,
+    paired,
+)
 from revgen.images.model import ImageModel
 from revgen.networks.interface import NOTHING_KNOWN
 from revgen.storage.output import PathLike
@@ -109,22 +116,20 @@ def upscale(
     if _is_path(images):
         images = _stacked(x for _, x, _ in full_size.each_image(images, model))
     small = model.space.checked(images, any_size=True).cpu()
-    own = factor_of(small.shape[2:], model.shape[1:])
-    if factor is None and own is None:
+    inferred = factor_of(small.shape[2:], model.shape[1:])
+    if factor is None and inferred is None:
         raise RevgenError(
             f"The images are {small.shape[2]}x{small.shape[3]} pixels, which is not a half, a "
             f"quarter or an eighth of the model's {model.shape[1]}x{model.shape[2]}. Say how many "
             "times to enlarge them, with factor=2, 4 or 8."
         )
-    times: Any = own if factor is None else factor
+    times: Any = inferred if factor is None else factor
     check_integer("factor", times, 2)
     check_choice("factor", times, [f for f in FACTORS if f <= min(model.shape[1:])])
     size = model.shape[1:] if factor is None else [times * side for side in small.shape[2:]]
     _check_size(len(small), n, small, size)
-    missing = torch.full(
-        (1, 1, *size), int(times).bit_length() - 1, dtype=torch.uint8, device="cpu"
-    )
-    return _sample(model, enlarged(small, times, size), missing, times, n, **options)
+    known, missing = known_from_small(small, times, size)
+    return _sample(model, known, missing, times, n, **options)
 
 
 def translate(model: ImageModel, given: Any, *, n: int | None = None, **options: Any) -> Tensor:
@@ -199,20 +204,20 @@ def _sample(
     given: Any = None,
     **options: Any,
 ) -> Tensor:
-    """Complete the images `known`, tile by tile. `missing` says how much each pixel lacks."""
+    """Complete the images `known`, tile by tile. `missing` is as in `Condition`."""
     check_integer("seed", seed, 0, noise.MAX_KEY)
     check_integer("first", first, 0, tiles.STREAMS_OF_A_TILE // MAX_DRAWS)
-    sampling = uses.sampling_of(options, has_classes=label is not None)
+    sampling = inference.sampling_of(options, has_classes=label is not None)
     inputs = paired(model, inputs_of(model, given) if _is_path(given) else given, any_size=True)
     if inputs is not None and inputs.shape[2:] != known.shape[2:]:
         raise RevgenError(
             f"given is {tuple(inputs.shape[2:])} pixels, and the result {tuple(known.shape[2:])}. "
             "They must be the same."
         )
-    conditions = Conditions(model, labels_of(label, model.classes), inputs, known, missing)
+    conditions = UserConditions(model, labels_of(label, model.classes), inputs, known, missing)
     conditions.check_rows(count := len(known))
-    pictures = conditions.rows(np.arange(count).repeat(n or 1))
-    drawn = tiles.complete(pictures, sampling, factor, seed, first * (n or 1), n or 1, batch_size)
+    repeated = conditions.rows(np.arange(count).repeat(n or 1))
+    drawn = tiles.complete(repeated, sampling, factor, seed, first * (n or 1), n or 1, batch_size)
     return drawn if n is None else drawn.unflatten(0, (count, n))
 
 

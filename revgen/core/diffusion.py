@@ -1,4 +1,8 @@
-"""The diffusion (1) in terms of noise levels, and the schedule of those levels."""
+"""The Gaussian forward process, written in terms of noise levels, and the schedule of those.
+
+A noise level is the sigma of the diffusion literature: the standard deviation of the noise that has
+been added to the clean x_0, before any rescaling.
+"""
 
 import math
 from dataclasses import dataclass
@@ -13,13 +17,13 @@ DEFAULT_STEPS = StepSettings.steps
 
 @dataclass(frozen=True)
 class Diffusion:
-    """Process (1), x_next = sqrt(1 - eps) x + sqrt(eps) u, from noise level s up to t.
+    """One forward step, x_next = sqrt(1 - eps) x + sqrt(eps) u, from noise level s up to t.
 
-    The state at level t is (x_0 + t n) / sqrt(1 + t^2), with n standard normal. Levels fix the
-    step better than eps does, which rounds to 1 in the long steps taken here.
+    This is process (1) of the paper. The state at noise level t is (x_0 + t n) / sqrt(1 + t^2),
+    with n standard normal. The step is stored as s and t because eps rounds to 1 in long steps.
 
     Attributes:
-        s, t: 0 <= s < t. Floats, or tensors that broadcast against the state.
+        s, t: The noise levels, with 0 <= s < t. Floats, or tensors that broadcast against x.
     """
 
     s: Any
@@ -27,26 +31,31 @@ class Diffusion:
 
     @property
     def eps(self) -> Any:
-        """The share of the next state's variance that is new noise."""
+        """The fraction of the next state's variance that is new noise."""
         return (self.t**2 - self.s**2) / (1 + self.t**2)
 
     @property
     def decay(self) -> Any:
-        """sqrt(1 - eps)."""
+        """The factor on x, sqrt(1 - eps)."""
         return ((1 + self.s**2) / (1 + self.t**2)) ** 0.5
 
     def __call__(self, x: Tensor, u: Tensor) -> Tensor:
-        """x_next = f(x, u)."""
+        """Apply the step: x_next = f(x, u)."""
         return self.decay * x + self.eps**0.5 * u
 
     def undo(self, x_next: Tensor, u: Tensor) -> Tensor:
-        """x = g(x_next, u)."""
+        """Recover x = g(x_next, u)."""
         return (x_next - self.eps**0.5 * u) / self.decay
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """Noise levels: log-uniform from `lowest` towards `knee`, then opening up to `highest`."""
+    """The noise level as a function of a time from 0 (least noise) to 1 (most).
+
+        sigma = min(highest, lowest (knee / lowest)^time / sqrt(1 - time^8))
+
+    It rises geometrically from `lowest` towards `knee`, and shoots up to `highest` near time 1.
+    """
 
     lowest: float
     knee: float
@@ -57,6 +66,6 @@ class Schedule:
             raise ValueError(f"noise levels must rise, unlike {self}")
 
     def __call__(self, time: Tensor) -> Tensor:
-        """The level at each time in [0, 1]. A chain of K steps visits the times k / K."""
+        """The noise level at each time. A chain of K steps visits the times k / K."""
         opening = (1 - time**8).rsqrt()
         return (self.lowest * (self.knee / self.lowest) ** time * opening).clamp(max=self.highest)

@@ -1,1 +1,1 @@
-"""The image model: the law of u that a network gives, its loss, sampling, codes and editing."""
+"""The image model: how a network becomes a reverse step, and its loss, sampling and editing."""

@@ -1,6 +1,6 @@
-"""A pretrained diffusers `AutoencoderKL`, between large images and the latents that a model draws.
+"""Wraps a pretrained diffusers `AutoencoderKL`, so that a model can be trained on its latents.
 
-Its weights stay outside the model's folder, which records their name and hash.
+Its weights are not saved with the model. model.json records only their name and hash.
 """
 
 import dataclasses
@@ -27,13 +27,13 @@ BATCH_PIXELS = {"cpu": 2**16, "cuda": 2**20}
 
 @dataclasses.dataclass(frozen=True)
 class Autoencoder:
-    """An autoencoder of 8-bit images, which is read on first use.
+    """A reference to an autoencoder of 8-bit images. Its weights are loaded on first use.
 
     Attributes:
-        name: Its name on the hub, or that of its folder.
-        sha256: Of its two files.
-        channels: Of its images.
-        factor: How many times longer their sides are than the latents'.
+        name: Its name on the Hugging Face hub, or the name of its folder.
+        sha256: The hash of its config and weights.
+        channels: The number of channels in its images.
+        factor: Its downsampling factor, the side of an image over the side of its latent.
     """
 
     name: str
@@ -43,7 +43,7 @@ class Autoencoder:
 
     @classmethod
     def find(cls, source: str) -> "Autoencoder":
-        """The one in a folder, or at OWNER/NAME or OWNER/NAME/SUBFOLDER on the hub.
+        """Look up an autoencoder in a folder, or at OWNER/NAME[/SUBFOLDER] on the hub.
 
         A folder's files are copied into revgen's cache, where any model finds them by their hash.
         """
@@ -63,14 +63,14 @@ class Autoencoder:
                 f"{source} is not a diffusers AutoencoderKL with {WEIGHTS} ({error})."
             ) from error
         for name in FILES if is_local else ():
-            if not (_kept(sha256) / name).exists():
-                with whole_file(_kept(sha256) / name) as scratch:
+            if not (_cached(sha256) / name).exists():
+                with whole_file(_cached(sha256) / name) as scratch:
                     shutil.copyfile(folder / name, scratch)
         return cls(folder.name if is_local else source, sha256, *shape)
 
     @torch.no_grad()
     def encode(self, images: Tensor, device: torch.device) -> Tensor:
-        """The mean latents of uint8 images (N, C, H, W), in float32."""
+        """Map uint8 images (N, C, H, W) to the means of their latents, in float32."""
         network, parts = _network(self, device), self._parts(images, 1, device)
         with arithmetic(device, "float32"):
             latents = [network.encode(as_states(x.to(device))).latent_dist.mean for x in parts]
@@ -78,12 +78,12 @@ class Autoencoder:
 
     @torch.no_grad()
     def decode(self, latents: Tensor) -> Tensor:
-        """The uint8 images of latents, on their device."""
+        """Map latents to uint8 images, on the same device."""
         device = latents.device
         network, parts = _network(self, device), self._parts(latents.float(), self.factor, device)
         with arithmetic(device, "bfloat16" if has_fast_bfloat16(device) else "float32"):
-            levels = (127.5 * (network.decode(z).sample.float() + 1) for z in parts)
-            return torch.cat([x.round().clamp(0, 255).to(torch.uint8) for x in levels])
+            pixels = (127.5 * (network.decode(z).sample.float() + 1) for z in parts)
+            return torch.cat([x.round().clamp(0, 255).to(torch.uint8) for x in pixels])
 
     @staticmethod
     def _parts(x: Tensor, factor: int, device: torch.device) -> tuple[Tensor, ...]:
@@ -92,12 +92,15 @@ class Autoencoder:
 
 @functools.lru_cache(maxsize=2)
 def _network(autoencoder: Autoencoder, device: torch.device) -> Any:
-    """No name in a file chooses the class, and the weights are never a pickle."""
+    """Load the autoencoder safely: its class is fixed here, and its weights are never a pickle."""
     name, sha256 = autoencoder.name, autoencoder.sha256
     diffusers = import_extra("diffusers", "autoencoder", f"The autoencoder {name}")
     if not sha256.isalnum():
         raise RevgenError(f"The model's record of its autoencoder, {name}, is damaged.")
-    folder, cure = _kept(sha256), f"Copy the {CONFIG} and {WEIGHTS} of training to {_kept(sha256)}"
+    folder, cure = (
+        _cached(sha256),
+        f"Copy the {CONFIG} and {WEIGHTS} of training to {_cached(sha256)}",
+    )
     if not all((folder / file).is_file() for file in FILES):
         if "/" not in name:
             raise UnavailableError(f"The model needs the autoencoder {name}. {cure}")
@@ -114,7 +117,7 @@ def _network(autoencoder: Autoencoder, device: torch.device) -> Any:
         raise RevgenError(f"The autoencoder {name} is damaged ({error}).") from error
 
 
-def _kept(sha256: str) -> Path:
+def _cached(sha256: str) -> Path:
     return cache_folder() / "autoencoders" / sha256
 
 

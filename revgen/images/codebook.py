@@ -1,4 +1,4 @@
-"""A folder of codes: `codes.safetensors`, and beside it a copy of the model that made them."""
+"""Reads and writes the folder of `revgen encode`: `codes.safetensors`, and a copy of the model."""
 
 import hashlib
 import json
@@ -20,15 +20,16 @@ MAX_BYTES = 2**32
 
 
 class Codes(NamedTuple):
-    """Codes, with what it takes to decode them and to know that the result is right.
+    """The latent codes of some images, with what is needed to decode them and verify the result.
 
     Attributes:
-        z: (N, steps + 2, C, H, W).
-        files: The name of each image.
-        weights: The model's `digest`.
+        z: The codes, (N, steps + 2, C, H, W).
+        files: The file name of each image.
+        label: The class or classes that the images were encoded with.
+        weights: The `digest` of the model that encoded them.
         run: The id of the run that the model was taken from, if any.
-        pixels: The `checksum` that decoding is held to.
-        given: The inputs that they are conditioned on, if the model is one of pairs.
+        pixels: The `checksum` that the decoded images must have.
+        given: The input images that they are conditioned on, for a model of pairs.
     """
 
     z: Tensor
@@ -41,7 +42,7 @@ class Codes(NamedTuple):
     given: Tensor | None = None
 
     def decode(self, model: ImageModel, batch_size: int | None = None) -> Tensor:
-        """The very images that were encoded."""
+        """Recover the encoded images. It raises an error if the model or the checksum differs."""
         if model.digest() != self.weights:
             raise RevgenError(
                 "These codes were made with other weights. Give the model/ that `revgen encode` "
@@ -63,7 +64,7 @@ def checksum(model: ImageModel, images: Any, z: Tensor) -> str:
 
 
 def check_size(model: ImageModel, count: int, steps: int) -> None:
-    """Refuse more codes than one file holds."""
+    """Raise an error if the codes of `count` images would not fit in one file."""
     most = MAX_BYTES // (8 * torch.Size(model.noise_shape(steps, exact=True)).numel())
     if count > most:
         raise RevgenError(
@@ -83,7 +84,7 @@ def write(folder: Path, codes: Codes, model: ImageModel) -> Path:
 
 
 def find(codes: PathLike) -> Path:
-    """The codes' file, given that or its folder."""
+    """The path of the codes' file, given either that file or its folder."""
     given = as_path(codes)
     if not (path := given / NAME if given.is_dir() else given).is_file():
         raise RevgenError(f"There are no codes at {given}. Give what `revgen encode` printed.")
@@ -91,7 +92,7 @@ def find(codes: PathLike) -> Path:
 
 
 def read(path: Path) -> Codes:
-    """The codes that `write` was given."""
+    """Load the codes from a file that `write` made."""
     try:
         content = path.read_bytes()  # safetensors opens only paths in UTF-8.
         header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])

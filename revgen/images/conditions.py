@@ -1,4 +1,8 @@
-"""The conditions that a user gives for some images, and the `Condition` of each batch."""
+"""Validates the conditions that a user gives: labels, paired inputs, masks and small images.
+
+`UserConditions` holds them in the data's units. It converts each batch to the `Condition` that a
+network takes, and afterwards makes the generated images agree exactly with what was known.
+"""
 
 import dataclasses
 import os
@@ -25,13 +29,13 @@ FACTORS = (2, 4, 8)
 
 
 @dataclasses.dataclass(frozen=True)
-class Conditions:
-    """Rows on the CPU, in the data's own units. Image i takes row i, and the rows repeat.
+class UserConditions:
+    """Conditions on the CPU, in the data's units. Image i uses row i modulo the number of rows.
 
     Attributes:
-        labels: Places among the classes, or None for no class.
-        given: The paired images.
-        known, missing: As in `Condition`, but in the shape of the images.
+        labels: Class indices, or None for no class.
+        given: The input images, for a model of pairs.
+        known, missing: As in `Condition`, but at the size of the images even for a latent model.
     """
 
     model: "ImageModel"
@@ -50,8 +54,8 @@ class Conditions:
         known: Any = None,
         mask: Any = None,
         small: Any = None,
-    ) -> "Conditions":
-        """From a user's keyword arguments. With a `count`, each has one row or so many."""
+    ) -> "UserConditions":
+        """Validate a user's keyword arguments. With `count`, each must have 1 or `count` rows."""
         missing, size = None, model.shape[1:]
         if (known is None) != (mask is None) or (small is not None and known is not None):
             raise RevgenError("Give either known and mask together, or small.")
@@ -65,14 +69,13 @@ class Conditions:
                     f"small must be a half, a quarter or an eighth of {size} pixels, not "
                     f"{tuple(small.shape[2:])}. For other sizes, use revgen.upscale."
                 )
-            known = enlarged(small, factor, size)
-            missing = torch.full((1, 1, *size), factor.bit_length() - 1, dtype=torch.uint8)
+            known, missing = known_from_small(small, factor, size)
         found = cls(model, labels_of(label, model.classes), paired(model, given), known, missing)
         found.check_rows(count)
         return found
 
     def check_rows(self, count: int | None) -> None:
-        """Refuse a condition that is empty, or has neither one row nor `count`."""
+        """Raise an error if a condition is empty, or has neither one row nor `count` rows."""
         for name, rows in zip(
             KEYS, (self.labels, self.given, self.known, self.missing), strict=False
         ):
@@ -82,14 +85,14 @@ class Conditions:
                     "or one for each."
                 )
 
-    def rows(self, indices: Any) -> "Conditions":
-        """Those of these images, with a row for each."""
+    def rows(self, indices: Any) -> "UserConditions":
+        """Select the conditions of the images with these indices, with one row for each."""
         fields = {name: x.numpy(force=True) for name, x in vars(self).items() if torch.is_tensor(x)}
         cut: Any = {k: torch.from_numpy(x[np.asarray(indices) % len(x)]) for k, x in fields.items()}
         return dataclasses.replace(self, **cut)
 
     def on_device(self, n: int) -> Condition:
-        """The model's own form of them, when there is a row for each of n images."""
+        """Convert the result of `rows` for n images to the network's `Condition`."""
         model, like = self.model, self.model.like
         label = torch.full((n,), -1, device=model.device)
         condition = Condition(
@@ -104,7 +107,8 @@ class Conditions:
             if known.is_floating_point():
                 known = finite(known.masked_fill(self.missing == NOTHING_KNOWN, 0))
             return condition._replace(known=model.space.states(known, like), missing=missing)
-        # A latent is known if all its pixels are. A small image's latents lack their finest level.
+        # A latent counts as known only if all its pixels are. For a small image, only the means of
+        # 2 by 2 blocks of its latents count as known.
         known = model.space.states(known.masked_fill(self.missing == NOTHING_KNOWN, 128), like)
         missing = F.max_pool2d(missing, autoencoder.factor)
         is_reduced = (missing > 0) & (missing < NOTHING_KNOWN)
@@ -112,7 +116,7 @@ class Conditions:
         return condition._replace(known=known, missing=missing.masked_fill(is_reduced, 1))
 
     def imposed_on(self, images: Tensor) -> Tensor:
-        """Drawn images with exactly the known pixels, and exactly the known means of blocks."""
+        """Correct generated images so that known pixels and known block means match exactly."""
         if self.known is None or self.missing is None:
             return images
         found, missing = images.numpy(), self.missing.numpy()
@@ -123,15 +127,16 @@ class Conditions:
 
 
 def drawn_labels(model: "ImageModel", seed: int, first: int, n: int) -> Tensor:
-    """A class for each of these images of a seed, by its frequency in the training data."""
+    """Draw a class for each of n images of a seed, with the frequencies of the training data."""
     ends = np.cumsum(model.frequencies)
     v = noise.uniform(seed, noise.streams("class", first, n), (1,))[:, 0].numpy()
-    places = np.searchsorted(ends, v, "right")  # Beyond the last are the images of no class.
+    # The frequencies sum to less than 1 if some training images had no class. Those get -1.
+    places = np.searchsorted(ends, v, "right")
     return torch.from_numpy(np.where(places < len(ends), places, -1))
 
 
 def labels_of(label: Any, classes: Sequence[str]) -> Tensor | None:
-    """The place of a class's name, or of each name in a list."""
+    """Convert a class name, or a list of names, to class indices."""
     if label is None:
         return None
     names = label.tolist() if hasattr(label, "tolist") else label
@@ -141,7 +146,7 @@ def labels_of(label: Any, classes: Sequence[str]) -> Tensor | None:
 
 
 def paired(model: "ImageModel", given: Any, any_size: bool = False) -> Tensor | None:
-    """The paired images, which a model needs if it was trained on pairs and refuses otherwise."""
+    """Validate `given`, which a model of pairs requires and any other model refuses."""
     if model.given_space is None and given is not None:
         raise RevgenError("The model was not trained on pairs, with data.given. Leave out given.")
     if model.given_space is not None and given is None:
@@ -150,13 +155,20 @@ def paired(model: "ImageModel", given: Any, any_size: bool = False) -> Tensor | 
     return None if space is None else space.checked(given, "given", any_size).cpu()
 
 
+def known_from_small(small: Tensor, factor: int, size: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """The `known` and `missing` of images of this size, given them downscaled by `factor`."""
+    levels = int(factor).bit_length() - 1
+    missing = torch.full((1, 1, *size), levels, dtype=torch.uint8, device="cpu")
+    return enlarged(small, factor, size), missing
+
+
 def reduced(images: Tensor, factor: int, values: Values) -> Tensor:
-    """The `small` of these images: the means of their blocks, in the data's type."""
+    """Downscale images by averaging blocks, in the data's dtype. The result can be a `small`."""
     return typed(block_means(images.double(), factor.bit_length() - 1), values)
 
 
 def as_mask(mask: Any, size: Sequence[int]) -> Tensor:
-    """A user's mask as booleans (N, 1, H, W). Numbers are true above half of the greatest."""
+    """Convert a user's mask to booleans (N, 1, H, W). Numbers above half the maximum are true."""
     if isinstance(mask, str | os.PathLike):
         raise RevgenError("Here the mask must be an array. For files, use revgen.inpaint.")
     mask = torch.as_tensor(mask if isinstance(mask, Tensor) else np.array(mask)).cpu()
@@ -171,30 +183,30 @@ def as_mask(mask: Any, size: Sequence[int]) -> Tensor:
 
 
 def factor_of(small: Sequence[int], size: Sequence[int]) -> int | None:
-    """The factor by which `size` is reduced to `small`, if there is one."""
+    """The factor in FACTORS that downscales `size` to `small`, rounding up, or None."""
     return next((f for f in FACTORS if tuple(small) == tuple(-(-side // f) for side in size)), None)
 
 
 def finite(x: Tensor) -> Tensor:
-    """A user's images or their states, if they are all numbers."""
+    """Return a user's images or their states, or raise an error if any value is NaN or infinite."""
     if x.is_floating_point() and not x.isfinite().all():
         raise RevgenError("The images hold NaN or infinite values. Fill them in, or mask them.")
     return x
 
 
 def _with_means(images: Tensor, means: Tensor, level: int, values: Values) -> Tensor:
-    """The images with each block moved to have the mean that `means` has there."""
+    """Shift each block of side 2^level so that its mean is the value of `means` there."""
     size, side = images.shape[2:], 2**level
     x, target = images.double(), means[..., ::side, ::side].double()
     x = x + enlarged(target - block_means(x, level), side, size)
     if not values.is_integer:
         return typed(x, values)
-    # A block that would leave the type's range loses contrast, which keeps its mean.
+    # If a block would leave the dtype's range, reduce its contrast. Clipping would move its mean.
     limits, middle = np.iinfo(values.dtype), enlarged(target, side, size)
     room = torch.where(x > middle, limits.max - middle, middle - limits.min)
     excess = F.max_pool2d((x - middle).abs() / (room + 1e-9), side, ceil_mode=True).clamp(min=1)
     x = middle + (x - middle) / enlarged(excess, side, size)
-    # Rounding running totals, and not each pixel, keeps the sum of each block.
+    # Round the cumulative sums rather than each pixel, which preserves the sum of each block.
     blocks = F.pixel_unshuffle(F.pad(x, (0, -size[1] % side, 0, -size[0] % side)), side)
     totals = (blocks.unflatten(1, (-1, side**2)).cumsum(2) + 0.4999).floor()
     blocks = totals.diff(dim=2, prepend=torch.zeros_like(totals[:, :, :1])).flatten(1, 2)

@@ -1,4 +1,4 @@
-"""New images from the codes of given ones."""
+"""Makes variations of images and interpolations between them, by changing their latent codes."""
 
 import math
 from typing import Any
@@ -12,11 +12,11 @@ from revgen.core.devices import arithmetic
 from revgen.core.diffusion import DEFAULT_STEPS
 from revgen.errors import RevgenError, check_integer, check_number
 from revgen.images import codes
+from revgen.images.batches import count_of, gather
 from revgen.images.conditions import finite
+from revgen.images.inference import as_images, parse_options
 from revgen.images.model import ImageModel
-from revgen.images.pixels import count_of, gather
 from revgen.images.sampling import Sampling
-from revgen.images.uses import as_images, settings
 
 MAX_FRAMES = 1024
 
@@ -36,9 +36,10 @@ def vary(
     temperature: float | None = None,
     given: Any = None,
 ) -> Tensor:
-    """A variation of each image, which keeps its coarse steps and redraws the rest.
+    """A variation of each image: keep the noise of its noisiest steps, and redraw the others.
 
-    Strength 0 returns the images, and 1 forgets them. A step is guided as far as it is redrawn.
+    A `strength` of 0 returns the images, and 1 gives unrelated samples. In between, one step is
+    redrawn only in part, and its guidance is weakened in proportion.
     """
     check_number("strength", strength, 0, 1)
     options: dict[str, Any] = {
@@ -47,8 +48,9 @@ def vary(
         "class_guidance": class_guidance,
     }
     options |= {"temperature": temperature, "label": label, "given": given}
-    sampling, conditions = settings(model, options, count_of(images))
-    # The steps that are kept would only replay the forward path, so that path stops short of them.
+    sampling, conditions = parse_options(model, options, count_of(images))
+    # Steps whose noise is kept would only retrace the forward path, so they are never run. The
+    # `count` least noisy steps are redrawn, the noisiest of them only by the fraction `share`.
     count = max(1, math.ceil(strength * (steps + 1)))
     share = strength * (steps + 1) - (count - 1)
 
@@ -57,7 +59,7 @@ def vary(
         condition = conditions.rows(range(len(images))[part]).on_device(len(x))
         exact = Sampling(steps, exact=True).chain(model, condition)
         redrawn = [exact[0], *sampling.chain(model, condition)][:count]
-        redrawn[-1].conditioner.guidance = redrawn[-1].conditioner.guidance.times(share)
+        redrawn[-1].conditioner.guidance = redrawn[-1].conditioner.guidance.weakened(share)
         x, u = codes.draw_path(x, 0, count, seed, first + part.start)
         if strength == 0:
             return model.space.checked(images[part]).cpu()
@@ -68,13 +70,14 @@ def vary(
         start, *z = normal.quantile(v).to(x).unbind(1)
         z = z[-count:]
         z[0] = _between(exact[count - 1].encode(x, u[-1]), z[0], share)
-        if count == len(exact):  # The first state hardly shows, so it goes with the noisiest step.
+        # The starting state has little effect, so it is redrawn with the noisiest step.
+        if count == len(exact):
             x = exact.start.decode(None, _between(exact.start.encode(None, x), start, share))
         *_, x = Chain(redrawn, exact.start).states_from(x, z)
         return as_images(model, x)
 
     with arithmetic(model.device, "float32"):
-        return gather(count_of(images), map(redraw, model.parts(len(images))))
+        return gather(count_of(images), map(redraw, model.batch_slices(len(images))))
 
 
 @torch.no_grad()
@@ -87,7 +90,7 @@ def interpolate(
     seed: int = 0,
     label: str | None = None,
 ) -> Tensor:
-    """n frames from each image to the next, the images themselves included."""
+    """Interpolate in latent space, with n frames from each image to the next, both included."""
     check_integer("n", n, 2, MAX_FRAMES)
     if not 2 <= count_of(images) <= 1 + (MAX_FRAMES - 1) // (n - 1):
         raise RevgenError(
@@ -104,11 +107,12 @@ def interpolate(
         blocks = [_between(z[i], z[(i + 1) % len(z)], j / (n - 1)) for i, j in places]
         return as_images(model, sampling.render(model, torch.stack(blocks), model.condition(label)))
 
-    frames = gather(count, map(draw, model.parts(count)))
-    frames[:: n - 1] = model.space.checked(images)  # Only float64 would be sure to return them.
+    frames = gather(count, map(draw, model.batch_slices(count)))
+    # Decoding is exact only in float64, so put the original images back.
+    frames[:: n - 1] = model.space.checked(images)
     return frames
 
 
 def _between(a: Tensor, b: Tensor, share: float) -> Tensor:
-    """From a to b along a quarter circle, on which independent codes stay standard normal."""
+    """Interpolate from a to b on a quarter circle, which keeps independent codes N(0, 1)."""
     return a * math.cos(share * math.pi / 2) + b * math.sin(share * math.pi / 2)

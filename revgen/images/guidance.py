@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from revgen.core.walk import Groups
 from revgen.networks import haar
 from revgen.networks.heads import total_variance
-from revgen.networks.interface import Finish, Inputs, Prediction
+from revgen.networks.interface import FinalMean, Inputs, Prediction
 
 PUSH = 6.0
 """A small shift is PUSH (guidance - 1) times the gap between the network's and the guide's mean."""
@@ -26,7 +26,7 @@ FORMAT_1_FADE = (0.5, 0.8)
 
 
 class GroupRule(NamedTuple):
-    """How one kind of group is guided.
+    """How guidance and temperature act on one kind of group of coefficients.
 
     Attributes:
         limit: In each image, the shift's root mean square stays below (guidance - 1) times this
@@ -39,7 +39,10 @@ class GroupRule(NamedTuple):
 
 
 LUMA_RULES = (GroupRule(1.6, 0.0), GroupRule(1.0, 0.6), GroupRule(0.7, 1.0))
-"""For each Haar level, finest first. The last repeats. Cooling the finest level would blur."""
+"""A rule for each Haar level, finest first, with the last repeated for all coarser levels.
+
+The finest level ignores the temperature, because narrowing it would blur the image.
+"""
 CHROMA_RULE = GroupRule(0.6, 0.7)
 
 
@@ -62,8 +65,8 @@ class Guidance(NamedTuple):
     class_strength: float = 0.0
     temperature: float = 1.0
 
-    def times(self, share: float) -> "Guidance":
-        """This guidance, weakened to a share from 0 to 1."""
+    def weakened(self, share: float) -> "Guidance":
+        """This guidance, scaled down by a factor from 0 (none) to 1 (unchanged)."""
         return Guidance(share * self.strength, share * self.class_strength, self.temperature**share)
 
     def for_format_1(self, time: float) -> "Guidance":
@@ -72,40 +75,45 @@ class Guidance(NamedTuple):
 
 
 def guided(
-    network: nn.Module, guide: nn.Module | None, inputs: Inputs, how: Guidance, is_bounded: bool
-) -> Groups[tuple[Prediction, float], Finish]:
-    """The network's pass, which yields each guided prediction with its temperature.
+    network: nn.Module,
+    guide: nn.Module | None,
+    inputs: Inputs,
+    guidance: Guidance,
+    is_bounded: bool,
+) -> Groups[tuple[Prediction, float], FinalMean]:
+    """Run one pass of the network, and yield each guided prediction with its temperature.
 
-    The guide and the null class run beside it, and are sent the same values. `is_bounded` says
-    whether the final image will be clipped to the range from -1 to 1.
+    The guide and the null-class pass run alongside it, and are sent the same values. `is_bounded`
+    says whether the final image will be clipped to the range from -1 to 1.
     """
-    own, null = network(inputs), None
-    weak = guide(inputs) if guide is not None and how.strength else None
-    if how.class_strength:
+    main, null = network(inputs), None
+    weak = guide(inputs) if guide is not None and guidance.strength else None
+    if guidance.class_strength:
         no_class = inputs.condition._replace(label=torch.full_like(inputs.condition.label, -1))
         null = network(inputs._replace(condition=no_class))
     y: Any = None
     tau_squared = inputs.tau**2
     for level, _, channels, _ in haar.groups(inputs.basis.shape):
         rule = rule_of(level, channels)
-        index, p = own.send(y)
-        mean = p.mean if p.weak_mean is None else p.mean.lerp(p.weak_mean, -how.strength)
+        index, p = main.send(y)
+        mean = p.mean if p.weak_mean is None else p.mean.lerp(p.weak_mean, -guidance.strength)
         if weak is not None:
             variance = total_variance(p.log_weight, p.offset, p.variance, tau_squared)
-            mean = shifted(mean, mean - weak.send(y)[1].mean, variance, how.strength, rule.limit)
+            gap = mean - weak.send(y)[1].mean
+            mean = shifted(mean, gap, variance, guidance.strength, rule.limit)
         if null is not None:
-            mean = mean.add(p.mean - null.send(y)[1].mean, alpha=how.class_strength)
-        y = yield index, (p._replace(mean=mean), how.temperature**rule.cooling)
+            mean = mean.add(p.mean - null.send(y)[1].mean, alpha=guidance.class_strength)
+        y = yield index, (p._replace(mean=mean), guidance.temperature**rule.cooling)
 
-    def finish(rows: slice) -> Tensor:
-        images = [_end(groups, y)(rows) for groups in (own, weak) if groups is not None]
+    def final_mean(rows: slice) -> Tensor:
+        images = [_end(groups, y)(rows) for groups in (main, weak) if groups is not None]
         if weak is None:
             return images[0]
-        # Both may overshoot black and white freely, so their gap beyond those means nothing.
+        # The loss lets both networks overshoot black and white, so ignore their gap beyond those.
         image, weak_image = (x.clamp(-1, 1) if is_bounded else x for x in images)
-        return images[0].add(image - weak_image, alpha=MEAN_PUSH * how.strength)
+        return images[0].add(image - weak_image, alpha=MEAN_PUSH * guidance.strength)
 
-    return finish
+    return final_mean
 
 
 def shifted(mean: Tensor, gap: Tensor, variance: Tensor, strength: float, limit: float) -> Tensor:
@@ -118,7 +126,8 @@ def shifted(mean: Tensor, gap: Tensor, variance: Tensor, strength: float, limit:
     return mean.addcmul(gap, squares.mean((1, 2, 3), True).rsqrt(), value=strength * PUSH)
 
 
-def _end(groups: Generator[Any, Tensor, Finish], y: Tensor) -> Finish:
+def _end(groups: Generator[Any, Tensor, FinalMean], y: Tensor) -> FinalMean:
+    """Send a network the values of its last group, and return its `FinalMean`."""
     try:
         groups.send(y)
     except StopIteration as end:

@@ -1,4 +1,4 @@
-"""The random holes and reductions on which training prepares a model to inpaint and to upscale."""
+"""Draws the random holes and downscalings that train a model to inpaint and to upscale."""
 
 from typing import Any
 
@@ -9,24 +9,24 @@ from torch import Tensor
 from revgen.networks.interface import NOTHING_KNOWN
 
 SEGMENTS = 4
-"""Of each stroke."""
+"""The number of straight segments in each stroke."""
 
 
 def block_means(x: Tensor, level: int) -> Tensor:
-    """Images (N, C, H, W) reduced 2^level times. Blocks at the far edges may be smaller."""
+    """Downscale images (N, C, H, W) by 2^level. Blocks at the far edges may be smaller."""
     return F.avg_pool2d(x, 2**level, ceil_mode=True)
 
 
 def enlarged(x: Tensor, factor: int, size: Any) -> Tensor:
-    """Images with each pixel repeated over its block, cut to this size."""
+    """Upscale images by repeating each pixel `factor` times on both axes, and crop to `size`."""
     blocks = x[..., None, :, None].expand(*x.shape[:-1], factor, x.shape[-1], factor)
     return blocks.flatten(-4, -3).flatten(-2)[..., : size[0], : size[1]]
 
 
 def margin(side: int, factor: int) -> int:
-    """How much of a tile, on each side, only shows what lies around the part that it draws.
+    """The width of a tile's border, which gives context to the middle part that the tile generates.
 
-    `factor` is that of an enlargement, or 1 for a hole.
+    `factor` is the upscaling factor, or 1 for inpainting. A tile that is too small has no border.
     """
     wanted = side // 4 if factor == 1 else max(1, side // 8 // factor) * factor
     return wanted if side >= 2 * wanted + max(wanted, factor) else 0
@@ -35,9 +35,10 @@ def margin(side: int, factor: int) -> int:
 def random_known(
     x: Tensor, bins: Tensor | float, share: float, generator: torch.Generator | None
 ) -> tuple[Tensor, Tensor]:
-    """The `known` and `missing` of a `Condition`, in which this share of images x has a known part.
+    """Draw the `known` and `missing` of a `Condition`, for a fraction `share` of the images x.
 
-    Small images are moved within their `bins`, as rounding moves those that users give.
+    Each of those images gets either a hole or a downscaling by 2, 4 or 8. Downscaled images are
+    jittered within their `bins`, because the ones that users give have been rounded.
     """
     options: dict[str, Any] = {"generator": generator, "device": x.device, "dtype": x.dtype}
     n, size = len(x), x.shape[2:]
@@ -60,13 +61,13 @@ def random_known(
 
 
 def centre(size: Any) -> Tensor:
-    """The mask (H, W) of a hole in the middle, of half the height and half the width."""
+    """The mask (H, W) of a central hole, of half the height and half the width."""
     y, x = ((2 * places - 1).abs() <= 0.5 for places in _places(size, {"device": "cpu"}))
     return y & x
 
 
 def boxes(n: int, size: Any, options: dict[str, Any]) -> Tensor:
-    """Masks (n, 1, H, W) of a rectangle each, which often reaches an edge."""
+    """Random masks (n, 1, H, W) of one rectangle each, which often touches an edge."""
     extent, place = torch.rand(2, 2, n, 1, 1, 1, **options)
     extent = 0.2 + 0.6 * extent
     start = ((1 - extent) * (1.4 * place - 0.2)).clamp(min=0).minimum(1 - extent)
@@ -75,7 +76,7 @@ def boxes(n: int, size: Any, options: dict[str, Any]) -> Tensor:
 
 
 def strokes(n: int, size: Any, options: dict[str, Any]) -> Tensor:
-    """Masks (n, 1, H, W) of a zigzag line each, from 6% to 24% of the side wide."""
+    """Random masks (n, 1, H, W) of one zigzag line each, from 6% to 24% of the side wide."""
     corners = torch.rand(2, n, SEGMENTS + 1, 1, 1, **options)
     radius = 0.03 + 0.09 * torch.rand(n, 1, 1, 1, **options)
     (dy, dx), (y, x) = corners.diff(dim=2), _places(size, options)
@@ -85,7 +86,10 @@ def strokes(n: int, size: Any, options: dict[str, Any]) -> Tensor:
 
 
 def frames(n: int, size: Any, factor: int, options: dict[str, Any]) -> Tensor:
-    """Masks (n, 1, H, W) of a tile's middle, and of those neighbours that are yet to be drawn."""
+    """Random masks (n, 1, H, W) like those that tiled sampling meets.
+
+    Each covers the middle of a tile, and those parts of its border that are not generated yet.
+    """
     undrawn = torch.rand(n, 1, 3, 3, **options) < torch.rand(n, 1, 1, 1, **options)
     undrawn[..., 1, 1].fill_(True)
     for axis, side in zip((2, 3), size, strict=True):
@@ -96,6 +100,6 @@ def frames(n: int, size: Any, factor: int, options: dict[str, Any]) -> Tensor:
 
 
 def _places(size: Any, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
-    """The pixels' centres from 0 to 1, down (H, 1) and across (W,)."""
+    """The coordinates of the pixels' centres, from 0 to 1: rows (H, 1) and columns (W,)."""
     y, x = ((torch.arange(side, device=options["device"]) + 0.5) / side for side in size)
     return y[:, None], x

@@ -1,28 +1,29 @@
-"""The image model: a network and its noise levels, with the data's own images on the outside."""
+"""`ImageModel`, which holds the networks, the noise schedule and the description of the data.
+
+This file builds and saves a model. Its methods for using one come from `inference`, the loss from
+`loss`, and the changes for fine-tuning from `transfer`.
+"""
 
 import copy
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from revgen.core.chain import Chain
 from revgen.core.diffusion import DEFAULT_STEPS, Schedule
 from revgen.errors import RevgenError, check_integer, class_index
-from revgen.images import architecture, masks, sampler, uses
+from revgen.images import architecture, inference, sampler, transfer
 from revgen.images.autoencoder import Autoencoder
 from revgen.images.conditioner import NetworkConditioner
-from revgen.images.conditions import paired
-from revgen.images.loss import OBJECTIVES, Noise, image_loss
+from revgen.images.loss import OBJECTIVES, Noise, image_loss, loss_inputs
 from revgen.images.sampling import Defaults, Sampling
 from revgen.images.space import Space, statistics_of
 from revgen.networks import hints
 from revgen.networks.basis import Basis
-from revgen.networks.blocks import ClassEmbedding
 from revgen.networks.interface import NOTHING_KNOWN, Condition, Hint, NetworkFactory, NetworkSpec
 from revgen.storage import files
 from revgen.storage.output import PathLike, as_path, whole_folder
@@ -30,6 +31,7 @@ from revgen.values import MAX_CHANNELS, Values
 
 MAX_SIDE = 4096
 BATCH_PIXELS = {"cpu": 2**18, "cuda": 2**21}
+"""The number of pixels in a batch of the default size, at inference."""
 
 
 class ImageModel(nn.Module):
@@ -37,21 +39,25 @@ class ImageModel(nn.Module):
 
     Attributes:
         classes: The names that `label` takes, if it was trained on classes.
-        frequencies: The share of the training images in each class, if that is known.
-        space: The way between its images and its states.
-        given_space: The same for the paired images, if it was trained on pairs.
-        preparation: How files were brought to its shape, which `read_images(like=)` repeats.
-        repair: The share of its training images of which a part is known.
-        guide: A small network that is trained a little, and that guidance moves away from.
+        frequencies: The fraction of the training images in each class, if that is known.
+        space: Converts between the user's images and the normalised states that are diffused.
+        given_space: The same for the input images, if it was trained on pairs.
+        preparation: How training resized its files, which `read_images(like=)` repeats.
+        repair: The fraction of training images that come with known pixels or a small version.
+        guide: A small, briefly trained network, whose predictions guidance moves away from.
         defaults: The guidance and temperature that sampling uses unless it is given others.
-        last_step_scales: A factor on the scales of the step down to the image, by coefficient.
+        last_step_scales: The factors that `calibrated` fits, one for each Haar coefficient.
     """
 
     last_step_scales: Tensor
 
-    sample, batches, reverse, states = uses.sample, uses.batches, uses.reverse, uses.states
-    trace, bits_per_dim, calibrated = uses.trace, uses.bits_per_dim, uses.calibrated
-    encode, decode, reverse_float = uses.encode, uses.decode, uses.reverse_float
+    # These methods are defined in the modules that they belong to.
+    sample, batches, states = inference.sample, inference.batches, inference.states
+    reverse, reverse_float = inference.reverse, inference.reverse_float
+    trace, bits_per_dim, calibrated = inference.trace, inference.bits_per_dim, inference.calibrated
+    encode, decode = inference.encode, inference.decode
+    with_classes, set_repair = transfer.with_classes, transfer.set_repair
+    loss_inputs = loss_inputs
 
     def __init__(
         self,
@@ -121,22 +127,23 @@ class ImageModel(nn.Module):
         alpha: bool = False,
         given_alpha: bool = False,
     ) -> "ImageModel":
-        """An untrained model that is fitted to the shape and statistics of the images.
+        """Build an untrained model that suits the shape and the statistics of the images.
 
         Args:
-            images: (N, C, H, W), of any type of integers or floats.
-            widths: In place of the size's widths at each level, finest first. The last repeats.
-            components: Gaussians in each mixture. By default inferred from the images.
-            seed: For the first weights, and for the sample that gives the statistics.
+            images: (N, C, H, W), of any integer or float dtype.
+            widths: Overrides the size's width at each Haar level, finest first. The last repeats.
+            components: The number of Gaussians in each mixture. By default inferred from the
+                images.
+            seed: Seeds the initial weights, and the sample that the statistics are taken from.
             classes: The names of the classes that training will label images with.
-            autoregressive: Without it the entries of a step are independent. With one component
-                too, that is the textbook Gaussian kernel.
-            objective: What training is for, "samples" or "likelihood".
-            size: Of the network: "tiny" (the default), "small", "base", "medium" or "large".
-            dropout: The share of each block's hidden channels that training drops.
-            network: In place of revgen's own, a function from a `NetworkSpec` to a network.
-            repair: The share of training images of which a part is known, which prepares the model
-                to inpaint and to upscale.
+            autoregressive: If false, all coefficients of a step are independent. With one component
+                as well, that is the usual Gaussian reverse step.
+            objective: What training optimises for, "samples" or "likelihood".
+            size: The network's size: "tiny" (the default), "small", "base", "medium" or "large".
+            dropout: The dropout rate on the hidden channels of each block.
+            network: A function that builds your own network from a `NetworkSpec`.
+            repair: The fraction of training images that come with known pixels or a small version,
+                which trains the model to inpaint and to upscale.
             given: For a model of pairs, the input of each image, (N, channels, H, W).
             alpha, given_alpha: Whether the images, and their inputs, are RGBA.
         """
@@ -167,93 +174,66 @@ class ImageModel(nn.Module):
         model.schedule = model.basis.schedule(OBJECTIVES[objective].lowest)
         return model
 
-    def with_classes(self, classes: Sequence[str]) -> "ImageModel":
-        """A copy to fine-tune on these classes. A new class starts out as the null class."""
-        model = copy.deepcopy(self)
-        model.classes, model.spec = tuple(classes), self.spec._replace(classes=len(classes))
-        model.frequencies = self.frequencies if model.classes == self.classes else ()
-        rows = [self.classes.index(name) if name in self.classes else -1 for name in classes]
-        for layer in model.network.modules():
-            if isinstance(layer, ClassEmbedding):
-                layer.rearrange(rows, self.like)
-        return model.unfreeze()
-
     def unfreeze(self) -> "ImageModel":
-        """Make the network's weights trainable, except those that it was built with frozen."""
+        """Make the network's weights trainable, except those that were frozen when it was built."""
         for name, weight in self.network.named_parameters():
             weight.requires_grad_(name not in self.frozen)
-        if self.guide is not None:  # It trains apart, and DDP must not wait for its gradient.
+        # The guide has its own backward pass, so DDP must not wait for its gradients.
+        if self.guide is not None:
             self.guide.requires_grad_(False)
         return self
 
     def set_networks(
-        self, network: dict[str, Any], guide: dict[str, Any] | None, own: NetworkFactory | None
+        self, network: dict[str, Any], guide: dict[str, Any] | None, factory: NetworkFactory | None
     ) -> None:
-        """Build untrained networks from their descriptions."""
+        """Replace the network and the guide by untrained ones, from their entries in model.json."""
         self.architecture: dict[str, Any] = {"network": network, "guide": guide}
-        self.network = architecture.build_network(network, self.spec, own)
+        self.network = architecture.build_network(network, self.spec, factory)
         self.frozen = {name for name, p in self.network.named_parameters() if not p.requires_grad}
         guide_spec = self.spec._replace(components=1, classes=0)  # Guidance reads only its means.
         self.guide = None if guide is None else architecture.build_network(guide, guide_spec)
 
     def set_dropout(self, share: float) -> None:
-        """Have training drop this share of the network's hidden channels."""
+        """Set the dropout rate on the network's hidden channels."""
         architecture.check_architecture(dropout=share)
         if share and not hasattr(self.network, "dropout_size"):
             raise RevgenError("This model's network takes no dropout. Set model.dropout=0.")
         self.dropout = float(share)
 
-    def set_repair(self, share: float) -> None:
-        """Have this share of the training images come with a known part. New weights start at 0."""
-        architecture.check_architecture(repair=share)
-        if (share > 0) != self.spec.reads_known:
-            if self.architecture["network"]["name"] != "ladder" or not share:
-                raise RevgenError(
-                    "This model's network cannot gain or lose its inputs for known pixels. Leave "
-                    "out model.repair, or train a new model with it."
-                )
-            weights, self.spec = self.state_dict(), self.spec._replace(reads_known=True)
-            with torch.random.fork_rng(devices=[]):
-                self.set_networks(**self.architecture, own=None)
-            for name, new in self.state_dict().items():
-                if name.endswith(".hint") and name in weights:  # A pair's features come last.
-                    weights[name] = F.pad(weights[name], (new.shape[1] - weights[name].shape[1], 0))
-            self.load_state_dict(weights, strict=False)
-        self.repair = float(share)
-
     def on_latents(self) -> "ImageModel":
-        """A view of the model that shares its weights, and has its latents for images."""
+        """A view that shares the model's weights, but takes and returns latents, not images."""
         view = copy.copy(self)
         view.space = dataclasses.replace(self.space, autoencoder=None)
         return view
 
     def _apply(self, *arguments: Any, **options: Any) -> "ImageModel":
-        sampler.forget(self)  # Moving or casting the weights ends the use of their graph.
+        # Moving or casting the weights invalidates the recorded CUDA graph.
+        sampler.forget(self)
         return super()._apply(*arguments, **options)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """(C, H, W) of its images."""
+        """The shape (C, H, W) of its images."""
         return self.space.image_shape
 
     @property
     def values(self) -> Values:
-        """The type of its images, and each channel's offset and scale."""
+        """The dtype of its images, and each channel's offset and scale."""
         return self.space.image_values
 
     @property
     def like(self) -> Tensor:
-        """A tensor with the model's floating-point type and device, to pass to `Tensor.to`."""
+        """A tensor with the model's dtype and device, for use as in `x.to(model.like)`."""
         return self.last_step_scales
 
     @property
     def device(self) -> torch.device:
-        """Where the model computes."""
+        """The device that holds the weights."""
         return self.like.device
 
     @property
     def batch_size(self) -> int:
-        """How many images it works on at a time, unless told otherwise."""
+        """The default number of images in a batch, at inference."""
         channels, height, width = self.spec.shape
         return max(1, BATCH_PIXELS[self.device.type] * 4 // (max(4, channels) * height * width))
 
@@ -264,54 +244,30 @@ class ImageModel(nn.Module):
         labels: Tensor | None = None,
         given: Tensor | None = None,
     ) -> Tensor:
-        """The training loss on a batch of images, each integer spread over its bin.
+        """The training loss on a batch of images. Integer pixels are dequantised.
 
         `labels` index `classes`, with -1 for an image of no class. With an autoencoder, the batch
         may also be the images' latents.
         """
         return self(*self.loss_inputs(images, generator, labels, given))
 
-    def loss_inputs(
-        self,
-        images: Tensor,
-        generator: torch.Generator | None,
-        labels: Tensor | None = None,
-        given: Tensor | None = None,
-        *,
-        like: Tensor | None = None,
-    ) -> tuple[Tensor, Condition, Noise]:
-        """The arguments of `forward` for a batch, with new noise, placed `like` the weights."""
-        are_latents = self.space.autoencoder is not None and images.is_floating_point()
-        space = self.on_latents().space if are_latents else self.space
-        x = space.states(images, self.like if like is None else like)
-        bins, condition = space.bins(x), self.condition(None, len(x))
-        uniform = torch.rand(x.shape, generator=generator, device=x.device, dtype=x.dtype)
-        channels = cast(int, self.network.dropout_size) if self.training and self.dropout else 0
-        noise = Noise.draw(x, channels, generator)
-        if labels is not None and self.classes:
-            condition = Condition(labels.to(condition.label))
-        if self.given_space is not None:
-            inputs = paired(self, None) if given is None else given
-            condition = condition._replace(given=self.given_space.states(inputs, x))
-        if self.spec.reads_known:
-            known, missing = masks.random_known(x, bins, self.repair, generator)
-            condition = condition._replace(known=known, missing=missing)
-        return x + bins * (uniform - 0.5), condition, noise
-
     def forward(
         self, x_0: Tensor, condition: Condition, noise: Noise, of_guide: bool = False
     ) -> Tensor:
-        """The network's loss, or the guide's, as a pure function: no noise drawn, no value read."""
+        """The loss of the network or of the guide, given the results of `loss_inputs`.
+
+        It draws no noise and reads no value on the host, so it can be recorded as a CUDA graph.
+        """
         if of_guide and self.guide is not None:
             return image_loss(self, self.guide, x_0, condition, noise._replace(dropout=None))
         return image_loss(self, self.network, x_0, condition, noise)
 
     def condition(self, label: str | None, n: int = 1) -> Condition:
-        """The condition of n images of a class. One row serves any number of images."""
+        """The `Condition` for n images of one class. A single row broadcasts to any batch."""
         return Condition(torch.full((n,), class_index(label, self.classes), device=self.device))
 
     def hints(self, condition: Condition) -> list[Hint] | None:
-        """What the network reads of a condition beside its class."""
+        """Convert a condition's known pixels and paired input to a `Hint` for each Haar level."""
         of_pair = None if self.pairing is None else self.pairing(condition.given)
         if of_pair and self.spec.reads_known and condition.known is None:
             known = self.like.new_zeros(len(of_pair[0].features), *self.spec.shape)
@@ -335,12 +291,12 @@ class ImageModel(nn.Module):
         """
         options = {"steps": steps, "guidance": guidance, "exact": exact, "label": label}
         options |= {"class_guidance": class_guidance, **conditions}
-        sampling, given = uses.settings(self, options)
-        count = max([1, *(len(x) for x in vars(given).values() if isinstance(x, Tensor))])
-        return sampling.chain(self, given.rows(range(count)).on_device(count))
+        sampling, checked = inference.parse_options(self, options)
+        count = max([1, *(len(x) for x in vars(checked).values() if isinstance(x, Tensor))])
+        return sampling.chain(self, checked.rows(range(count)).on_device(count))
 
     def noise_shape(self, steps: int = DEFAULT_STEPS, exact: bool = False) -> tuple[int, ...]:
-        """(blocks, C, H, W) of one image's v: a block for the first state and one for each step."""
+        """The shape (blocks, C, H, W) of one image's v: a block for the start and for each step."""
         sampling = Sampling(steps, exact=exact)
         return (1 + sampling.steps + sampling.exact, *self.spec.shape)
 
@@ -350,7 +306,7 @@ class ImageModel(nn.Module):
             files.write(scratch, self.describe(), self.state_dict(), self.alias)
 
     def describe(self) -> dict[str, Any]:
-        """All that rebuilds the model, its weights aside, as plain values."""
+        """The contents of model.json: everything but the weights that rebuilds the model."""
         return {
             "kind": "images",
             "shape": list(self.spec.shape),
@@ -371,11 +327,11 @@ class ImageModel(nn.Module):
         }
 
     def digest(self) -> str:
-        """The hash in the model's folder, which is the same on every device."""
+        """The hash that identifies the model in its saved folder. It is the same on any device."""
         return files.identity(self.describe(), self.state_dict(), self.alias)
 
-    def parts(self, n: int, batch_size: int | None = None) -> Iterator[slice]:
-        """The batches of n images. All are equally long, so the last may reach past n."""
+    def batch_slices(self, n: int, batch_size: int | None = None) -> Iterator[slice]:
+        """Slices that split n images into batches. The last may reach past n."""
         check_integer("batch_size", self.batch_size if batch_size is None else batch_size, 1)
         if n == 0:
             raise RevgenError("There are no images or codes to work on.")

@@ -1,4 +1,8 @@
-"""Batches of images from their noise, at a pace that keeps a GPU busy."""
+"""Runs the chain on batches of noise, and keeps a GPU busy while it does.
+
+On a GPU the whole chain is replayed as a CUDA graph, and each batch is copied to the host while the
+next one is computed.
+"""
 
 import functools
 import itertools
@@ -10,7 +14,7 @@ import torch
 from torch import Tensor
 
 from revgen.core import cuda, graphs
-from revgen.images.pixels import check_finite
+from revgen.images.batches import check_finite
 from revgen.images.sampling import Sampling
 from revgen.networks.interface import Condition
 
@@ -20,6 +24,7 @@ if TYPE_CHECKING:
 Render = Callable[[Tensor, Condition], Tensor]
 
 _latest: "weakref.WeakKeyDictionary[ImageModel, tuple[object, graphs.Replayed]]"
+"""Each model's latest CUDA graph. It is kept here so that models can be copied and pickled."""
 _latest = weakref.WeakKeyDictionary()
 """Each model's latest graph. It lives outside the model, which can then be copied and pickled."""
 
@@ -27,7 +32,7 @@ _latest = weakref.WeakKeyDictionary()
 def draw(
     model: "ImageModel", sampling: Sampling, batches: Iterable[tuple[Tensor, Condition]]
 ) -> Iterator[Tensor]:
-    """Images on the CPU, for each batch of z and its condition. The first batch is the largest."""
+    """Yield images on the CPU for each batch of (z, condition). The first must be the largest."""
     render: Render | None = None
 
     @torch.inference_mode()
@@ -41,12 +46,19 @@ def draw(
     return (wait() for wait in (_one_ahead(started) if model.device.type == "cuda" else started))
 
 
-def renderer(model: "ImageModel", sampling: Sampling, like: Condition) -> Render:
-    """`sampling.render`, on a GPU as a graph whose inputs are z and the condition."""
-    # The inverse in plain torch waits for the device, so no graph can hold it.
+def renderer(model: "ImageModel", sampling: Sampling, condition: Condition) -> Render:
+    """Return `sampling.render` for this model, as a CUDA graph where that is possible."""
+    # Without the Triton kernel, inverting the cdf synchronises with the host and cannot be
+    # recorded.
     if not (graphs.can_record(model.device) and cuda.kernels(model.like)):
         return functools.partial(sampling.render, model)
-    key = len(like.label), [x is None for x in like], model.schedule, model.defaults, sampling
+    key = (
+        len(condition.label),
+        [x is None for x in condition],
+        model.schedule,
+        model.defaults,
+        sampling,
+    )
     if model not in _latest or _latest[model][0] != key:
         owner: Any = weakref.proxy(model)  # The graph must not keep its model alive.
         _latest[model] = (
@@ -61,12 +73,12 @@ def renderer(model: "ImageModel", sampling: Sampling, like: Condition) -> Render
 
 
 def forget(model: "ImageModel") -> None:
-    """Free the memory of the model's graph."""
+    """Free the memory of the model's CUDA graph."""
     _latest.pop(model, None)
 
 
 def _start_copy(x: Tensor, is_finite: Tensor) -> Callable[[], Tensor]:
-    """Queue the copy of images to the host. The result waits for it, and for no later work."""
+    """Start copying images to the host. The returned function waits for that copy only."""
     images, finite = (y.to("cpu", non_blocking=True) for y in (x, is_finite))
     copied = torch.cuda.current_stream(x.device).record_event() if x.is_cuda else None
 
@@ -80,7 +92,7 @@ def _start_copy(x: Tensor, is_finite: Tensor) -> Callable[[], Tensor]:
 
 
 def _one_ahead(items: Iterator[Callable[[], Tensor]]) -> Iterator[Callable[[], Tensor]]:
-    """Each item once the next has been started, so that the GPU works while the caller does."""
+    """Yield each batch after starting the next, so that the GPU works while the caller does."""
     for item, _ in itertools.pairwise(itertools.chain(items, [None])):
         if item is not None:
             yield item

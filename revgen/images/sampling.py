@@ -1,4 +1,4 @@
-"""The settings of sampling, and the chain that they describe."""
+"""The settings of sampling, and the chain of reverse steps that they build for a model."""
 
 import dataclasses
 import itertools
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True)
 class Defaults:
-    """A model's own guidance and temperature. A run chooses them when it ends."""
+    """A model's default guidance and temperature. A run chooses them when it ends."""
 
     guidance: float = 1.375
     temperature: float = 0.91
@@ -33,14 +33,17 @@ class Defaults:
         GuidanceSettings(**vars(self))  # This checks the ranges.
 
     def temperature_for(self, guidance: float) -> float:
-        """Guidance adds contrast and cooling removes it, so the two grow together from 1."""
+        """The temperature that suits another guidance. It is 1 when guidance is off.
+
+        Guidance adds contrast and a lower temperature removes it, so the two move together.
+        """
         if self.guidance == 1:
             return self.temperature if guidance == 1 else 1.0
         return max(0.5, min(2, self.temperature ** ((guidance - 1) / (self.guidance - 1))))
 
 
 class Sampling(SamplingSettings):
-    """Checked settings of sampling, which build a model's chain and run it."""
+    """Validated settings of sampling, with methods that build a model's chain and run it."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -59,27 +62,28 @@ class Sampling(SamplingSettings):
     def chain(
         self, model: "ImageModel", condition: Condition, denoises: bool = False
     ) -> Chain[NetworkConditioner]:
-        """A model's reverse steps under a condition.
+        """Build the model's reverse steps under a condition.
 
-        With `denoises`, a chain that is not exact ends on the mean of the image, as samples do.
+        With `denoises`, a chain that is not exact returns the final mean, as `sample` does.
         """
         hints, (guidance, temperature) = model.hints(condition), self.resolved(model).values()
         imposed = None if model.spec.reads_known else of_known(model.basis, condition)
-        how = Guidance(guidance - 1, self.class_guidance, temperature)
+        strengths = Guidance(guidance - 1, self.class_guidance, temperature)
         times = torch.arange(self.steps + 1, dtype=torch.float64, device="cpu") / self.steps
         sigmas, steps = ([0.0] if self.exact else []) + model.schedule(times).tolist(), []
         for k, diffusion in enumerate(itertools.starmap(Diffusion, itertools.pairwise(sigmas))):
-            own = how.for_format_1(k / self.steps) if model.guide is None else how
-            conditioner = NetworkConditioner(model, diffusion, condition, own, hints, imposed)
+            of_step = strengths.for_format_1(k / self.steps) if model.guide is None else strengths
+            conditioner = NetworkConditioner(model, diffusion, condition, of_step, hints, imposed)
             is_last = k == 0 and denoises and not self.exact
             steps.append((DenoisingStep if is_last else ReverseStep)(diffusion, conditioner))
         return Chain(steps, GaussianStart(model.basis, sigmas[-1]))
 
     def render(self, model: "ImageModel", z: Tensor, condition: Condition) -> Tensor:
-        """One batch of clean states (N, C, H, W) from z = Phi^-1(v), (N, blocks, C, H, W)."""
+        """Generate clean states (N, C, H, W) from z = Phi^-1(v), (N, blocks, C, H, W)."""
         with arithmetic(model.device, self.precision):
             x = self.chain(model, condition, denoises=True).decode(z.unbind(1))
             if condition.known is None or condition.missing is None:
                 return x
-            # An error on the known pixels most likely continues into the hole, so remove both.
+            # An error on the known pixels most likely continues into the hole. Extend it smoothly
+            # and remove it everywhere, so that the hole's edge shows no seam.
             return x + interpolated(condition.known - x, condition.missing == 0)

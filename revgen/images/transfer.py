@@ -1,18 +1,25 @@
-"""Fine-tuning at another image size or channel count, keeping every weight that still fits.
+"""Adapts a trained model for fine-tuning: to other classes, to repair, or to another shape.
 
-Levels are matched from the finest, so each layer keeps seeing details of the size in pixels that it
-has learned. Channels are matched from the first, which is luma or the first principal axis.
+At another image size or channel count, every weight that still fits is kept. Haar levels are
+matched from the finest, so each layer keeps seeing details of the size in pixels that it has
+learned. Channels are matched from the first, which is luma or the first principal axis.
 """
 
+import copy
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from revgen.errors import RevgenError
-from revgen.images.model import ImageModel
+from revgen.images import architecture
+from revgen.networks.blocks import ClassEmbedding
+
+if TYPE_CHECKING:
+    from revgen.images.model import ImageModel
 
 CHANNEL_AXES = {"read.weight": 1, "low.weight": 1, "head.weight": 0, "head.bias": 0, "take": 0}
 """By the end of a weight's name, its axis that is laid out as (features, image channels)."""
@@ -20,8 +27,43 @@ MOST_ATTENDED = 256
 """Attention follows its level to a larger grid of up to this many positions."""
 
 
+def set_repair(model: "ImageModel", share: float) -> None:
+    """Set `model.repair`, and add the network's inputs for known pixels if it lacks them.
+
+    The new weights start at zero, so the model's predictions do not change until it is trained.
+    """
+    architecture.check_architecture(repair=share)
+    if (share > 0) != model.spec.reads_known:
+        if model.architecture["network"]["name"] != "ladder" or not share:
+            raise RevgenError(
+                "This model's network cannot gain or lose its inputs for known pixels. Leave "
+                "out model.repair, or train a new model with it."
+            )
+        weights, model.spec = model.state_dict(), model.spec._replace(reads_known=True)
+        with torch.random.fork_rng(devices=[]):
+            model.set_networks(**model.architecture, factory=None)
+        for name, new in model.state_dict().items():
+            # The features of a paired input come last, so the new columns go before them.
+            if name.endswith(".hint") and name in weights:
+                weights[name] = F.pad(weights[name], (new.shape[1] - weights[name].shape[1], 0))
+        model.load_state_dict(weights, strict=False)
+    model.repair = float(share)
+
+
+def with_classes(model: "ImageModel", classes: Sequence[str]) -> "ImageModel":
+    """Return a copy to fine-tune on these classes. A new class starts out as the null class."""
+    new = copy.deepcopy(model)
+    new.classes, new.spec = tuple(classes), model.spec._replace(classes=len(classes))
+    new.frequencies = model.frequencies if new.classes == model.classes else ()
+    rows = [model.classes.index(name) if name in model.classes else -1 for name in classes]
+    for layer in new.network.modules():
+        if isinstance(layer, ClassEmbedding):
+            layer.rearrange(rows, model.like)
+    return new.unfreeze()
+
+
 @torch.no_grad()
-def transfer(source: ImageModel, target: ImageModel) -> float:
+def transfer(source: "ImageModel", target: "ImageModel") -> float:
     """Give `target`, an untrained model of another shape, the networks of `source`.
 
     Returns the share of the new network's weights that came from the old one.

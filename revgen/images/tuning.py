@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 
 GUIDANCE_REWARD = 0.3
 """The distance that one unit of guidance is worth. It was set on CIFAR-10 and Fashion-MNIST."""
-GUIDANCE_STEP, MOST_MOVES, TEMPERATURE_STEP = 0.125, 2, 1.02
-"""The search moves at most MOST_MOVES steps of these sizes from the untuned defaults."""
+GUIDANCE_INCREMENT, MOST_MOVES, TEMPERATURE_RATIO = 0.125, 2, 1.02
+"""The search makes at most MOST_MOVES moves of these sizes from the untuned defaults."""
 SAMPLED_PIXELS, SAMPLE_COUNTS = 2**18, (32, 256)
 """Each trial draws about this many pixels, in a number of images within this range."""
 TRIALS = 6
@@ -36,12 +36,15 @@ def sample_count(model: "ImageModel") -> int:
 
 @torch.no_grad()
 def best_defaults(model: "ImageModel", images: Any, given: Any = None) -> Defaults:
-    """Search the guidance, and then the temperature. `given` are the inputs of paired images."""
+    """Search for the best guidance and then the best temperature, against the real `images`.
+
+    For a model of pairs, `given` holds their inputs.
+    """
     real, start = statistics(model, images), Defaults()
 
-    def candidate(guidance_steps: int, temperature_steps: int) -> Defaults:
-        guidance = start.guidance + guidance_steps * GUIDANCE_STEP
-        temperature = start.temperature_for(guidance) * TEMPERATURE_STEP**temperature_steps
+    def candidate(guidance_moves: int, temperature_moves: int) -> Defaults:
+        guidance = start.guidance + guidance_moves * GUIDANCE_INCREMENT
+        temperature = start.temperature_for(guidance) * TEMPERATURE_RATIO**temperature_moves
         return Defaults(round(guidance, 3), round(temperature, 3))
 
     @functools.cache
@@ -50,12 +53,12 @@ def best_defaults(model: "ImageModel", images: Any, given: Any = None) -> Defaul
         samples = model.sample(sample_count(model), given=given, **vars(defaults))
         return distance(statistics(model, samples), real) - GUIDANCE_REWARD * defaults.guidance
 
-    guidance_steps = _descend(lambda k: cost(candidate(k, 0)))
-    return candidate(guidance_steps, _descend(lambda k: cost(candidate(guidance_steps, k))))
+    guidance_moves = _descend(lambda k: cost(candidate(k, 0)))
+    return candidate(guidance_moves, _descend(lambda k: cost(candidate(guidance_moves, k))))
 
 
 def statistics(model: "ImageModel", images: Any) -> Tensor:
-    """For each image, the log root mean square and the mean log size of each group of details."""
+    """The log RMS and the mean log magnitude of each level's luma and chroma details, per image."""
     columns = []
     for level in model.basis.pyramid(model.space.states(images, model.like)):
         for channels in haar.colours(level.shape[2]):

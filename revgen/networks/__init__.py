@@ -1,1 +1,1 @@
-"""Networks for images. They map tensors to tensors, and know no cdf, guidance or loss."""
+"""The image networks and their Haar basis. Nothing here depends on the cdf, guidance or loss."""

@@ -1,9 +1,8 @@
-"""The ladder's layers. Features are channels last: (N, rows, columns, width)."""
+"""The layers that the ladder is built from. Features are (N, rows, columns, width) throughout."""
 
 import contextlib
-import itertools
 from collections.abc import Sequence
-from typing import NamedTuple, TypeVar, cast
+from typing import NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -15,31 +14,24 @@ from revgen.networks.haar import Size
 FREQUENCIES = 8
 HEAD_WIDTH = 64
 TINY_GRID = 4
-"""On grids of so few positions, a 3 by 3 convolution would mostly see its padding."""
+"""On grids of at most this many positions, a 3 by 3 convolution would mostly see its padding."""
 
 Layer = TypeVar("Layer", bound=nn.Module)
 
 
 class Conv(nn.Conv2d):
-    """A convolution of channels-last features that keeps their grid."""
+    """A convolution on channels-last features, padded so that the grid keeps its size."""
 
     def __init__(self, inputs: int, outputs: int, side: int = 3, groups: int = 1) -> None:
         super().__init__(inputs, outputs, side, padding=side // 2, groups=groups)
         self.weight.data = self.weight.data.contiguous(memory_format=torch.channels_last)
 
     def forward(self, h: Tensor) -> Tensor:
-        if h.dtype != torch.float64 or self.groups == 1:
-            return super().forward(h.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
-        # Codes are made in float64, in which torch would convolve one channel at a time.
-        out, padded = cast(Tensor, self.bias).expand_as(h).clone(), F.pad(h, (0, 0, 1, 1, 1, 1))
-        for i, j in itertools.product(range(3), repeat=2):
-            shifted = padded[:, i : i + h.shape[1], j : j + h.shape[2]]
-            out.addcmul_(shifted, self.weight[:, 0, i, j].contiguous())
-        return out
+        return super().forward(h.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
 
 
-class Everywhere(nn.Module):
-    """A linear map between all the positions of a tiny grid."""
+class PositionMixer(nn.Module):
+    """A learned linear map across all the positions of a tiny grid, shared by all channels."""
 
     def __init__(self, positions: int) -> None:
         super().__init__()
@@ -50,23 +42,20 @@ class Everywhere(nn.Module):
         return self.weight.expand(len(h), -1, -1).bmm(h.flatten(1, 2)).view(h.shape)
 
 
-def mixer(width: int, grid: Size) -> nn.Module:
-    """A linear map that mixes each feature over its neighbours on the grid."""
-    if (positions := grid[0] * grid[1]) <= TINY_GRID:
-        return Everywhere(positions) if positions > 1 else nn.Identity()
-    layer = Conv(width, width, groups=width)
-    layer.weight.data[:, 0, 1, 1] += 0.5
-    return layer
+def position_mixer(grid: Size) -> nn.Module:
+    """A `PositionMixer` for a tiny grid, or the identity if the grid has one position."""
+    positions = grid[0] * grid[1]
+    return PositionMixer(positions) if positions > 1 else nn.Identity()
 
 
 class ClassEmbedding(nn.Module):
-    """A vector for each class. The null class, -1, has zeros, and new classes start out as it.
+    """A learned vector for each class, initialised to zero. The null class, -1, stays at zero.
 
-    Fine-tuning finds these layers in any network, and keeps the rows of the classes that stay.
+    Fine-tuning finds these layers in any network, and keeps the rows of the classes that remain.
     """
 
     GAIN = 8
-    """At the common learning rate, the classes would take long to grow apart."""
+    """Raises the effective learning rate, without which the classes would separate slowly."""
 
     def __init__(self, classes: int, width: int) -> None:
         super().__init__()
@@ -74,14 +63,14 @@ class ClassEmbedding(nn.Module):
         self.weight = nn.Parameter(torch.zeros(classes, width)) if classes else None
 
     def forward(self, label: Tensor) -> Tensor:
-        """(N,) to (N, 1, 1, width)."""
+        """Map class indices (N,) to vectors (N, 1, 1, width)."""
         if self.weight is None:
             return label.new_zeros(len(label), 1, 1, self.width, dtype=torch.float32)
         rows = F.pad(self.GAIN * self.weight, (0, 0, 1, 0))
         return F.embedding(label + 1, rows)[:, None, None]
 
     def rearrange(self, rows: Sequence[int], like: Tensor) -> None:
-        """Hold these of the classes from now on, with -1 for a new one."""
+        """Rebuild the table: new class i takes old row `rows[i]`, or zeros if that is -1."""
         table = like.new_zeros(len(rows), self.width)
         for new, old in enumerate(rows):
             if old >= 0 and self.weight is not None:
@@ -90,66 +79,69 @@ class ClassEmbedding(nn.Module):
 
 
 def zeroed(layer: Layer) -> Layer:
-    """The layer, made to start out silent."""
+    """Initialise all of a layer's parameters to zero, and return the layer."""
     for parameter in layer.parameters():
         nn.init.zeros_(parameter)
     return layer
 
 
 def fold(h: Tensor) -> Tensor:
-    """Halve the grid by moving each 2 by 2 patch into the channels."""
+    """Space-to-depth: halve the grid by moving each 2 by 2 patch into the channels."""
     if h.shape[1] % 2 or h.shape[2] % 2:
         h = F.pad(h, (0, 0, 0, h.shape[2] % 2, 0, h.shape[1] % 2))
     return h.unflatten(2, (-1, 2)).unflatten(1, (-1, 2)).transpose(2, 3).flatten(3)
 
 
 def unfold(h: Tensor, grid: Size) -> Tensor:
-    """The inverse of `fold`."""
+    """Depth-to-space: invert `fold`, and crop the result to `grid`."""
     h = h.unflatten(3, (2, 2, -1)).transpose(2, 3).flatten(3, 4).flatten(1, 2)
     return h if h.shape[1:3] == grid else h[:, : grid[0], : grid[1]]
 
 
 def noise_features(t: Tensor, tau: Tensor, to_image: Tensor) -> Tensor:
-    """Fourier features (N, 1, 1, 4 FREQUENCIES) of two noise levels, or `to_image` if tau is 0."""
+    """Fourier features (N, 1, 1, 4 FREQUENCIES) of log t and log tau.
+
+    In the step down to the image tau is 0, and the learned vector `to_image` takes their place.
+    """
     frequencies = torch.arange(1, FREQUENCIES + 1, device=t.device) / 4
     angles = torch.cat([t.log() * frequencies, tau.log() * frequencies], -1)
     return torch.where(tau > 0, torch.cat([angles.sin(), angles.cos()], -1), to_image)
 
 
 def normalise(h: Tensor) -> Tensor:
-    """Features with a root mean square of 1 at each position."""
-    # CUDA's autocast would copy them to float32, in which the kernel sums anyway.
+    """RMS normalisation over the channels, without a learned gain."""
+    # CUDA's autocast would make a float32 copy, though the kernel accumulates in float32 anyway.
     with torch.autocast("cuda", enabled=False) if h.is_cuda else contextlib.nullcontext():
         return F.rms_norm(h, h.shape[-1:], eps=1e-5)
 
 
 def pointwise(inputs: int, outputs: int, grid: Size) -> nn.Linear | Conv:
-    """A linear map at each position. On a CPU, a convolution is the faster way on large grids."""
+    """A linear map at each position. On large grids a 1 by 1 convolution is faster on a CPU."""
     return nn.Linear(inputs, outputs) if grid[0] * grid[1] <= 16 else Conv(inputs, outputs, 1)
 
 
 class Context(NamedTuple):
-    """What every block of a pass reads.
+    """The conditioning that every block of a pass receives.
 
     Attributes:
-        embedding: Of the noise levels and the class, (N, 1, 1, E) or (1, 1, 1, E).
-        keep: Dropout's factor on each hidden channel of each block, (N, 1, 1, channels), if any.
+        embedding: The embedding of the noise levels and the class, (N or 1, 1, 1, E).
+        keep: The scaled dropout masks of all blocks side by side, (N, 1, 1, channels), or None.
     """
 
     embedding: Tensor
     keep: Tensor | None
 
     def of(self, rows: slice) -> "Context":
-        """That of some rows of the batch."""
+        """Select some rows of the batch."""
         embedding = self.embedding if len(self.embedding) == 1 else self.embedding[rows]
         return Context(embedding, None if self.keep is None else self.keep[rows])
 
 
 class Block(nn.Module):
-    """A residual block, whose normalised input is scaled and shifted by the embedding.
+    """A residual block, whose normalised input is scaled and shifted by the embedding (FiLM).
 
-    It has two 3 by 3 convolutions around a SiLU. On a tiny grid, each position instead gates a
-    linear mix of all the positions.
+    It has two 3 by 3 convolutions around a SiLU. On a tiny grid, it instead mixes all positions
+    linearly and multiplies the result by a pointwise gate.
     """
 
     def __init__(self, width: int, embedding: int, grid: Size) -> None:
@@ -158,7 +150,7 @@ class Block(nn.Module):
         self.modulation.bias.data[:width] = 1
         gated = grid[0] * grid[1] <= TINY_GRID
         self.first = pointwise(width, width, grid) if gated else Conv(width, width)
-        self.mix = mixer(width, grid) if gated else nn.Identity()
+        self.mix = position_mixer(grid) if gated else nn.Identity()
         self.gate = pointwise(width, width, grid) if gated else None
         self.second = zeroed(pointwise(width, width, grid) if gated else Conv(width, width))
 
@@ -172,12 +164,13 @@ class Block(nn.Module):
 
 
 class Attention(nn.Module):
-    """Residual self-attention over a grid. Normalised queries and keys keep its logits bounded."""
+    """Residual self-attention over a grid. Normalising the queries and keys bounds its logits."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
         self.heads = max(1, width // HEAD_WIDTH)
-        inner = self.heads * (width // self.heads // 8 * 8 or width)  # as fused kernels need
+        # Fused attention kernels need each head's width to be a multiple of 8.
+        inner = self.heads * (width // self.heads // 8 * 8 or width)
         self.qkv, self.out = nn.Linear(width, 3 * inner, False), zeroed(nn.Linear(inner, width))
 
     @compilable
@@ -190,10 +183,10 @@ class Attention(nn.Module):
 
 
 class Stack(nn.Module):
-    """Blocks in a row, with attention before the last one if that is asked for.
+    """A sequence of blocks, optionally with self-attention before the last one.
 
     Attributes:
-        first_channel: Where its blocks' channels begin in `Context.keep`.
+        first_channel: The offset of its blocks' dropout masks in `Context.keep`.
     """
 
     def __init__(self, depth: int, width: int, embedding: int, grid: Size, attention: bool) -> None:

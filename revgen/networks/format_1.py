@@ -1,13 +1,13 @@
-"""The ladder of format 1, which models saved in that format still compute with.
+"""The earlier ladder network, which is kept so that models saved in format 1 still work.
 
-It is frozen: what it computes must not change, nor the order of its parameters, by which
-checkpoints name them. It has one gated block for each band, and noise levels and class enter only
-the encoder.
+Do not change what it computes, nor the order of its parameters, by which checkpoints identify them.
+Unlike today's ladder, it has one gated depthwise block for each band, only its encoder sees the
+noise levels and the class, and a linear "weak" head takes the place of the guide.
 """
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -20,13 +20,31 @@ from revgen.networks.interface import Inputs, NetworkSpec, Pass, Prediction
 from revgen.networks.sizes import at_level
 
 
+class DepthwiseConv(Conv):
+    """A 3 by 3 convolution of each channel by itself."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__(width, width, groups=width)
+
+    def forward(self, h: Tensor) -> Tensor:
+        if h.dtype != torch.float64:
+            return super().forward(h)
+        # Codes are computed in float64, in which torch would convolve one channel at a time.
+        out, padded = cast(Tensor, self.bias).expand_as(h).clone(), F.pad(h, (0, 0, 1, 1, 1, 1))
+        for i, j in itertools.product(range(3), repeat=2):
+            shifted = padded[:, i : i + h.shape[1], j : j + h.shape[2]]
+            out.addcmul_(shifted, self.weight[:, 0, i, j].contiguous())
+        return out
+
+
 class Block(nn.Module):
-    """A residual block in which each position gates what its neighbours say."""
+    """A residual block: a depthwise convolution, multiplied by a pointwise gate."""
 
     def __init__(self, width: int, grid: haar.Size) -> None:
         super().__init__()
         self.value = nn.Linear(width, width, bias=False)
-        self.mix = blocks.mixer(width, grid)
+        is_tiny = grid[0] * grid[1] <= blocks.TINY_GRID
+        self.mix = blocks.position_mixer(grid) if is_tiny else DepthwiseConv(width)
         self.gate = nn.Linear(width, width)
         self.out = nn.Linear(width, width, bias=False)
 
@@ -46,7 +64,7 @@ class Rung(nn.Module):
             nn.ModuleDict({"layer": nn.Linear(width, (outputs + i) * (c.stop - c.start))})
             for i, c in enumerate(haar.colours(channels))
         )
-        self.take = nn.Parameter(torch.zeros(heads.FEEDBACK * channels, width))
+        self.take = nn.Parameter(torch.zeros(heads.FEEDBACK_FEATURES * channels, width))
 
 
 class Level(nn.Module):
@@ -57,7 +75,12 @@ class Level(nn.Module):
     def __init__(
         self, spec: NetworkSpec, size: haar.Size, ones: Tensor, widths: tuple[int, int, int]
     ) -> None:
-        """`ones` is this level of an image of ones. `widths` are finer, own and coarser, or 0."""
+        """Build the layers of a level that splits an image of this size.
+
+        Args:
+            ones: This level of the Haar transform of an image of ones.
+            widths: Those of the finer level, this one and the coarser one, with 0 for no level.
+        """
         super().__init__()
         (finer, width, coarser), channels = widths, spec.shape[0]
         self.size, self.grid, self.bands = size, haar.grid_of(size), haar.bands(*size)
@@ -73,12 +96,12 @@ class Level(nn.Module):
         self.rungs: Any = nn.ModuleList(Rung(spec, width, self.grid) for _ in self.bands)
         self.weak = nn.Linear(width, len(self.bands) * channels)
         self.weak_seen = nn.ParameterList(
-            torch.zeros(later * channels, heads.FEEDBACK * channels)
+            torch.zeros(later * channels, heads.FEEDBACK_FEATURES * channels)
             for later in range(len(self.bands) - 1, 0, -1)
         )
 
     def smooth(self, low: Tensor) -> Tensor:
-        """The level that has this low band, if the image is a plane around each of its entries."""
+        """Predict all four bands from the low band, assuming that the image is locally linear."""
         x = low / self.ones[0]
         for _ in range(2):
             change = torch.gradient(x, dim=-1)[0] / 4 if x.shape[-1] > 1 else 0
@@ -87,7 +110,7 @@ class Level(nn.Module):
 
 
 class Format1Ladder(nn.Module):
-    """It is built only to load weights, so its first ones do not matter."""
+    """The network of format 1. It only ever loads saved weights, so its initialisation is moot."""
 
     def __init__(self, spec: NetworkSpec, widths: Sequence[int]) -> None:
         super().__init__()
@@ -112,26 +135,26 @@ class Format1Ladder(nn.Module):
         self.tail_head = zeroed(nn.Linear(each[0], 4 * channels))
 
     def forward(self, inputs: Inputs) -> Pass:
-        skips, basis = self._encode(inputs), inputs.basis
+        skips, basis = self._run_encoder(inputs), inputs.basis
         h, low = skips[-1], inputs.x.new_zeros(2, *inputs.pyramid[-1].shape[1:])
         for i, level in reversed(list(enumerate(self.levels))):
-            known, skip = [low, *3 * [torch.zeros_like(low)]], skips[i]
+            estimates, skip = [low, *3 * [torch.zeros_like(low)]], skips[i]
             if level is not self.levels[-1]:
                 both = heads.bounded(torch.cat([low[0] / basis.std[i, 0], low[1]], 1))
                 skip = skip + level.low(both.permute(0, 2, 3, 1).contiguous())
                 h = skip + blocks.unfold(level.up(h), level.grid)
-            h = yield from self._decode(inputs, i, skip, h, known)
-            low = haar.merge(known, level.size)
+            h = yield from self._run_decoder(inputs, i, skip, h, estimates)
+            low = haar.merge(estimates, level.size)
 
-        def finish(rows: slice) -> Tensor:
+        def final_mean(rows: slice) -> Tensor:
             out = heads.planes(self.tail_head, self.tail(h[rows])).unflatten(0, (-1, 4))
             noise = (inputs.s if self.spec.autoregressive else inputs.t)[rows]
             error = heads.wiener_error(basis.std[0], noise)
-            return basis.image(torch.stack(known)[:, 0, rows] + error * out.movedim(0, 2))
+            return basis.image(torch.stack(estimates)[:, 0, rows] + error * out.movedim(0, 2))
 
-        return finish
+        return final_mean
 
-    def _encode(self, inputs: Inputs) -> list[Tensor]:
+    def _run_encoder(self, inputs: Inputs) -> list[Tensor]:
         t = inputs.t
         waves = blocks.noise_features(t, inputs.tau, self.embedding.to_image)
         biases = self.embedding.layers(waves) + self.labels(inputs.condition.label)
@@ -141,24 +164,28 @@ class Format1Ladder(nn.Module):
         parts = zip(self.levels, inputs.pyramid, inputs.basis.std, biases, strict=True)
         skips: list[Tensor] = []
         for level, noisy, std, bias in parts:
-            both = [heads.bounded(noisy * (std**2 + t**2).rsqrt()), heads.loudness(noisy, t)]
+            both = [heads.bounded(noisy * (std**2 + t**2).rsqrt()), heads.log_magnitude(noisy, t)]
             h = level.read(torch.cat(both, 2).permute(1, 3, 4, 2, 0).flatten(3))
             h = h + (level.position + bias).to(h.dtype)
             skips.append(level.encoder(h + level.down(blocks.fold(skips[-1])) if skips else h))
         return skips
 
-    def _decode(
-        self, inputs: Inputs, i: int, skip: Tensor, h: Tensor, known: list[Tensor]
+    def _run_decoder(
+        self, inputs: Inputs, i: int, skip: Tensor, h: Tensor, estimates: list[Tensor]
     ) -> Groups[Prediction, Tensor]:
-        """The bands of level i. It fills in `known`, the means of x_0 and xi in each band."""
+        """Predict the bands of level i, and store each one's means of x_0 and xi in `estimates`."""
         level, noisy, std, t = self.levels[i], inputs.pyramid[i], inputs.basis.std[i], inputs.t
-        channels, log_snr, smooth = noisy.shape[2], 2 * (std / t).log(), level.smooth(known[0][0])
+        channels, log_snr, smooth = (
+            noisy.shape[2],
+            2 * (std / t).log(),
+            level.smooth(estimates[0][0]),
+        )
         plain, plain_error = heads.wiener(noisy, t, log_snr, smooth)
         weak = heads.planes(level.weak, inputs.stop_gradient(skip))
         parts = itertools.zip_longest(level.bands.items(), level.rungs, level.weak_seen)
         for (band, place), rung, to_weak in parts:
-            h, (own, weak) = rung.block(h), weak.split([channels, len(weak) - channels])
-            weak_mean = plain[band] + plain_error[band] * own.transpose(0, 1)
+            h, (of_band, weak) = rung.block(h), weak.split([channels, len(weak) - channels])
+            weak_mean = plain[band] + plain_error[band] * of_band.transpose(0, 1)
             results: list[tuple[Tensor, Tensor]] = []
             for colours, head in zip(haar.colours(channels), rung.heads, strict=True):
                 at = band, slice(None), colours
@@ -179,8 +206,8 @@ class Format1Ladder(nn.Module):
                 y = y if self.spec.autoregressive else mean
                 found = heads.feedback(y, mean, haar.crop(variance, place), inputs.tau, std[at])
                 results.append((haar.pad(found[0], level.grid), haar.pad(found[1], level.grid)))
-            known[band], seen = (torch.cat(part, 2) for part in zip(*results, strict=True))
-            seen = seen.transpose(1, 2).reshape(heads.FEEDBACK * channels, -1)
+            estimates[band], seen = (torch.cat(part, 2) for part in zip(*results, strict=True))
+            seen = seen.transpose(1, 2).reshape(heads.FEEDBACK_FEATURES * channels, -1)
             h = torch.addmm(h.flatten(0, 2), seen.T, rung.take).view(h.shape)
             if to_weak is not None:
                 weak = weak + (to_weak @ seen).view_as(weak)

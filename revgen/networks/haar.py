@@ -1,12 +1,15 @@
-"""The orthonormal basis in which an image is drawn: luma and chroma, then Haar wavelets.
+"""The orthonormal basis in which images are generated: luma and chroma, then Haar wavelets.
 
-Each level splits an image of h by w into four bands of ceil(h/2) by ceil(w/2): the low band, which
-the next level splits again, and three bands of details. An unpaired last row or column joins the
-low band unchanged, and its details are zero. A level holds its bands on a new first axis.
+Each level splits an image of h by w into four bands of ceil(h/2) by ceil(w/2), which it holds on a
+new first axis. Band 0 is the low band, which the next level splits again. Bands 1 to 3 are the
+details: left less right, top less bottom, and diagonal. Level 0 is the finest. An unpaired last row
+or column joins the low band unchanged, and its details are zero.
 
-`transform` lays all coefficients out in the image's own shape, with each level's bands as the
-quadrants of the top left corner. There is no matrix product here, so autocast and TF32 cannot
-lower the precision.
+A group is the luma, or the chroma, of one band. Networks predict one group at a time.
+
+`transform` lays all coefficients out in the image's shape, with each level's bands as the quadrants
+of the top left corner. There is no matrix product here, so autocast and TF32 cannot lower the
+precision.
 """
 
 import math
@@ -20,10 +23,11 @@ R2, R3, R6 = math.sqrt(1 / 2), math.sqrt(1 / 3), math.sqrt(1 / 6)
 
 Size = tuple[int, int]
 Place = tuple[slice, slice]
+"""The rows and the columns that a band occupies in `transform`'s layout."""
 
 
 def half(length: int) -> int:
-    """The length of the low band."""
+    """The length of the low band of an axis of this length."""
     return (length + 1) // 2
 
 
@@ -39,9 +43,9 @@ def sizes(height: int, width: int) -> list[Size]:
 
 
 def bands(height: int, width: int) -> dict[int, Place]:
-    """The rows and columns in `transform`'s layout of each band that a level of this size adds.
+    """Map each band that a level of this size stores to its place in `transform`'s layout.
 
-    Those are its details, unless they are empty, and on the coarsest level also the low band, 0.
+    A level stores its non-empty bands of details. The coarsest also stores the low band, 0.
     """
     rows, columns = ((slice(0, half(n)), slice(half(n), n))[: min(n, 2)] for n in (height, width))
     places = {2 * i + j: (r, c) for i, r in enumerate(rows) for j, c in enumerate(columns)}
@@ -49,7 +53,7 @@ def bands(height: int, width: int) -> dict[int, Place]:
 
 
 def colours(channels: int) -> list[slice]:
-    """The channels that are drawn together: luma, and then chroma."""
+    """The channels of each group of a band: luma, and then all the others, if there are any."""
     return [slice(0, 1), slice(1, channels)][:channels]
 
 
@@ -64,13 +68,13 @@ def groups(shape: Sequence[int]) -> list[tuple[int, int, slice, Place]]:
 
 
 def crop(band: Tensor, place: Place) -> Tensor:
-    """A band without the details of an unpaired row or column, in the size of its `place`."""
+    """Crop a band to the size of its `place`, dropping the zeros of an unpaired row or column."""
     rows, columns = (axis.stop - axis.start for axis in place)
     return band if band.shape[-2:] == (rows, columns) else band[..., :rows, :columns]
 
 
 def pad(band: Tensor, grid: Sequence[int]) -> Tensor:
-    """The inverse of `crop`."""
+    """Invert `crop`, by padding a band with zeros to the size `grid`."""
     rows, columns = grid[0] - band.shape[-2], grid[1] - band.shape[-1]
     return F.pad(band, (0, columns, 0, rows)) if rows or columns else band
 
@@ -83,7 +87,7 @@ def split(x: Tensor) -> Tensor:
 
 
 def merge(level: Tensor | Sequence[Tensor], size: Size) -> Tensor:
-    """The inverse of `split`, for an image of this size."""
+    """Invert `split`, for an image of this size."""
     level = level if isinstance(level, Tensor) else torch.stack(list(level))
     low, high = (level / 2).unflatten(0, (2, 2)).unbind(1)
     low, high = _interleave(low, high, -1, size[1]).unbind()
@@ -91,7 +95,7 @@ def merge(level: Tensor | Sequence[Tensor], size: Size) -> Tensor:
 
 
 def pyramid(images: Tensor) -> list[Tensor]:
-    """Every level of images (..., C, H, W), finest first."""
+    """Every level of the transform of images (..., C, H, W), finest first."""
     levels, low = [], _to_luma_chroma(images)
     for _ in sizes(*images.shape[-2:]):
         levels.append(split(low))
@@ -100,7 +104,7 @@ def pyramid(images: Tensor) -> list[Tensor]:
 
 
 def lay_out(levels: Sequence[Tensor], size: Sequence[int]) -> Tensor:
-    """The levels of images of this size as one tensor (..., C, H, W)."""
+    """Pack the levels of images of this size into one tensor (..., C, H, W)."""
     coefficients = levels[0].new_empty(*levels[0].shape[1:-2], *size)
     for level, level_size in zip(levels, sizes(*size), strict=True):
         for band, place in bands(*level_size).items():
@@ -109,12 +113,12 @@ def lay_out(levels: Sequence[Tensor], size: Sequence[int]) -> Tensor:
 
 
 def transform(images: Tensor) -> Tensor:
-    """The coefficients of images (..., C, H, W), in the same shape."""
+    """The Haar coefficients of images (..., C, H, W), in the same shape."""
     return lay_out(pyramid(images), images.shape[-2:])
 
 
 def inverse(coefficients: Tensor) -> Tensor:
-    """The inverse of `transform`."""
+    """Invert `transform`."""
     low = coefficients[..., :1, :1]
     for h, w in reversed(sizes(*coefficients.shape[-2:])):
         rows, columns = grid = low.shape[-2:]
@@ -128,7 +132,7 @@ def inverse(coefficients: Tensor) -> Tensor:
 
 
 def from_luma_chroma(x: Tensor) -> Tensor:
-    """Turn luma and two chroma channels back to RGB. Other channels pass unchanged."""
+    """Convert luma and two chroma channels to RGB. Other channel counts pass unchanged."""
     if x.shape[-3] != 3:
         return x
     luma, warm, purple = x[..., 0, :, :] * R3, x[..., 1, :, :] * R2, x[..., 2, :, :] * R6
@@ -143,7 +147,7 @@ def _to_luma_chroma(x: Tensor) -> Tensor:
 
 
 def _pairs(x: Tensor, axis: int) -> tuple[Tensor, ...]:
-    """The even and the odd entries. An unpaired one is shared by two, which keeps its norm."""
+    """Split an axis into even and odd entries. An unpaired one goes to both, divided by sqrt(2)."""
     if (length := x.shape[axis]) % 2:
         last = x.narrow(axis, length - 1, 1) * R2
         x = torch.cat([x.narrow(axis, 0, length - 1), last, last], axis)

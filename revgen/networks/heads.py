@@ -1,4 +1,9 @@
-"""The arithmetic around a ladder's heads: from outputs to a mixture, and from y to features."""
+"""The fixed formulas around the ladder's layers, which have no weights of their own.
+
+They compute the input features, turn a head's outputs into a Gaussian mixture, and turn sampled
+values into features for the decoder. A head does not predict x_0 directly. It adjusts a Wiener
+filter, the best linear denoiser of a band, so that its outputs are of order 1 at any noise level.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,27 +15,28 @@ from torch import Tensor, nn
 from revgen.core.compiling import compilable
 from revgen.networks.basis import BAND_FLOOR
 
-REACH = 4
+FEATURE_LIMIT = 4
 LEAST_VARIANCE = 1e-12
-FEEDBACK = 3
-"""How many features describe each value that the decoder takes in."""
+FEEDBACK_FEATURES = 3
+"""The number of features by which each sampled value is fed back into the decoder."""
 
 
 def bounded(features: Tensor) -> Tensor:
-    """Inputs within REACH. Without this, one rare draw can widen the next, and so on for ever."""
-    return features.clamp(-REACH, REACH)
+    """Clip features, or else one outlier can widen the next distribution, and so on without end."""
+    return features.clamp(-FEATURE_LIMIT, FEATURE_LIMIT)
 
 
-def loudness(x: Tensor, noise: Tensor) -> Tensor:
-    """The log of x's size against the noise, by which flat regions differ from faint texture."""
+def log_magnitude(x: Tensor, noise: Tensor) -> Tensor:
+    """The log of x's magnitude over the noise, which tells flat regions from faint texture."""
     return ((x / noise).square() + 1).log() / 2  # `log1p` takes ten times as long on a CPU.
 
 
 def saturation(x: Tensor, t: Tensor) -> Tensor:
-    """Two features of each noisy pixel (N, C, H, W) that may be pure black or pure white.
+    """Two features of each noisy pixel (N, C, H, W) that detect pure black and pure white.
 
-    The first is the noise that it would then hold, and the second is -1 for black and 1 for white.
-    Many pixels of real images are saturated, and in faint noise no linear layer could tell them.
+    The first is the noise that the pixel would hold if it were saturated. The second is near -1 for
+    black and near 1 for white. Both fade to 0 for other pixels. Many pixels of real images are
+    saturated, and at low noise a linear layer could not pick them out.
     """
     black, white = (x + 1) / t, (x - 1) / t
     dark, light = ((z.square().clamp(max=400) / -12).exp() / (1 + 4 * t**2) for z in (black, white))
@@ -38,9 +44,10 @@ def saturation(x: Tensor, t: Tensor) -> Tensor:
 
 
 def smooth_bands(low: Tensor, ones: Tensor) -> list[Tensor]:
-    """The four bands that a low band implies, if the image is a plane around each of its entries.
+    """Predict a level's details from its low band, assuming that the image is locally linear.
 
-    `ones` is the low band of an image of ones, which weighs unpaired rows and columns.
+    Returns four bands, of which the low and the diagonal one are zero. `ones` is the low band of an
+    image of ones, which corrects for unpaired rows and columns.
     """
     x, zero = F.pad(low / ones, (1, 1, 1, 1), "replicate"), torch.zeros_like(low)
     across, down = x[..., 1:-1, :-2] - x[..., 1:-1, 2:], x[..., :-2, 1:-1] - x[..., 2:, 1:-1]
@@ -48,10 +55,10 @@ def smooth_bands(low: Tensor, ones: Tensor) -> list[Tensor]:
 
 
 def wiener(noisy: Tensor, t: Tensor, log_snr: Tensor, smooth: Tensor) -> tuple[Tensor, Tensor]:
-    """The Wiener filter's estimate of a band, and the spread of its error.
+    """The Wiener filter's estimate of a band, and the standard deviation of its error.
 
-    `log_snr` is the log of the band's variance over t^2. The filter shrinks towards `smooth`, what
-    the coarser levels imply, so that a flat region shows no Haar blocks.
+    `log_snr` is the log of the band's variance over t^2. The filter shrinks towards `smooth`, the
+    prediction of `smooth_bands`, rather than towards zero, so that gradients do not look blocky.
     """
     gain = log_snr.clamp(min=-50).sigmoid()
     return smooth.lerp(noisy, gain), t * gain.sqrt()
@@ -60,10 +67,10 @@ def wiener(noisy: Tensor, t: Tensor, log_snr: Tensor, smooth: Tensor) -> tuple[T
 def corrected_wiener(
     noisy: Tensor, t: Tensor, log_snr: Tensor, smooth: Tensor, outputs: Sequence[Tensor]
 ) -> tuple[Tensor, Tensor]:
-    """The same, as the network's `outputs` adjust it.
+    """The results of `wiener`, adjusted by three `outputs` of the network.
 
-    They are a correction in units of the error, the log of a local factor on the band's spread,
-    and what to add of `smooth`.
+    The outputs are an additive correction in units of the filter's error, the log of a local factor
+    on the band's standard deviation, and a local factor on `smooth`, less 1.
     """
     correction, log_spread, more_smooth = outputs
     smooth = smooth.addcmul(smooth, more_smooth)
@@ -72,12 +79,15 @@ def corrected_wiener(
 
 
 def wiener_error(std: Tensor, t: Tensor) -> Tensor:
-    """The error of the best linear estimate of a signal of spread `std` in noise of level t."""
+    """The RMS error of the best linear estimate of a signal of this `std`, at noise level t."""
     return std * t * (std**2 + t**2).rsqrt()
 
 
 def mixture(outputs: Tensor, unit: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Log weights, offsets of mean zero, and variances, from 3 K outputs that are in `unit`s."""
+    """Turn 3 K outputs into the log weights, offsets and variances of K Gaussians.
+
+    Offsets and standard deviations are multiples of `unit`. The offsets' weighted mean is zero.
+    """
     logits, offset, log_scale = outputs.chunk(3)
     variance = (unit * log_scale.clamp(-8, 3).exp()).square()
     if len(logits) == 1:
@@ -90,18 +100,18 @@ def mixture(outputs: Tensor, unit: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def total_variance(
     log_weight: Tensor, offset: Tensor, variance: Tensor, noise: Tensor | float = LEAST_VARIANCE
 ) -> Tensor:
-    """The variance of a whole mixture, plus that of some independent noise."""
+    """The variance of a whole mixture, plus `noise`, the variance of some independent noise."""
     if len(variance) == 1:
         return variance[0] + noise
     return (log_weight.exp() * variance.addcmul(offset, offset)).sum(0) + noise
 
 
 class Head(NamedTuple):
-    """A mixture for each coefficient of a band. The last three fields are a `Prediction`'s.
+    """A mixture for each coefficient of a band. The last three fields are as in `Prediction`.
 
     Attributes:
-        unit: The spread of the Wiener filter's error, in which the head's outputs are measured.
-        total_variance: The whole mixture's variance.
+        unit: The standard deviation of the Wiener filter's error, which scales the head's outputs.
+        total_variance: The variance of the whole mixture.
     """
 
     mean: Tensor
@@ -116,7 +126,7 @@ class Head(NamedTuple):
 def mixture_head(
     outputs: Tensor, noisy: Tensor, smooth: Tensor, log_snr: Tensor, t: Tensor
 ) -> Head:
-    """From the three outputs of `corrected_wiener` and the 3 K of `mixture`."""
+    """Build a band's mixtures from 3 outputs for `corrected_wiener` and 3 K for `mixture`."""
     for_filter, for_mixture = outputs.split([3, len(outputs) - 3])
     mean, unit = corrected_wiener(noisy, t, log_snr, smooth, for_filter.unbind())
     parts = mixture(for_mixture, unit)
@@ -127,9 +137,9 @@ def mixture_head(
 def follow_luma(
     y: Tensor, mean: Tensor, variance: Tensor, tau: Tensor, slope: Tensor, unit: Tensor
 ) -> Tensor:
-    """The mean of all channels, with chroma's moved by `slope` units times luma's surprise.
+    """Shift the chroma channels of `mean`, now that luma's y has been sampled.
 
-    y is luma's, and the surprise is that of `feedback`.
+    The shift is `slope` times `unit` times luma's surprise, as `feedback` defines it.
     """
     (luma, chroma), variance = mean.split([1, mean.shape[1] - 1], 1), variance[:, :1]
     surprise = bounded((y - luma) * variance.sqrt() / variance.addcmul(tau, tau))
@@ -140,18 +150,21 @@ def follow_luma(
 def feedback(
     y: Tensor, mean: Tensor, variance: Tensor, tau: Tensor, std: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """What y = x_0 + tau xi says of x_0 and xi, and FEEDBACK features of it for the decoder.
+    """Update the estimates after seeing y = x_0 + tau xi, and compute features for the decoder.
 
-    With gap = (y - mean) / (variance + tau^2), the best linear estimates are
-    x_0 = mean + variance gap and xi = tau gap. The features are that x_0's size, the surprise
-    sqrt(variance) gap, and its loudness. Both results are stacked on a new first axis.
+    With gap = (y - mean) / (variance + tau^2), the best linear estimates are x_0 = mean + variance
+    gap and xi = tau gap.
+
+    Returns:
+        Those two estimates, stacked on a new first axis, and three features stacked likewise: x_0 /
+            std, the "surprise" sqrt(variance) gap, and the `log_magnitude` of x_0.
     """
     gap = (y - mean) / variance.addcmul(tau, tau)
     estimate, surprise = mean.addcmul(variance, gap), bounded(variance.sqrt() * gap)
-    features = bounded(estimate / std), surprise, loudness(estimate, tau + BAND_FLOOR)
+    features = bounded(estimate / std), surprise, log_magnitude(estimate, tau + BAND_FLOOR)
     return torch.stack([estimate, tau * gap]), torch.stack(features)
 
 
 def planes(layer: nn.Linear, h: Tensor) -> Tensor:
-    """A layer's outputs on features (N, rows, columns, width), as (outputs, N, rows, columns)."""
+    """Apply a linear layer to features (N, rows, columns, width): (outputs, N, rows, columns)."""
     return torch.addmm(layer.bias[:, None], layer.weight, h.flatten(0, 2).T).view(-1, *h.shape[:3])

@@ -1,8 +1,8 @@
-"""Conditions that are images, as a `Hint` for each Haar level: the one way that networks get them.
+"""Converts conditions that are images into a `Hint` for each Haar level, which networks read.
 
-Known pixels, a small image and a paired image all give a guess of each coefficient of x_0, and
-leave it a share of its spread. A coefficient that covers only known pixels is known exactly, and
-so is every coefficient that is coarser than a small image's pixels.
+Known pixels, a small image and a paired image each give an estimate of every coefficient of x_0,
+and an uncertainty for it. A coefficient that covers only known pixels is known exactly, and so is
+every coefficient that is coarser than a small image's pixels.
 """
 
 from collections.abc import Callable, Sequence
@@ -25,62 +25,65 @@ from revgen.networks.interface import (
 from revgen.networks.smoothing import halved, interpolated
 
 LEAST_SPREAD = 0.002
-"""What is left of a known coefficient's spread. It is that of a pixel within its 8-bit bin."""
+"""The uncertainty left in a known coefficient: about that of a pixel within its 8-bit bin."""
 MASK_FEATURES = 6
+"""The features that say what is known: four for the finer cells, and two for the low band."""
 
 
 def width(spec: NetworkSpec) -> int:
-    """How many features each position of a hint has."""
+    """The number of channels in `Hint.features`."""
     return spec.reads_known * (4 * spec.shape[0] + MASK_FEATURES) + 4 * spec.given
 
 
 def of_known(basis: Basis, condition: Condition) -> list[Hint] | None:
-    """The hints of the condition's known part, if it has one."""
+    """The hints for a condition's known pixels or small image, or None if it has neither."""
     if condition.known is None or condition.missing is None:
         return None
     levels = torch.arange(NOTHING_KNOWN, device=condition.missing.device).view(-1, 1, 1)
-    # Channel k is the share of each cell's pixels that lack level k. The last is for all above.
-    lack = (condition.missing > levels).to(condition.known)
+    # Channel k is the fraction of each cell's pixels for which Haar level k is unknown. The last
+    # channel stands for all coarser levels too, so it marks the holes.
+    unknown = (condition.missing > levels).to(condition.known)
     filled = interpolated(condition.known - basis.centre, condition.missing < NOTHING_KNOWN)
-    ones, hints = haar.pyramid(torch.ones_like(lack[:1, :1])), []
+    ones, hints = haar.pyramid(torch.ones_like(unknown[:1, :1])), []
     pyramid = basis.pyramid(filled + basis.centre)
     for k, (level, std) in enumerate(zip(pyramid, basis.std, strict=True)):
-        own, above = (min(i, NOTHING_KNOWN - 1) for i in (k, k + 1))
-        finer, lack = lack[:, own, None], halved(lack)
-        low, holes = lack[:, above, None], lack[:, -1:]
+        this, above = (min(i, NOTHING_KNOWN - 1) for i in (k, k + 1))
+        finer, unknown = unknown[:, this, None], halved(unknown)
+        low, holes = unknown[:, above, None], unknown[:, -1:]
         masks = blocks.fold(1 - finer.movedim(1, -1)), 1 - torch.cat([low, holes], 1).movedim(1, -1)
         features = torch.cat([_features(level / std), *masks], -1)
-        # The blocks of a small image have no details of their own, so they get a plane's.
+        # A small image gives no details within its pixels, so estimate them by `smooth_bands`.
         planes = torch.stack(heads.smooth_bands(level[0], ones[k][0]))
-        share, spill = _unknown_part(finer)
+        share, coupling = _unknown_part(finer)
         share = torch.cat([low[None], share]).maximum(LEAST_SPREAD / std)
-        hints.append(Hint(level + planes * (lack[:, own, None] - holes), share, spill, features))
+        estimate = level + planes * (unknown[:, this, None] - holes)
+        hints.append(Hint(estimate, share, coupling, features))
     return hints
 
 
-def _unknown_part(lack: Tensor) -> tuple[Tensor, Tensor]:
-    """The `share` of the three bands of details, and the `spill`, of cells that lack so much.
+def _unknown_part(unknown: Tensor) -> tuple[Tensor, Tensor]:
+    """The `relative_std` and `coupling` of the details, given each finer cell's unknown fraction.
 
-    They are those of independent errors whose spreads are the cells' unknown shares.
+    It assumes that the cells have independent errors, with those fractions as standard deviations.
     """
-    even = F.pad(lack, (0, lack.shape[3] % 2, 0, lack.shape[2] % 2), "replicate")
+    even = F.pad(unknown, (0, unknown.shape[3] % 2, 0, unknown.shape[2] % 2), "replicate")
     variance, covariances = (haar.split(even.square()) / 2).split([1, 3])
-    spill = covariances / variance.clamp(min=1e-6)
-    return variance.sqrt() * _left_by(spill), spill
+    coupling = covariances / variance.clamp(min=1e-6)
+    return variance.sqrt() * _residual_share(coupling), coupling
 
 
-def _left_by(spill: Tensor) -> Tensor:
-    """The share of a detail's spread that is left once its low band is known. Some always is."""
-    return (1 - 0.95 * spill.square()).sqrt()
+def _residual_share(coupling: Tensor) -> Tensor:
+    """The fraction of a detail's error that remains once its low band is known. It is never 0."""
+    return (1 - 0.95 * coupling.square()).sqrt()
 
 
 class Pairing(nn.Module):
-    """The best linear guess of each band of x_0 from the same band of the paired image.
+    """Linear regression of each Haar band of x_0 on the same band of the paired input image.
 
     Attributes:
-        basis: That of the paired images.
-        weights: For each level and band, (levels, 4, channels of x_0, channels of the pair).
-        share: The spread of the guess's error, as a share of the band's.
+        basis: The basis and statistics of the input images.
+        weights: The regression's coefficients, (levels, 4, channels of x_0, channels of the input).
+        share: The standard deviation of its error, as a fraction of the band's.
     """
 
     weights: Tensor
@@ -99,7 +102,7 @@ class Pairing(nn.Module):
         )
         hints = []
         for level, std, weights, share in parts:
-            guess = weights[:, None].double() @ level.double().flatten(-2)  # as in `Basis.turned`
+            guess = weights[:, None].double() @ level.double().flatten(-2)  # as in `Basis.rotated`
             guess = guess.to(level).unflatten(-1, level.shape[-2:])
             share = share.expand(-1, len(given), -1, -1, -1)
             hints.append(
@@ -108,7 +111,7 @@ class Pairing(nn.Module):
         return hints
 
     def fit(self, basis: Basis, x_0: Tensor, given: Tensor) -> None:
-        """Take the statistics from a sample of pairs. `basis` has been fitted to x_0."""
+        """Fit by ridge regression to a sample of pairs. `basis` must already be fitted to x_0."""
         self.basis.fit(given)
         pairs = zip(self.basis.pyramid(given), basis.pyramid(x_0), strict=True)
         for k, both in enumerate(pairs):
@@ -121,12 +124,12 @@ class Pairing(nn.Module):
 
 
 def joined(known: list[Hint], paired: list[Hint]) -> list[Hint]:
-    """The hints of both conditions. The paired image explains what the known part leaves."""
+    """Combine both kinds of hint. The paired input's estimate counts where pixels are unknown."""
     return [
         Hint(
-            a.base.lerp(b.base, a.share),
-            a.share * b.share,
-            a.spill,
+            a.estimate.lerp(b.estimate, a.relative_std),
+            a.relative_std * b.relative_std,
+            a.coupling,
             torch.cat([a.features, b.features], -1),
         )
         for a, b in zip(known, paired, strict=True)
@@ -134,25 +137,29 @@ def joined(known: list[Hint], paired: list[Hint]) -> list[Hint]:
 
 
 def imposing(hints: list[Hint], inputs: Inputs) -> Callable[[Index, Prediction], Prediction]:
-    """What holds the predictions of a network to a known part that it cannot read.
+    """Return a function that corrects the predictions of a network that cannot read known pixels.
 
-    Each mixture moves to the Wiener estimate around the hint as far as its coefficient is known,
-    and narrows as far, so it stays a monotone cdf.
+    The better a coefficient is known, the further its mixture moves to the Wiener estimate around
+    the hint, and the narrower it gets. The result is still a mixture, with a monotone cdf.
     """
     size, std = inputs.x.shape[-2:], inputs.basis.coefficient_std()
-    base, noisy = haar.lay_out([h.base for h in hints], size), haar.lay_out(inputs.pyramid, size)
-    # Such a network does not pass a low band's error on, so the details keep their whole spread.
-    shares = (torch.cat([h.share[:1], h.share[1:] / _left_by(h.spill)]) for h in hints)
-    share = haar.lay_out([x.expand_as(h.base) for x, h in zip(shares, hints, strict=True)], size)
+    base = haar.lay_out([h.estimate for h in hints], size)
+    noisy = haar.lay_out(inputs.pyramid, size)
+    # Such a network does not use `coupling`, so undo the narrowing of the details that it allows.
+    shares = (
+        torch.cat([h.relative_std[:1], h.relative_std[1:] / _residual_share(h.coupling)])
+        for h in hints
+    )
+    share = haar.lay_out(
+        [x.expand_as(h.estimate) for x, h in zip(shares, hints, strict=True)], size
+    )
     gain = (share * std) ** 2 / ((share * std) ** 2 + inputs.t**2)
     target, error = (1 - share) * base.lerp(noisy, gain), (1 - share) ** 2 * gain * inputs.t**2
 
     def impose(index: Index, p: Prediction) -> Prediction:
         left = share[index]
-        mean, variance = (
-            target[index].addcmul(left, p.mean),
-            error[index].addcmul(left**2, p.variance),
-        )
+        mean = target[index].addcmul(left, p.mean)
+        variance = error[index].addcmul(left**2, p.variance)
         return p._replace(mean=mean, offset=left * p.offset, variance=variance)
 
     return impose

@@ -1,7 +1,7 @@
-"""Triton twins of the arithmetic in `heads`, for sampling on a GPU.
+"""Fused Triton versions of the formulas in `heads`, for sampling on a GPU.
 
-Each does in one kernel what takes torch ten or more. They work in float32 on contiguous
-coefficients (N, C, rows, columns) with one noise level for the whole batch, and have no gradient.
+Each replaces ten or more torch kernels. They work in float32 on contiguous coefficients of the
+shape (N, C, rows, columns), with one noise level for the whole batch, and have no gradient.
 """
 
 import torch
@@ -13,14 +13,14 @@ from revgen.networks import heads
 from revgen.networks.basis import BAND_FLOOR
 
 ENTRIES_PER_PROGRAM = 256
-REACH = tl.constexpr(heads.REACH)
+FEATURE_LIMIT = tl.constexpr(heads.FEATURE_LIMIT)
 FLOOR = tl.constexpr(BAND_FLOOR)
 LEAST_VARIANCE = tl.constexpr(heads.LEAST_VARIANCE)
 
 
 @triton.jit
 def clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    """As in torch, a NaN stays one."""
+    """Clamp x, and propagate NaN as torch does."""
     return tl.where(x < low, low, tl.where(x > high, high, x))
 
 
@@ -39,7 +39,7 @@ def head_kernel(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Writes mean, unit, total variance, and K rows each of log weight, offset and variance."""
+    """Write the mean, unit and total variance, then K rows each of log weight, offset, variance."""
     entry = tl.minimum(tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK), n - 1)
     n = n.to(tl.int64)
     correction = tl.load(outputs_at + entry)
@@ -83,14 +83,18 @@ def follow_kernel(
     channels: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Writes the moved mean."""
+    """Write the mean, with its chroma channels shifted."""
     entry = tl.minimum(tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK), n - 1)
     channel, tau = entry // area % channels, tl.load(tau_at)
     luma = entry - channel * area
     y = tl.load(y_at + entry // area // channels * area + entry % area)
     variance = tl.load(variance_at + luma)
     surprise = (y - tl.load(mean_at + luma)) * tl.sqrt(variance) / (variance + tau * tau)
-    move = tl.load(slope_at + entry) * tl.load(unit_at + entry) * clamp(surprise, -REACH, REACH)
+    move = (
+        tl.load(slope_at + entry)
+        * tl.load(unit_at + entry)
+        * clamp(surprise, -FEATURE_LIMIT, FEATURE_LIMIT)
+    )
     tl.store(result_at + entry, tl.load(mean_at + entry) + tl.where(channel > 0, move, 0.0))
 
 
@@ -107,7 +111,7 @@ def feedback_kernel(
     channels: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Writes the estimates of x_0 and xi, and then the three features."""
+    """Write the estimates of x_0 and xi, and then the three features."""
     entry = tl.minimum(tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK), n - 1)
     n, tau = n.to(tl.int64), tl.load(tau_at)
     mean, variance = tl.load(mean_at + entry), tl.load(variance_at + entry)
@@ -116,19 +120,22 @@ def feedback_kernel(
     size, ratio = estimate / tl.load(std_at + entry // area % channels), estimate / (tau + FLOOR)
     tl.store(result_at + entry, estimate)
     tl.store(result_at + n + entry, tau * gap)
-    tl.store(result_at + 2 * n + entry, clamp(size, -REACH, REACH))
-    tl.store(result_at + 3 * n + entry, clamp(tl.sqrt(variance) * gap, -REACH, REACH))
+    tl.store(result_at + 2 * n + entry, clamp(size, -FEATURE_LIMIT, FEATURE_LIMIT))
+    tl.store(
+        result_at + 3 * n + entry, clamp(tl.sqrt(variance) * gap, -FEATURE_LIMIT, FEATURE_LIMIT)
+    )
     tl.store(result_at + 4 * n + entry, tl.log(1 + ratio * ratio) / 2)
 
 
 def mixture_head(
     outputs: Tensor, noisy: Tensor, smooth: Tensor, log_snr: Tensor, t: Tensor
 ) -> heads.Head:
-    """As `heads.mixture_head`."""
+    """The fused version of `heads.mixture_head`."""
     count = len(outputs) // 3 - 1
     constants = {"K": count, "ROWS": triton.next_power_of_2(count)}
     like = noisy
-    if log_snr.numel() > noisy.shape[1]:  # With a hint, each entry is as a channel of its own.
+    # With a hint, log_snr differs between entries, so treat each entry as a separate channel.
+    if log_snr.numel() > noisy.shape[1]:
         like, log_snr = noisy.reshape(1, -1, 1, 1), log_snr.expand_as(noisy)
     result = _launch(
         head_kernel, 3 * count + 3, like, outputs, noisy, smooth, log_snr, t, **constants
@@ -139,21 +146,22 @@ def mixture_head(
 def follow_luma(
     y: Tensor, mean: Tensor, variance: Tensor, tau: Tensor, slope: Tensor, unit: Tensor
 ) -> Tensor:
-    """As `heads.follow_luma`."""
+    """The fused version of `heads.follow_luma`."""
     return _launch(follow_kernel, 1, mean, y, mean, variance, tau, slope, unit)[0]
 
 
 def feedback(
     y: Tensor, mean: Tensor, variance: Tensor, tau: Tensor, std: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """As `heads.feedback`."""
-    result = _launch(feedback_kernel, 2 + heads.FEEDBACK, y, y, mean, variance, tau, std)
+    """The fused version of `heads.feedback`."""
+    result = _launch(feedback_kernel, 2 + heads.FEEDBACK_FEATURES, y, y, mean, variance, tau, std)
     return result[:2], result[2:]
 
 
 def _launch(
     kernel: triton.JITFunction, rows: int, like: Tensor, *inputs: Tensor, **constants: int
 ) -> Tensor:
+    """Run a kernel over the entries of `like`, and return its results, (rows, *like.shape)."""
     result, n = like.new_empty(rows, *like.shape), like.numel()
     sizes = n, like.shape[2] * like.shape[3], like.shape[1]
     with torch.cuda.device_of(like):

@@ -15,22 +15,22 @@ from revgen.networks.sizes import Layers, layers_of
 
 
 class Ladder(nn.Module):
-    """revgen's network.
+    """revgen's built-in network, a U-Net with an autoregressive decoder.
 
-    The encoder reads the noisy image once. The decoder then climbs from the coarsest level to the
-    finest, and takes in each band's values before it predicts the next.
+    The encoder reads the noisy image once. The decoder then goes from the coarsest Haar level to
+    the finest, and reads each band's sampled values before it predicts the next band.
 
     Args:
-        spec: What it is built for.
-        size: A name from "tiny" to "large", or the `Layers` themselves.
-        encoder: A module of your own, in place of the encoder's blocks on the finest level. It is
-            called with the noisy images (N, C, H, W) scaled to a spread of about 1, their noise
-            levels (N,), and the embedding (N, E) of those levels and the class. E is 64, or for
-            the sizes from "base" on 128, 192 and 256. It returns features (N, features, H, W).
-        features: How many channels that encoder returns.
+        spec: The image shape, classes and conditions to build it for.
+        size: A name from "tiny" to "large", or a `Layers`.
+        encoder: A module of your own, which replaces the encoder's blocks on the finest level. It
+            is called with the noisy images (N, C, H, W) scaled to about unit variance, their noise
+            levels (N,), and the embedding (N, E) of the noise levels and the class. E is 64 for
+            "tiny" and "small", and then 128, 192 and 256. It returns (N, features, H, W).
+        features: The number of channels that `encoder` returns.
 
     Attributes:
-        dropout_size: How many hidden channels its blocks have in all.
+        dropout_size: The total number of hidden channels in its blocks.
     """
 
     def __init__(
@@ -51,7 +51,8 @@ class Ladder(nn.Module):
         self.noise = nn.Linear(4 * blocks.FREQUENCIES, width)
         self.labels = blocks.ClassEmbedding(spec.classes, width)
         self.embedding = nn.Sequential(nn.SiLU(), nn.Linear(width, width), nn.SiLU())
-        # Each level reads two features of each coefficient, and the finest also those of pixels.
+        # Each level reads two features of each of its four bands. The finest also reads features of
+        # the four pixels in each cell: their saturation, and the outputs of a user's encoder.
         of_pixels = 4 * (2 * channels + self.features)
         self.levels: Any = nn.ModuleList(
             Level(spec, layers, number, 8 * channels + (0 if number else of_pixels))
@@ -67,68 +68,68 @@ class Ladder(nn.Module):
 
     def forward(self, inputs: Inputs) -> Pass:
         context, std = self.context(inputs), inputs.basis.std
-        skips = self.encode(inputs, context)
+        skips = self.run_encoder(inputs, context)
         h, low = skips[-1], inputs.x.new_zeros(2, *inputs.pyramid[-1].shape[1:])
-        h, known = yield from self.levels[-1].decode(inputs, context, h, low)
+        h, estimates = yield from self.levels[-1].run_decoder(inputs, context, h, low)
         for i in reversed(range(len(skips) - 1)):
-            low = haar.merge(known, self.levels[i].grid)
-            h = self.levels[i].enter(skips[i], h, low, std[i, 0])
-            h, known = yield from self.levels[i].decode(inputs, context, h, low)
+            low = haar.merge(estimates, self.levels[i].grid)
+            h = self.levels[i].decoder_input(skips[i], h, low, std[i, 0])
+            h, estimates = yield from self.levels[i].run_decoder(inputs, context, h, low)
 
-        def finish(rows: slice) -> Tensor:
+        def final_mean(rows: slice) -> Tensor:
             noise = inputs.s if self.spec.autoregressive else inputs.t
-            spread = (
-                std[0] if inputs.hints is None else std[0] * inputs.hints[0].share[1:, rows].amax(0)
-            )
+            spread = std[0]
+            if inputs.hints is not None:
+                spread = spread * inputs.hints[0].relative_std[1:, rows].amax(0)
             error = heads.wiener_error(spread, noise if len(noise) == 1 else noise[rows])
-            estimate = torch.stack([band[0, rows] for band in known])
+            estimate = torch.stack([band[0, rows] for band in estimates])
             return inputs.basis.image(estimate + error * self.correction(h[rows], context.of(rows)))
 
-        return finish
+        return final_mean
 
     def context(self, inputs: Inputs) -> Context:
-        """The embedding of the noise levels and the class, and dropout's factors."""
+        """Embed the noise levels and the class, and pass on the dropout mask."""
         waves = blocks.noise_features(inputs.t, inputs.tau, self.to_image)
         embedding = self.embedding(self.noise(waves) + self.labels(inputs.condition.label))
         return Context(embedding, None if inputs.dropout is None else inputs.dropout[:, None, None])
 
-    def encode(self, inputs: Inputs, context: Context) -> list[Tensor]:
-        """The skip connection of each level, finest first."""
+    def run_encoder(self, inputs: Inputs, context: Context) -> list[Tensor]:
+        """Run the U-Net's encoder, and return the skip connection of each level, finest first."""
         if "log_snr" not in inputs.shared:
             inputs.shared.update(_prepared(inputs))
         finest, *coarser = inputs.shared["features"]
         if self.encoder is not None:
-            finest = torch.cat([finest, self._own_features(self.encoder, inputs, context)], -1)
+            finest = torch.cat([finest, self._custom_features(self.encoder, inputs, context)], -1)
         skips: list[Tensor] = []
         hints = inputs.hints or len(self.levels) * [None]
         for level, features, hint in zip(self.levels, [finest, *coarser], hints, strict=True):
-            skips.append(level.encode(features, hint, skips[-1] if skips else None, context))
+            skips.append(level.run_encoder(features, hint, skips[-1] if skips else None, context))
         return skips
 
     def correction(self, h: Tensor, context: Context) -> Tensor:
-        """What the last features add to the finest level's mean, (4, N, C, rows, columns)."""
+        """The learned correction to the final mean's finest level, (4, N, C, rows, columns)."""
         out = heads.planes(self.tail_head, self.tail(h, context))
         return out.unflatten(0, (4, -1)).transpose(1, 2)
 
-    def _own_features(self, encoder: nn.Module, inputs: Inputs, context: Context) -> Tensor:
+    def _custom_features(self, encoder: nn.Module, inputs: Inputs, context: Context) -> Tensor:
         x, t, basis = inputs.x, inputs.t, inputs.basis
         scaled = (x - basis.centre) * (basis.spread**2 + t**2).rsqrt()
         embedding = context.embedding.flatten(1).expand(len(x), -1)
-        own = encoder(scaled, t.flatten().expand(len(x)), embedding)
-        if own.shape != (len(x), self.features, *x.shape[2:]):
+        features = encoder(scaled, t.flatten().expand(len(x)), embedding)
+        if features.shape != (len(x), self.features, *x.shape[2:]):
             raise RevgenError(
-                f"The encoder returned the shape {tuple(own.shape)} for images of "
+                f"The encoder returned the shape {tuple(features.shape)} for images of "
                 f"{tuple(x.shape)}. It must keep their size, and have features={self.features} "
                 "channels."
             )
-        return blocks.fold(own.to(x.dtype).permute(0, 2, 3, 1))
+        return blocks.fold(features.to(x.dtype).permute(0, 2, 3, 1))
 
 
 def _prepared(inputs: Inputs) -> dict[str, Any]:
-    """What every ladder derives from its inputs before any weight acts on them."""
+    """The input features and log SNRs. They need no weights, so the guide shares them."""
     std, t, features = inputs.basis.std, inputs.t, []
     for noisy, scale in zip(inputs.pyramid, (std**2 + t**2).rsqrt(), strict=True):
-        both = torch.cat([heads.bounded(noisy * scale), heads.loudness(noisy, t)])
+        both = torch.cat([heads.bounded(noisy * scale), heads.log_magnitude(noisy, t)])
         features.append(both.permute(1, 3, 4, 0, 2).flatten(3))
     saturation = blocks.fold(heads.saturation(inputs.x, t).permute(0, 2, 3, 1))
     features[0] = torch.cat([features[0], saturation], -1)

@@ -1,7 +1,8 @@
-"""The smoothest image that has some given pixels: a spline in tension, which fades to zero.
+"""Fills the holes of an image smoothly, with a spline in tension that fades to zero.
 
-It minimises |L x|^2 + TENSION x.L x + FADE |x|^2, where L is the Laplacian. That is the mean of a
-Gaussian field whose spectrum falls much as that of photographs does.
+The result minimises |L x|^2 + TENSION x.L x + FADE |x|^2 over the unknown pixels, where L is the
+Laplacian. That is the conditional mean of a Gaussian field whose spectrum is much like that of
+photographs. It is solved approximately, from coarse grids to fine ones.
 """
 
 import torch
@@ -10,16 +11,16 @@ from torch import Tensor
 
 TENSION, FADE = 0.4, 0.01
 ITERATIONS = (16, 8, 4)
-"""Of conjugate gradients on the finest grids. They are fixed, so that a graph can hold them."""
+"""The conjugate gradient iterations on the finest grids. A CUDA graph needs fixed counts."""
 
 
 def halved(x: Tensor) -> Tensor:
-    """The means of 2 by 2 blocks."""
+    """Downscale by averaging 2 by 2 blocks."""
     return F.avg_pool2d(x, 2, ceil_mode=True)
 
 
 def interpolated(x: Tensor, is_known: Tensor) -> Tensor:
-    """Images (N, C, H, W) with their other pixels filled in, from coarse grids to fine ones."""
+    """Fill in the pixels of images (N, C, H, W) where `is_known`, (N, 1, H, W), is false."""
     sums = [torch.cat([x.where(is_known, 0), is_known.to(x)], 1)]
     while max(sums[-1].shape[2:]) > 2:
         sums.append(halved(sums[-1]))
@@ -29,14 +30,15 @@ def interpolated(x: Tensor, is_known: Tensor) -> Tensor:
         coarse = F.interpolate(filled, both.shape[2:], mode="bilinear").to(x)
         filled = torch.where(count > 0.3, total / count.clamp(min=0.3), coarse)
         if level < len(ITERATIONS):
-            filled = _relaxed(filled, (count <= 0.3).to(x), level)
+            filled = _conjugate_gradients(filled, (count <= 0.3).to(x), level)
     return filled
 
 
-def _relaxed(x: Tensor, is_free: Tensor, level: int) -> Tensor:
+def _conjugate_gradients(x: Tensor, is_free: Tensor, level: int) -> Tensor:
+    """Lower the energy by changing the free pixels, on a grid that is 2^level times coarser."""
     cell_area = 4**level
 
-    def force(v: Tensor) -> Tensor:
+    def gradient(v: Tensor) -> Tensor:
         bend = _laplacian(v)
         total = _laplacian(bend).add(bend, alpha=TENSION * cell_area)
         return total.add(v, alpha=FADE * cell_area**2) * is_free
@@ -44,12 +46,12 @@ def _relaxed(x: Tensor, is_free: Tensor, level: int) -> Tensor:
     def dot(a: Tensor, b: Tensor) -> Tensor:
         return (a * b).sum((2, 3), True) + 1e-12
 
-    direction = residual = -force(x)
+    direction = residual = -gradient(x)
     size = dot(residual, residual)
     for _ in range(ITERATIONS[level]):
-        pushed = force(direction)
-        step = size / dot(direction, pushed)
-        x, residual = x.addcmul(step, direction), residual.addcmul(step, pushed, value=-1)
+        curvature = gradient(direction)
+        alpha = size / dot(direction, curvature)
+        x, residual = x.addcmul(alpha, direction), residual.addcmul(alpha, curvature, value=-1)
         size, before = dot(residual, residual), size
         direction = residual.addcmul(size / before, direction)
     return x

@@ -8,7 +8,7 @@ import torch
 
 import revgen
 from revgen.core.walk import walk
-from revgen.images.conditioner import DenoisingStep, Levels
+from revgen.images.conditioner import DenoisingStep, StepConstants
 from revgen.images.guidance import shifted
 from revgen.images.pixels import as_bytes
 from revgen.images.sampling import Defaults
@@ -16,7 +16,9 @@ from tests.models import levels_apart, random_model
 
 
 def first_prediction(model, network, step, x_next):
-    inputs = Levels.of(step.system, x_next).inputs(model.basis, x_next, model.condition(None), None)
+    inputs = StepConstants.of(step.system, x_next).inputs(
+        model.basis, x_next, model.condition(None), None
+    )
     return next(network(inputs))[1]
 
 
@@ -79,8 +81,10 @@ def test_the_guide_ignores_the_class():
     step, x_next = model.chain()[1], torch.randn(1, 1, 4, 4)
 
     def mean(network, label):
-        levels = Levels.of(step.system, x_next)
-        return next(network(levels.inputs(model.basis, x_next, model.condition(label), None)))[1][0]
+        constants = StepConstants.of(step.system, x_next)
+        return next(network(constants.inputs(model.basis, x_next, model.condition(label), None)))[
+            1
+        ][0]
 
     assert mean(model.guide, "a").equal(mean(model.guide, "b"))
     assert not mean(model.network, "a").equal(mean(model.network, "b"))
@@ -89,10 +93,10 @@ def test_the_guide_ignores_the_class():
 def test_the_last_mean_moves_away_from_the_guides():
     model = random_model((3, 4, 5)).double()
     step, (x_next, z) = model.chain(guidance=1.5)[0], torch.randn(2, 3, 3, 4, 5).double()
-    levels = Levels.of(step.system, x_next)
-    inputs = levels.inputs(model.basis, x_next, model.condition(None), None)
+    constants = StepConstants.of(step.system, x_next)
+    inputs = constants.inputs(model.basis, x_next, model.condition(None), None)
     y = step.conditioner.to_entries(
-        inputs.x - model.basis.centre - step.decode(x_next, z) / levels.slope
+        inputs.x - model.basis.centre - step.decode(x_next, z) / constants.slope
     )
     own, guide = (
         walk(network(inputs), lambda index, _: y[index])(slice(None))

@@ -8,6 +8,7 @@ import revgen
 from revgen.core.diffusion import Schedule
 from revgen.images.loss import OBJECTIVES, clipped_error, steps_of
 from revgen.networks import blocks, haar, heads
+from revgen.networks.format_1 import DepthwiseConv
 from revgen.networks.sizes import SIZES, size_for
 from tests.models import perturb, random_images, random_model
 
@@ -89,7 +90,7 @@ def test_one_wild_draw_cannot_widen_all_the_later_ones(monkeypatch):
     x_next, z = torch.randn(2, 8, 3, 16, 16)
     z[:, :, 0, 0] = 30
     assert step.back(x_next, z).abs().max() < 20
-    monkeypatch.setattr(heads, "REACH", float("inf"))
+    monkeypatch.setattr(heads, "FEATURE_LIMIT", float("inf"))
     assert not step.back(x_next, z).abs().max() < 200
 
 
@@ -169,6 +170,6 @@ def test_dropout_acts_in_training_only_and_on_each_block_apart():
 
 
 def test_the_depthwise_convolution_in_float64_is_torchs():
-    layer, h = blocks.Conv(6, 6, groups=6).double(), torch.randn(2, 4, 5, 6).double()
+    layer, h = DepthwiseConv(6).double(), torch.randn(2, 4, 5, 6).double()
     expected = torch.conv2d(h.permute(0, 3, 1, 2), layer.weight, layer.bias, padding=1, groups=6)
     torch.testing.assert_close(layer(h), expected.permute(0, 2, 3, 1))
