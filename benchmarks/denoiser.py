@@ -57,14 +57,14 @@ class MeanLadder(nn.Module):
     def forward(self, inputs: Inputs) -> Tensor:
         """The mean of x_0 given x = x_0 + t n."""
         ladder, basis, t = self.ladder, inputs.basis, inputs.t
-        skips = ladder.encode(inputs, context := ladder.context(inputs))
+        skips = ladder.run_encoder(inputs, context := ladder.context(inputs))
         h, bands = skips[-1], None
         for i, level in reversed(list(enumerate(ladder.levels))):
             noisy = inputs.pyramid[i]
             smooth = torch.zeros_like(noisy)
             if bands is not None:
                 low = haar.merge(bands, level.grid)
-                h = level.enter(skips[i], h, torch.stack([low, smooth[0]]), basis.std[i, 0])
+                h = level.decoder_input(skips[i], h, torch.stack([low, smooth[0]]), basis.std[i, 0])
                 smooth = torch.stack(heads.smooth_bands(low.detach(), level.ones))
             for rung in level.rungs:
                 h = rung.stack(h, context)

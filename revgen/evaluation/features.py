@@ -21,7 +21,7 @@ from torch import Tensor
 from revgen.core.devices import arithmetic
 from revgen.errors import RevgenError
 from revgen.evaluation.display import BYTES, visible
-from revgen.images.pixels import gather
+from revgen.images.batches import gather
 from revgen.storage import hub
 from revgen.storage.output import as_path
 from revgen.values import Values
