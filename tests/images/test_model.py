@@ -124,6 +124,7 @@ def test_bfloat16_is_near_float32_and_leaves_the_cdf_in_float32(trained, monkeyp
     monkeypatch.setattr(inverse, "solve", lambda *a: seen.update(p.dtype for p in a) or solve(*a))
     gap = trained.sample(4, precision="bfloat16").float() - trained.sample(4)
     assert 0 < gap.abs().mean() < 3
+    random_model((1, 4, 4), components=2).sample(2, precision="bfloat16")  # One needs no solver.
     assert seen == {torch.float32}
 
 

@@ -29,7 +29,9 @@ def test_the_kept_weights_beat_an_untrained_model(trained, size, channels):
 
 def test_luma_keeps_its_weights_when_channels_are_dropped():
     colour = random_model((3, 8, 8))
-    grey = revgen.ImageModel.for_images(random_images(8, (1, 8, 8)), [8, 12])
+    grey = revgen.ImageModel.for_images(
+        random_images(8, (1, 8, 8)), [8, 12], colour.spec.components
+    )
     assert transfer(colour, grey) == 1
     old, new = (model.network.levels[0] for model in (colour, grey))
     assert new.read.weight.equal(old.read.weight[:, ::3])
