@@ -29,7 +29,9 @@ def _isolated(tmp_path, tmp_path_factory, monkeypatch):
 def trained_run(tmp_path_factory):
     """The folder of a short run on the demo images at 12 pixels."""
     folder = tmp_path_factory.mktemp("trained") / "run"
-    revgen.train("demo", size=12, widths=[32], max_steps=300, batch_size=32, out=folder)
+    revgen.train(
+        "demo", size=12, widths=[32], components=2, max_steps=300, batch_size=32, out=folder
+    )
     return folder
 
 

@@ -19,7 +19,7 @@ from revgen.networks.interface import FinalMean, Inputs, Prediction
 
 PUSH = 6.0
 """A small shift is PUSH (guidance - 1) times the gap between the network's and the guide's mean."""
-MEAN_PUSH = 2.0
+MEAN_PUSH = 2.8
 """The same factor for the final mean of the image."""
 FORMAT_1_FADE = (0.5, 0.8)
 """The guidance of a format 1 model fades out between these times of the schedule."""
@@ -38,12 +38,13 @@ class GroupRule(NamedTuple):
     cooling: float
 
 
-LUMA_RULES = (GroupRule(1.6, 0.0), GroupRule(1.0, 0.6), GroupRule(0.7, 1.0))
+LUMA_RULES = (GroupRule(1.4, -0.7), GroupRule(0.7, 0.5), GroupRule(0.75, 1.0))
 """A rule for each Haar level, finest first, with the last repeated for all coarser levels.
 
-The finest level ignores the temperature, because narrowing it would blur the image.
+The finest level widens as the others narrow. That restores the faint texture which the final mean
+would smooth away.
 """
-CHROMA_RULE = GroupRule(0.6, 0.7)
+CHROMA_RULE = GroupRule(0.35, 0.3)
 
 
 def rule_of(level: int, channels: slice) -> GroupRule:

@@ -28,7 +28,7 @@ from revgen.core.tensors import as_floats
 from revgen.errors import RevgenError, check_integer, check_keys
 from revgen.images import codes, sampler
 from revgen.images.batches import check_finite, count_of, gather
-from revgen.images.conditioner import DenoisingStep, NetworkConditioner
+from revgen.images.conditioner import NetworkConditioner
 from revgen.images.conditions import KEYS, UserConditions, drawn_labels, finite
 from revgen.images.sampling import Sampling
 from revgen.networks.interface import Condition
@@ -101,13 +101,12 @@ def states(model: "ImageModel", n: int, *, seed: int = 0, first: int = 0, **opti
     """The intermediate states from noise to the images of `sample`, (n, steps + 2, C, H, W)."""
     sampling, inputs = _seeded(model, n, seed, first, options)
     z, conditions = inputs(slice(None))
-    blocks = z.to(model.like).unbind(1)
     with arithmetic(model.device, sampling.precision):
         chain = sampling.chain(model, conditions.on_device(n))
-        found = list(chain.states(blocks))
-        if not sampling.exact:
-            found.append(DenoisingStep(**vars(chain[0])).back(found[-2], blocks[-1]))
-    return as_images(model, torch.stack(found, 1).flatten(0, 1)).unflatten(0, (n, -1))
+        found = list(chain.states(z.to(model.like).unbind(1)))[: sampling.steps + 1]
+    noisy = as_images(model, torch.stack(found, 1).flatten(0, 1)).unflatten(0, (n, -1))
+    images = as_images(model, sampling.render(model, z.to(model.like), conditions.on_device(n)))
+    return torch.from_numpy(np.concatenate([noisy, conditions.imposed_on(images)[:, None]], 1))
 
 
 @torch.no_grad()

@@ -27,7 +27,7 @@ class Defaults:
     """A model's default guidance and temperature. A run chooses them when it ends."""
 
     guidance: float = 1.375
-    temperature: float = 0.91
+    temperature: float = 0.9
 
     def __post_init__(self) -> None:
         GuidanceSettings(**vars(self))  # This checks the ranges.

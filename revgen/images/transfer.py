@@ -7,6 +7,7 @@ learned. Channels are matched from the first, which is luma or the first princip
 
 import copy
 import math
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from revgen.errors import RevgenError
 from revgen.images import architecture
+from revgen.networks import haar
 from revgen.networks.blocks import ClassEmbedding
 
 if TYPE_CHECKING:
@@ -82,12 +84,23 @@ def transfer(source: "ImageModel", target: "ImageModel") -> float:
         target.set_networks(network, guide, None)
     target.defaults = source.defaults
     channels = source.spec.shape[0], target.spec.shape[0]
-    old, kept = dict(source.named_parameters()), 0
-    for name, weight in target.named_parameters():
+    old, kept = _by_band(source), 0
+    for name, weight in _by_band(target).items():
         if name in old:
             count = _copy(name, old[name], weight, *channels)
             kept += count if name.startswith("network.") else 0
     return kept / sum(weight.numel() for weight in target.network.parameters())
+
+
+def _by_band(model: "ImageModel") -> dict[str, Tensor]:
+    """The weights, with each rung named by its band. Only the coarsest level has a rung for 0."""
+    bands = [list(haar.bands(*size)) for size in model.basis.sizes]
+
+    def by_band(found: re.Match[str]) -> str:
+        return f"levels.{found[1]}.bands.{bands[int(found[1])][int(found[2])]}"
+
+    rung = re.compile(r"levels\.(\d+)\.rungs\.(\d+)")
+    return {rung.sub(by_band, name): weight for name, weight in model.named_parameters()}
 
 
 def _copy(name: str, old: Tensor, new: Tensor, old_channels: int, new_channels: int) -> int:

@@ -20,8 +20,11 @@ if TYPE_CHECKING:
 
 GUIDANCE_REWARD = 0.3
 """The distance that one unit of guidance is worth. It was set on CIFAR-10 and Fashion-MNIST."""
-GUIDANCE_INCREMENT, MOST_MOVES, TEMPERATURE_RATIO = 0.125, 2, 1.02
-"""The search makes at most MOST_MOVES moves of these sizes from the untuned defaults."""
+GUIDANCE_INCREMENT, COOLING_INCREMENT, MOST_MOVES = 0.125, 0.15, 2
+"""The search makes at most MOST_MOVES moves of these sizes from the untuned defaults.
+
+A move of the temperature changes its logarithm by that share.
+"""
 SAMPLED_PIXELS, SAMPLE_COUNTS = 2**18, (32, 256)
 """Each trial draws about this many pixels, in a number of images within this range."""
 TRIALS = 6
@@ -44,7 +47,7 @@ def best_defaults(model: "ImageModel", images: Any, given: Any = None) -> Defaul
 
     def candidate(guidance_moves: int, temperature_moves: int) -> Defaults:
         guidance = start.guidance + guidance_moves * GUIDANCE_INCREMENT
-        temperature = start.temperature_for(guidance) * TEMPERATURE_RATIO**temperature_moves
+        temperature = start.temperature_for(guidance) ** (1 - COOLING_INCREMENT * temperature_moves)
         return Defaults(round(guidance, 3), round(temperature, 3))
 
     @functools.cache

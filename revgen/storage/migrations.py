@@ -67,6 +67,11 @@ def checkpoint(old: dict[str, Any]) -> dict[str, Any]:
     return new
 
 
+def components_of(state: Weights) -> int:
+    """The number of Gaussians in the `state_dict` of a format 1 checkpoint."""
+    return len(state["model.ladder.levels.0.rungs.0.heads.0.layer.bias"]) // 3 - 1
+
+
 def network_of(state: Weights) -> dict[str, Any] | None:
     """The description of the network in a checkpoint's `state_dict`, if that is of format 1."""
     positions: Any = (state.get(f"model.ladder.levels.{i}.position") for i in itertools.count())

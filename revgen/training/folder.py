@@ -199,6 +199,8 @@ def _check_same_command(
 ) -> None:
     """Only the command that started an unfinished run may continue it without `resume`."""
     first = _completed(record.command)
+    if first.get("model.components") == 2 and "model.components" not in explicit:
+        first["model.components"] = command.get("model.components")  # 2 was format 1's default.
     others = [key for key in (*record.command, *explicit) if command.get(key) != first.get(key)]
     if others or (record.finished and not sweep):
         kind = f"a run with another {others[0]}" if others else "a finished run"

@@ -122,7 +122,9 @@ class ReversalModule(LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         network = migrations.network_of(checkpoint["state_dict"])
         if network is not None and self.model.architecture["network"]["name"] != network["name"]:
+            components = migrations.components_of(checkpoint["state_dict"])
             for model in self.model, self.average:  # The user's script built a newer network.
+                model.spec = model.spec._replace(components=components)
                 model.set_networks(network, None, None)
                 model.frequencies, model.defaults = (), Defaults(1.5, 1)
             self.average.requires_grad_(False)

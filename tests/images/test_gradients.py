@@ -36,3 +36,9 @@ def test_its_gradient_is_that_of_finite_differences(options, components):
     (gradient,) = torch.autograd.grad(loss(v.requires_grad_()), v)
     slope = (loss(v + 1e-7 * direction) - loss(v - 1e-7 * direction)).item() / 2e-7
     assert (gradient * direction).sum().item() == pytest.approx(slope, rel=1e-4)
+
+
+@pytest.mark.parametrize("options", CASES.values(), ids=CASES)
+def test_the_states_end_on_the_sample_too(options):
+    model = random_model((3, 8, 10), classes=["a"])
+    assert model.states(2, **options)[:, -1].equal(model.sample(2, **options))

@@ -38,7 +38,7 @@ def test_a_step_moves_away_from_the_guide_by_a_limited_number_of_spreads(k):
     unlimited = 6 * (own.mean - guide.mean) / spread
     assert unlimited.abs().min() > 1e-6
     shift = (y_of(guided, x_next, 0) - y_of(plain, x_next, 0)) / spread
-    torch.testing.assert_close(shift, 2 * 1.6 * torch.atan(unlimited / 1.6).sin())
+    torch.testing.assert_close(shift, 2 * 1.4 * torch.atan(unlimited / 1.4).sin())
 
 
 def test_a_far_off_guide_cannot_push_any_image_past_the_limit():
@@ -49,7 +49,7 @@ def test_a_far_off_guide_cannot_push_any_image_past_the_limit():
     assert (shift.square().mean((1, 2, 3)) < 4 * 0.7**2 + 1e-5).all()
 
 
-def test_temperature_narrows_coarse_groups_and_leaves_the_finest_luma():
+def test_temperature_narrows_coarse_groups_and_widens_the_finest_luma():
     model, x_next = random_model((3, 8, 8), components=1).double(), torch.randn(2, 3, 8, 8).double()
     warm, cool = (
         model.chain(guidance=1, temperature=t)[1].conditioner.groups(x_next) for t in (1, 0.8)
@@ -59,8 +59,8 @@ def test_temperature_narrows_coarse_groups_and_leaves_the_finest_luma():
         (_, a), (_, b) = warm.send(values), cool.send(values)
         ratios.append(float((b.scale / a.scale).mean()))
         values = a.mean[0]
-    assert ratios[:2] == pytest.approx([0.8, 0.8**0.7])
-    assert ratios[-2:] == pytest.approx([1, 0.8**0.7])
+    assert ratios[:2] == pytest.approx([0.8, 0.8**0.3])
+    assert ratios[-2:] == pytest.approx([0.8**-0.7, 0.8**0.3])
 
 
 def test_a_models_defaults_are_saved_and_used(tmp_path):
@@ -104,7 +104,9 @@ def test_the_last_mean_moves_away_from_the_guides():
     )
     assert levels_apart(as_bytes(own), as_bytes(guide)) > 1
     last = DenoisingStep(step.system, step.conditioner)
-    torch.testing.assert_close(last.back(x_next, z), own + own.clamp(-1, 1) - guide.clamp(-1, 1))
+    torch.testing.assert_close(
+        last.back(x_next, z), own + 1.4 * (own.clamp(-1, 1) - guide.clamp(-1, 1))
+    )
 
 
 def test_the_guide_has_no_part_in_likelihoods_codes_or_unguided_samples(trained):

@@ -44,3 +44,11 @@ def test_a_run_takes_the_requested_shape_and_resumes(trained_run, capsys):
     assert model.sample(1, label=model.classes[0]).shape == (1, 3, 8, 16)
     assert "of the weights are kept" in capsys.readouterr().out
     assert revgen.train(resume="run", max_steps=3).shape == (3, 8, 16)
+
+
+def test_each_band_keeps_its_own_head_when_a_level_is_added():
+    small = random_model((1, 4, 4))
+    large = revgen.ImageModel.for_images(random_images(8, (1, 8, 8)), [8, 12], 2)
+    transfer(small, large)
+    old, new = (model.network.levels[1].rungs for model in (small, large))
+    assert all(a.head.weight.equal(b.head.weight) for a, b in zip(old[1:], new, strict=True))
