@@ -48,7 +48,6 @@ class Objective(NamedTuple):
         to_image_weight: That step's weight in the loss.
         emphasis: The other steps are weighted by their noise level to this power. The unweighted
             likelihood is dominated by fine texture, so the steps that decide shapes learn slowly.
-        steps: Half of each batch comes from the chain of this length.
         lowest: The schedule's lowest noise level. By default it is inferred from the data.
     """
 
@@ -56,13 +55,12 @@ class Objective(NamedTuple):
     to_image_share: float
     to_image_weight: float
     emphasis: float
-    steps: int
     lowest: float | None = None
 
 
 OBJECTIVES = {
-    "samples": Objective(16, 1 / 16, 0.025, emphasis=0.7, steps=DEFAULT_STEPS),
-    "likelihood": Objective(32, 1 / 8, 1, emphasis=0, steps=8, lowest=0.005),
+    "samples": Objective(16, 1 / 16, 0.025, emphasis=0.7),
+    "likelihood": Objective(32, 1 / 8, 1, emphasis=0, lowest=0.005),
 }
 
 
@@ -103,12 +101,12 @@ def stratified(uniform: Tensor) -> Tensor:
 def steps_of(uniform: Tensor, schedule: Schedule, objective: Objective) -> Diffusion:
     """Choose a forward step for each of N images, stratified from the lowest noise to the highest.
 
-    Half of the steps come from the chain of length `objective.steps`. The others come from chains
+    Half of the steps come from the chain of the default length. The others come from chains
     whose lengths are log-uniform from 2 to `objective.most_steps`.
     """
     place, length, coin = uniform.unbind()
     steps = (2 * ((objective.most_steps + 1) / 2) ** length).floor()
-    steps = steps.masked_fill(coin < 0.5, objective.steps)
+    steps = steps.masked_fill(coin < 0.5, DEFAULT_STEPS)
     time = (stratified(place) - objective.to_image_share) / (1 - objective.to_image_share)
     k = (time * time.abs() ** LOW_NOISE_BIAS * steps).floor().clamp(min=-1).minimum(steps - 1)
     return Diffusion(schedule(k / steps).masked_fill(k < 0, 0), schedule((k + 1) / steps))
