@@ -14,21 +14,16 @@ from revgen.core.devices import choose_device
 from revgen.data import leakage, sources
 from revgen.data.image_set import ImageSet, Rows
 from revgen.data.listing import summarise_skipped
-from revgen.data.prepared import evenly_spaced
 from revgen.data.spec import Request, Size, as_key
 from revgen.errors import RevgenError
 from revgen.evaluation.previews import preview
-from revgen.images import tuning
 from revgen.images.autoencoder import Autoencoder
 from revgen.images.model import ImageModel
-from revgen.images.space import statistics_of
-from revgen.images.transfer import transfer
-from revgen.networks.interface import NetworkFactory
-from revgen.networks.sizes import area_for, size_for
-from revgen.settings import DEFAULT_MINUTES, LoaderSettings
+from revgen.networks.sizes import area_for
+from revgen.settings import LoaderSettings
 from revgen.storage.output import PathLike
-from revgen.training import monitor
-from revgen.training.data_interface import DataModule, Diagnostics, Options
+from revgen.training import finishing, first_model, monitor
+from revgen.training.data_interface import DataModule, Diagnostics
 from revgen.training.latents import latents_of
 from revgen.training.loader import TrainingLoader, ValidationLoader, own_rows
 from revgen.values import Values
@@ -39,9 +34,6 @@ SMALLEST_BATCH = 4
 SHORTEST_EPOCH = 16
 VALIDATION_PIXELS, VALIDATION_IMAGES, VALIDATION_BATCHES = 2**15, (4, 32), (4, 32)
 """The pixels in a validation batch, and the bounds on its images and on the number of batches."""
-ADJUSTABLE = {"dropout", "network", "repair", "autoencoder"}
-"""The `model.` settings that a fine-tuning run may give. The model of `init` fixes the others."""
-INHERITED = "components", "autoregressive", "objective", "dropout", "repair"
 
 
 class ImageDataModule(DataModule):
@@ -62,6 +54,8 @@ class ImageDataModule(DataModule):
     """
 
     ema_check_size = 1024
+    new_model, untrained = first_model.new_model, first_model.untrained
+    fine_tuned = first_model.fine_tuned
 
     def __init__(
         self,
@@ -89,7 +83,7 @@ class ImageDataModule(DataModule):
         self.flip, self.batch_size, self.seed = flip, batch_size, seed
         self.has_private_pictures = given is not None
         self.autoencoder: Autoencoder | None = None
-        self._find_autoencoder(autoencoder)
+        self.use_autoencoder(autoencoder)
 
     @functools.cached_property
     def images(self) -> ImageSet:
@@ -117,77 +111,9 @@ class ImageDataModule(DataModule):
         """A hash of the prepared images, which does not depend on where their files are."""
         return self.images.fingerprint
 
-    def new_model(self, **architecture: Any) -> ImageModel:
-        """An untrained model that suits the images."""
-        train: Any = self.examples[0]  # It is indexed as an array is.
-        options: dict[str, Any] = {"classes": self.classes, "alpha": self.images.spec.alpha}
-        if spec := self.images.given_spec:
-            options |= {"given": train.given, "given_alpha": spec.alpha}
-        model = ImageModel.for_images(train, seed=self.seed, **options, **architecture)
-        model.space = dataclasses.replace(model.space, autoencoder=self.autoencoder)
-        return self._described(model)
-
-    def untrained(
-        self, options: Options, network: NetworkFactory | None, seconds: float | None
-    ) -> tuple[ImageModel, Options]:
-        options = options | {"network": network}
-        self._find_autoencoder(options.pop("autoencoder", None))
-        # Large images are reduced only as far as the device and the time limit require.
-        factor = 1 if self.autoencoder is None else self.autoencoder.factor
-        minutes = DEFAULT_MINUTES if seconds is None else seconds / 60
-        self._change_request(area=area_for(self._device_type(), minutes, factor))
-        chosen = {"repair": options.get("repair") or 0.0}
-        if network is None and options.get("size") is None:
-            chosen["size"] = "tiny" if options["widths"] else self._network_size(seconds)
-        model = self.new_model(**options | chosen)
-        return model, chosen | {"components": model.spec.components}
-
-    def fine_tuned(self, model: Any, options: Options, explicit: Options) -> tuple[Any, Options]:
-        if not isinstance(model, ImageModel):
-            return super().fine_tuned(model, options, explicit)  # This refuses it.
-        model.set_dropout(options.get("dropout", 0))
-        if options.get("repair") is not None:
-            model.set_repair(options["repair"])
-        self._find_autoencoder(options.get("autoencoder"))
-        described = model.describe() | model.architecture["network"]
-        fixed = {name: described.get(name) for name in options if name not in ADJUSTABLE}
-        for name, own in fixed.items():
-            if explicit.get(name, own) != own:
-                has = f"no model.{name}" if own is None else f"model.{name}={own}"
-                raise RevgenError(
-                    f"The model of init has {has}. Leave that key out, and any preset that sets it."
-                )
-        return self.adapt(model), fixed | {"repair": model.repair}
-
-    def adapt(self, model: ImageModel) -> ImageModel:
-        """A copy of a model to fine-tune, with the classes, offsets and scales of these images.
-
-        The images keep their own type. They are prepared at the model's size and channels, unless
-        others are asked for, in which case the model changes to suit them.
-        """
-        if "cropped_from" in model.preparation and self.request.size is self.request.crop is None:
-            self._change_request(crop=as_key(model.shape[1:]))
-        request, (channels, *size) = self.request, model.shape
-        sides = request.crop_size or request.sides or tuple(size)
-        if (request.channels or channels, *sides) != model.shape and not model.space.autoencoder:
-            return self._reshaped(model)
-        fit = request.fit
-        self._prepare_for(model)
-        if self.request.crop is not None:  # Whether to cut tiles depends on the new images.
-            self._change_request(fit=fit)
-        if self.autoencoder is None:
-            self._change_request(dtype=None, white_level=0)
-            self.given_request = dataclasses.replace(self.given_request, dtype=None)
-        model, train = model.with_classes(self.classes), self.examples[0]
-        if self.autoencoder is None:
-            model.space = statistics_of(train, self.seed, self.images.spec.alpha)[0]
-        if train.given is not None and (spec := self.images.given_spec):
-            model.given_space = statistics_of(train.given, self.seed, spec.alpha)[0]
-        return self._described(model)
-
     def resume(self, model: Any, run: Path) -> None:
         if isinstance(model, ImageModel):  # A system's run is refused later, by its fingerprint.
-            self._prepare_for(model)
+            self.prepare_for(model)
             self.request = leakage.with_run_split(self.request, run)
 
     def settle_split(self, earlier_run: Path | str | None) -> dict[str, np.ndarray]:
@@ -227,22 +153,14 @@ class ImageDataModule(DataModule):
         return monitor.diagnose(model.on_latents(), *self.examples)
 
     def finalised(self, model: ImageModel, finished: bool) -> ImageModel:
-        """The model, calibrated on training images, and tuned on held-out ones if it can be."""
-        (train, val), view = self.examples, model.on_latents()
-        some = monitor.few_of(train, 2)
-        model.last_step_scales.copy_(view.calibrated(some[:], given=some.inputs()).last_step_scales)
-        # The search is left out where it would take a tenth of the run, and for format 1.
-        updates, count = self.trainer.global_step if self.trainer else 0, tuning.sample_count(model)
-        is_cheap = updates * self._batch_size() >= 20 * tuning.TRIALS * count
-        if finished and is_cheap and model.guide is not None:
-            real = val if len(val) >= count else train
-            real = real.where(evenly_spaced(len(real), count * (4 if real.given is None else 1)))
-            model.defaults = tuning.best_defaults(view, real[:], real.inputs())
+        finishing.calibrate(model, self.examples[0])
+        if finished and self.trainer:
+            seen = self.trainer.global_step * self.examples_per_update()
+            finishing.tune(model, *self.examples, examples_seen=seen)
         return model
 
     def check_samples(self, model: ImageModel, examples_seen: int) -> None:
-        """Warn of copies. To bound the cost, no more images are searched than the run has seen."""
-        monitor.check_copies(model.on_latents(), *self.examples, most=examples_seen)
+        finishing.check_copies(model.on_latents(), *self.examples, examples_seen)
 
     def prepare_data(self) -> None:
         """Download and decode, on one process of each machine."""
@@ -275,7 +193,7 @@ class ImageDataModule(DataModule):
                 pixels[mirrored[rows]] = reflections[chosen[rows][mirrored[rows]]]
             return _as_batch(parts)
 
-        return TrainingLoader(batch, length, self.trainer, prefetch=self._device_type() == "cuda")
+        return TrainingLoader(batch, length, self.trainer, prefetch=self.device_type() == "cuda")
 
     def val_dataloader(self) -> ValidationLoader | list[Any]:
         """Held-out batches that depend only on the images, so that the losses of runs compare.
@@ -289,28 +207,13 @@ class ImageDataModule(DataModule):
         chosen = np.resize(np.random.default_rng(0).permutation(len(images)), (length, size))
         return ValidationLoader(lambda i: _as_batch(self._arrays(images.where(chosen[i]))), length)
 
-    def _arrays(self, rows: Rows) -> list[np.ndarray]:
-        if rows.given is not None:
-            return [np.array(rows[:]), rows.labels, np.array(rows.given[:])]
-        return [np.array(rows[:]), rows.labels] if self.classes else [np.array(rows[:])]
-
-    def _reshaped(self, model: ImageModel) -> ImageModel:
-        """A model for the requested shape of image, with as many of this one's weights as fit."""
-        self._check_suits(model)
-        size = self.request.size or (None if self.request.crop else as_key(model.shape[1:]))
-        self._change_request(size=size, channels=self.request.channels or model.shape[0])
-        old = model.describe()
-        new = self.new_model(**{name: old[name] for name in INHERITED})
-        share = transfer(model.with_classes(self.classes), new)
-        print(f"The images have another shape, and {share:.0%} of the weights are kept.")
-        return new.unfreeze()
-
-    def _change_request(self, **changes: Any) -> None:
+    def change_request(self, **changes: Any) -> None:
+        """Change how the images will be read."""
         self.request = dataclasses.replace(self.request, **changes)
 
-    def _prepare_for(self, model: ImageModel) -> None:
+    def prepare_for(self, model: ImageModel) -> None:
         """Have the images read as this model takes them."""
-        self._check_suits(model)
+        self.check_suits(model)
         self.request = self.request.for_model(model, crops=self.request.crop is not None)
         if model.space.autoencoder is not None:
             self._use_latents(model.space.autoencoder)
@@ -319,7 +222,8 @@ class ImageDataModule(DataModule):
         for name in "images", "examples":  # They are read again on their next use.
             vars(self).pop(name, None)
 
-    def _check_suits(self, model: ImageModel) -> None:
+    def check_suits(self, model: ImageModel) -> None:
+        """Refuse a model that differs from the data in its paired inputs or its autoencoder."""
         if model.given_space is None and self.given is not None:
             raise RevgenError("The model was not trained on pairs. Leave out data.given.")
         if model.given_space is not None and self.given is None:
@@ -330,9 +234,23 @@ class ImageDataModule(DataModule):
                 "The model was not trained with that autoencoder. Leave that key out."
             )
 
-    def _find_autoencoder(self, name: PathLike | None) -> None:
+    def use_autoencoder(self, name: PathLike | None) -> None:
+        """Have the batches hold this autoencoder's latents. None changes nothing."""
         if name is not None:
             self._use_latents(Autoencoder.find(str(name)))
+
+    def device_type(self) -> str:
+        """The Trainer's kind of device, or "cpu" without a Trainer."""
+        return self.trainer.strategy.root_device.type if self.trainer else "cpu"
+
+    def examples_per_update(self) -> int:
+        """The batch size over all devices, times the gradient accumulation."""
+        return self._batch_size() * (self.trainer.accumulate_grad_batches if self.trainer else 1)
+
+    def _arrays(self, rows: Rows) -> list[np.ndarray]:
+        if rows.given is not None:
+            return [np.array(rows[:]), rows.labels, np.array(rows.given[:])]
+        return [np.array(rows[:]), rows.labels] if self.classes else [np.array(rows[:])]
 
     def _use_latents(self, autoencoder: Autoencoder) -> None:
         request, factor = self.request, autoencoder.factor
@@ -347,7 +265,7 @@ class ImageDataModule(DataModule):
                 f"The autoencoder has data.channels={autoencoder.channels}. Leave it out."
             )
         self.autoencoder, area = autoencoder, area_for("cpu", 0, factor)
-        self._change_request(
+        self.change_request(
             channels=autoencoder.channels, dtype="uint8", multiple=factor, area=area
         )
 
@@ -357,34 +275,8 @@ class ImageDataModule(DataModule):
         device = self.trainer.strategy.root_device if self.trainer else choose_device()
         return latents_of(self.images, self.autoencoder, mirrored, device, self.request.cache)
 
-    def _described(self, model: ImageModel) -> ImageModel:
-        """Record in the model the class frequencies, and how the images were prepared."""
-        labels, spec = self.images.train.labels, self.images.spec
-        counts = np.bincount(labels[labels >= 0], minlength=len(self.classes))
-        model.frequencies = tuple((counts / len(labels)).tolist()) if self.classes else ()
-        model.preparation = {"fit": spec.fit}
-        if self.request.crop is not None:
-            model.preparation["cropped_from"] = list(spec.size)
-            if self.images.given_spec is not None:
-                model.preparation["zoom"] = self.images.given_spec.zoom
-        return model
-
-    def _network_size(self, seconds: float | None) -> str:
-        """The size of network that suits the run's limits, its devices and its images."""
-        trainer: Any = self.trainer
-        shape, seen = self.examples[0].shape, [math.inf]
-        if trainer.max_steps > 0:
-            seen.append(trainer.max_steps * self._batch_size() * trainer.accumulate_grad_batches)
-        if (trainer.max_epochs or 0) > 0:
-            seen.append(trainer.max_epochs * shape[0])
-        minutes = math.inf if seconds is None else trainer.world_size * seconds / 60
-        return size_for(shape, self._device_type(), minutes, min(seen))
-
-    def _device_type(self) -> str:
-        return self.trainer.strategy.root_device.type if self.trainer else "cpu"
-
     def _batch_size(self) -> int:
-        most, pixels = BATCH.get(self._device_type(), BATCH["cpu"])
+        most, pixels = BATCH.get(self.device_type(), BATCH["cpu"])
         each = min(most, max(SMALLEST_BATCH, pixels // _pixels_of(self.examples[0])))
         return self.batch_size or each * (self.trainer.world_size if self.trainer else 1)
 

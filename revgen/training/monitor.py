@@ -1,13 +1,10 @@
-"""Quick checks of an image model in training: the dashboards' diagnostics, and copies."""
-
-import logging
+"""The diagnostics that the dashboards show of an image model in training."""
 
 import torch
 
 from revgen.core.diffusion import DEFAULT_STEPS
 from revgen.data.image_set import Rows
 from revgen.data.prepared import evenly_spaced
-from revgen.evaluation import memorisation
 from revgen.evaluation.calibration import Calibration, block_names
 from revgen.evaluation.display import grid
 from revgen.evaluation.report import moments
@@ -16,12 +13,12 @@ from revgen.training.data_interface import Diagnostics
 
 CHECKED_PIXELS = 2**16
 """A check looks at about this many pixels, in 2 to 64 images."""
-MOST_CHANNELS, SEARCHED_SAMPLES = 8, 32
+MOST_CHANNELS = 8
 
 
 def diagnose(model: ImageModel, train: Rows, val: Rows) -> Diagnostics:
     """The chain from noise to samples, their channel statistics, and held-out bits and v."""
-    count, given = _count(model.shape), few_of(train).inputs()
+    count, given = checked_count(model.shape), few_of(train).inputs()
     states = model.states(min(4, count), given=given)
     chain = grid(states.flatten(0, 1), states.shape[1], model.values)
     found = Diagnostics({}, {"samples/chain": chain}, {})
@@ -51,22 +48,11 @@ def _add_held_out(found: Diagnostics, model: ImageModel, images: Rows) -> None:
         found.histograms[f"val_v/{names[k]}"] = calibration.histogram()[k].numpy()
 
 
-def check_copies(model: ImageModel, train: Rows, val: Rows, most: int) -> None:
-    """Warn if the samples are copies of training images, of which `most` are searched."""
-    if train.given is not None and len(val) == 0:
-        return  # Given the training inputs, the training images are the right answers.
-    unseen = few_of(val) if len(val) else val
-    samples = model.sample(min(SEARCHED_SAMPLES, _count(model.shape)), given=unseen.inputs())
-    searched = train.where(evenly_spaced(len(train), most))
-    found, _ = memorisation.copies(samples, unseen[:SEARCHED_SAMPLES], searched, model)
-    if warning := memorisation.warning(found):
-        logging.getLogger(__name__).warning(warning)
-
-
 def few_of(images: Rows, multiple: int = 1) -> Rows:
     """Evenly spaced images with about `multiple` times CHECKED_PIXELS in all."""
-    return images.where(evenly_spaced(len(images), multiple * _count(images.shape)))
+    return images.where(evenly_spaced(len(images), multiple * checked_count(images.shape)))
 
 
-def _count(shape: tuple[int, ...]) -> int:
+def checked_count(shape: tuple[int, ...]) -> int:
+    """How many images of this shape a check looks at."""
     return max(2, min(64, CHECKED_PIXELS // (shape[-2] * shape[-1])))
