@@ -75,8 +75,7 @@ def _damaged(folder: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, TypeError, LookupError, RuntimeError, SafetensorError) as error:
-        if is_out_of_memory(error):
+        if is_out_of_memory(error) or isinstance(error, PermissionError):
             raise
-        raise RevgenError(
-            f"The model at {folder} is damaged ({str(error).splitlines()[0]}). Copy it again."
-        ) from error
+        cause = str(error).partition("\n")[0] or type(error).__name__
+        raise RevgenError(f"The model at {folder} is damaged ({cause}). Copy it again.") from error

@@ -19,7 +19,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import CheckpointIO
 from safetensors import SafetensorError
 
-from revgen.errors import RevgenError, check_version
+from revgen.errors import RevgenError, check_version, is_out_of_memory
 from revgen.storage import files, migrations
 from revgen.storage.output import write_whole
 from revgen.training.best import chosen_weights, last_weights
@@ -117,6 +117,8 @@ def read(folder: Path) -> Checkpoint | None:
         state = torch.load(path, "cpu", weights_only=True)
         version = state["format_version"]
     except Exception as error:  # A damaged pickle can raise nearly anything.
+        if is_out_of_memory(error) or isinstance(error, PermissionError):
+            raise
         raise RevgenError(
             f"The checkpoint {path} is damaged. Copy it again, or start a new run from its "
             f"model, with {init_key(folder)}"

@@ -14,7 +14,7 @@ from torch.distributions import Distribution
 from revgen.errors import check_integer
 from revgen.systems.forward import VectorSystem
 from revgen.systems.laws import VectorLaw
-from revgen.systems.mlp import WIDTHS, VectorModel, as_table
+from revgen.systems.mlp import VectorModel, as_table
 from revgen.systems.simulation import as_samples, as_systems, probe, run_forward, seeded
 from revgen.systems.support import state_bounds
 from revgen.systems.witness import Witness
@@ -78,9 +78,8 @@ class PathDataModule(DataModule):
         )
 
     def untrained(self, options: Options, *_: Any) -> tuple[VectorModel, Options]:
-        return self.new_model(
-            widths=options["widths"] or WIDTHS, components=options["components"]
-        ), {}
+        given = {key: options[key] for key in ("widths", "components") if options[key] is not None}
+        return self.new_model(**given), {}
 
     def choices(self) -> dict[str, Any]:
         return {"batch_size": self.batch_size}

@@ -139,6 +139,12 @@ def test_each_experiment_trains_from_the_command_line(name):
         main(["sample", "model=run"])
 
 
+def test_a_system_trains_without_the_preset_that_sizes_its_network():
+    pytest.importorskip("hydra")
+    main(["train", "data.name=moons", "trainer.max_steps=1", "previews=0", "out=run"])
+    assert revgen.load("run").components == 8
+
+
 def test_the_held_out_paths_follow_from_the_systems_alone():
     one, other = (revgen.PathDataModule([A], NORMAL, batch_size=n, seed=n) for n in (8, 16))
     assert all(map(torch.equal, one.val_dataloader(), other.val_dataloader()))
