@@ -19,10 +19,22 @@ TABLE = "sweep.csv"
 SCORES = {"train": "held-out loss", "evaluate": "bits per dimension"}
 """The score that a command returns. Lower is better."""
 COMPARED_WITHIN = (
-    *("data.name", "data.path", "data.size", "data.channels"),
-    *("model.objective", "split", "label"),
+    *("data.name", "data.path", "data.given", "data.size", "data.channels", "data.crop"),
+    *("data.fit", "data.split", "model.objective", "model.repair", "model.autoencoder"),
+    *("split", "label", "mask", "factor"),
 )
 """Scores are comparable only between jobs that agree in these keys."""
+
+
+class Score(float):
+    """A score that is comparable only with those of an equal `basis`, such as the images scored."""
+
+    basis: object
+
+    def __new__(cls, value: float, basis: object = None) -> "Score":
+        score = super().__new__(cls, value)
+        score.basis = basis
+        return score
 
 
 @dataclasses.dataclass
@@ -41,12 +53,17 @@ class Job:
     score: float | None = None
     failure: str = ""
 
+    @property
+    def basis(self) -> str:
+        """The same for all jobs whose scores are comparable."""
+        return str((self.peer_group, getattr(self.score, "basis", None)))
+
 
 class Sweep:
     """The jobs of one command under -m. Without `out`, their folder is a new one in `parent`."""
 
     def __init__(self, command: str, parent: str) -> None:
-        self.command, self.parent = command, parent
+        self.score_name, self.parent = SCORES.get(command), parent
         self.folder: Path | None = None
         self.created: list[Path] = []
         self.jobs: list[Job] = []
@@ -68,6 +85,8 @@ class Sweep:
             value = OmegaConf.select(config, key := override.key_or_group)
             is_group = key in state.runtime.choices
             settings[key.replace("model.path", "model")] = override.value() if is_group else value
+        if config.get("samples") is not None:  # Saved samples have no likelihood.
+            self.score_name = "Frechet distance"
         resumed = config.get("resume") if config.out is None else None
         peer_group = [OmegaConf.select(config, key) for key in COMPARED_WITHIN]
         self.jobs.append(Job(settings, peer_group, resumed or str(folder / str(state.job.num))))
@@ -87,8 +106,8 @@ class Sweep:
         if self.folder is not None and len(failed) < len(self.jobs):
             rows = self._rows()
             print(f"\n{_aligned(rows)}")
-            if self.command in SCORES and len({str(job.peer_group) for job in self.jobs}) > 1:
-                print("Only jobs with the same data and objective are compared.")
+            if len({job.basis for job in self.jobs if job.score is not None}) > 1:
+                print("Only jobs with the same data, objective and task are compared.")
             write_whole(self.folder / TABLE, _as_csv(rows).encode())
             print(f"Table: {self.folder / TABLE}")
         if failed:
@@ -98,7 +117,7 @@ class Sweep:
     def _rows(self) -> list[list[Any]]:
         first = self.jobs[0].overrides
         keys = [k for k in first if any(job.overrides.get(k) != first[k] for job in self.jobs)]
-        score = [SCORES[self.command]] if self.command in SCORES else []
+        score = [self.score_name] if self.score_name else []
         rows: list[list[Any]] = [["job", *keys, *score, "folder", "note"]]
         for number, job in enumerate(self.jobs):
             values = [job.overrides.get(key) for key in keys] + [job.score] * len(score)
@@ -107,7 +126,7 @@ class Sweep:
         return rows
 
     def _is_best(self, job: Job) -> bool:
-        scores = {x.score for x in self.jobs if x.peer_group == job.peer_group} - {None}
+        scores = {x.score for x in self.jobs if x.basis == job.basis} - {None}
         return len(scores) > 1 and job.score == min(cast(set[float], scores))
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -97,6 +98,8 @@ class ImageSet:
         classes: The sorted class names. Empty if there are fewer than two classes.
         skipped: The files that could not be read, each with the reason.
         fingerprint: A hash of the pixels, labels and split. Moving the files does not change it.
+        files: The file name of each image, indexed by `Rows.indices`. Arrays have none.
+        held_out_by_source: Whether the source itself holds an image out, indexed in the same way.
         spec, given_spec: How the images were prepared, and their paired inputs if there are any.
     """
 
@@ -105,6 +108,8 @@ class ImageSet:
     classes: tuple[str, ...]
     skipped: tuple[str, ...]
     fingerprint: str
+    files: Sequence[str]
+    held_out_by_source: np.ndarray
     spec: ImageSpec
     given_spec: ImageSpec | None = None
 

@@ -18,11 +18,11 @@ REPORT = "revgen_data.json"
 OUTPUT_MARKERS = {
     "run.json": {"config.yaml"},
     "samples.json": {"images"},
-    "scores.json": {"calibration.png"},
+    "scores.json": {"calibration.png", "nearest.png"},
     "table.md": {"few_steps.png"},
     REPORT: {"grid.png"},
 }
-"""A folder is revgen's own output if it holds one of these files together with its companion."""
+"""A folder is revgen's own output if it holds one of these files together with a companion."""
 OUTPUT_PICTURES = {"previews", "grid.png", "strip.png", "chain.png"}
 
 

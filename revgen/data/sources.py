@@ -17,8 +17,8 @@ from revgen.data.pairs import with_inputs
 from revgen.data.prepared import with_channels
 from revgen.data.spec import Request, Size
 from revgen.data.splitting import LoadedImages, to_image_set
-from revgen.data.tables import HUB
 from revgen.errors import RevgenError, check_choice
+from revgen.storage import hub
 from revgen.storage.output import PathLike, as_path
 
 
@@ -104,7 +104,7 @@ def from_keys(name: str | None, path: Any, of_run: bool = False) -> str | Path:
         return str(name)
     if name is not None:
         raise RevgenError(f"data={name} and data.path name two sets of images. Give only one.")
-    if str(path).startswith(HUB):
+    if str(path).startswith(hub.PREFIX):
         return str(path)
     if of_run and not as_path(str(path)).exists():
         raise RevgenError(f"The run's images are no longer at {path}. Add data.path=FOLDER.")
@@ -166,7 +166,7 @@ def read(
 
 def locate(data: PathLike) -> Path | str:
     """Return a hub address unchanged, or else a Path that is checked to exist."""
-    if isinstance(data, str) and data.startswith(HUB):
+    if isinstance(data, str) and data.startswith(hub.PREFIX):
         return data
     if not os.fspath(data) or not (path := as_path(data)).exists():
         kind = "file" if Path(data).suffix else "folder"

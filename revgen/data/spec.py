@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from revgen.errors import RevgenError, check_choice, check_integer
+from revgen.errors import RevgenError, check_integer
+from revgen.settings import DataSettings
 from revgen.storage.output import PathLike
 from revgen.values import MAX_CHANNELS
 
@@ -110,15 +111,11 @@ class Request:
     format_1: bool = False
 
     def __post_init__(self) -> None:
+        keys = "size", "channels", "fit", "split", "labels", "crop"
+        DataSettings(**{key: getattr(self, key) for key in keys})  # This checks them.
         for key, size, most in ("size", self.size, self.max_side), ("crop", self.crop, MAX_SIDE):
             for side in size if isinstance(size, list | tuple) and len(size) == 2 else [size]:
                 check_integer(f"data.{key}", 1 if size is None else side, 1, most)
-        if self.channels is not None:
-            check_integer("data.channels", self.channels, 1, MAX_CHANNELS)
-        check_choice("data.fit", self.fit or "crop", ("crop", "pad", "tiles"))
-        check_choice("data.labels", self.labels, (True, False))
-        if self.split is not None:
-            check_choice("data.split", self.split, ("folders", "content"))
         for key, value in ("data.root", self.root), ("data.cache", self.cache):
             if not isinstance(value, str | os.PathLike | None):
                 raise RevgenError(f"{key}={value!r} is not possible. Give the path of a folder.")
@@ -160,8 +157,10 @@ class Request:
                 "are prepared in that shape. Leave out those keys."
             )
         own: dict[str, Any] = {key: size, "dtype": values.dtype, "alpha": values.alpha}
-        fit = self.fit or model.preparation["fit"]
-        own |= {"fit": "crop" if fit == "tiles" and not crops else fit, "channels": channels}
+        fit = model.preparation["fit"]
+        if fit == "tiles" and not crops:  # Unless tiles are asked for, a file gives one image.
+            fit = "crop"
+        own |= {"fit": self.fit or fit, "channels": channels}
         return dataclasses.replace(self, **own, white_level=model.preparation.get("white", 0))
 
 

@@ -87,7 +87,8 @@ def to_image_set(loaded: LoadedImages, request: Request, by_content: bool) -> Im
     parts = loaded.stats["luma_digest" if channels == 1 else "digest"], labels, held_out
     content = ascii((channels, rows.shape[2:], classes)).encode()
     fingerprint = hashlib.sha256(content + b"".join(x[order].tobytes() for x in parts)).hexdigest()
-    return ImageSet(rows, held_out[order], classes, tuple(loaded.skipped), fingerprint, loaded.spec)
+    of_source = loaded.files, loaded.held_out, loaded.spec
+    return ImageSet(rows, held_out[order], classes, tuple(loaded.skipped), fingerprint, *of_source)
 
 
 def _split(

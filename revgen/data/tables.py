@@ -10,8 +10,8 @@ from revgen.data.decoding import File
 from revgen.data.labels import label_column
 from revgen.data.listing import skip_note
 from revgen.errors import RevgenError, import_extra
+from revgen.storage import hub
 
-HUB = "hf://"
 ROWS_AT_A_TIME = 64
 
 
@@ -34,15 +34,15 @@ def parquet_rows(path: Path, prefix: str, skipped: list[str]) -> Iterator[File]:
 def from_hub(address: str) -> Any:
     """Load the splits of hf://OWNER/NAME or hf://OWNER/NAME/CONFIG, downloading them once."""
     datasets = import_extra("datasets", "datasets", f"Reading {address}")
-    parts = address.removeprefix(HUB).removeprefix("datasets/").strip("/").split("/")
+    parts = address.removeprefix(hub.PREFIX).removeprefix("datasets/").strip("/").split("/")
     if len(parts) not in (2, 3):
-        raise RevgenError(f"{address} names no data set. Write {HUB}OWNER/NAME.")
+        raise RevgenError(f"{address} names no data set. Write {hub.PREFIX}OWNER/NAME.")
     try:
         return datasets.load_dataset("/".join(parts[:2]), *parts[2:])
     except Exception as error:  # The exception types depend on the hub client's version.
         raise RevgenError(
             f"Cannot load {address}: {' '.join(str(error).split())} Check its name and the "
-            f"connection. One configuration of several is named as {HUB}OWNER/NAME/CONFIG."
+            f"connection. One configuration of several is named as {hub.PREFIX}OWNER/NAME/CONFIG."
         ) from error
 
 

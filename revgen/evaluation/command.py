@@ -10,15 +10,14 @@ from revgen.core.devices import choose_device
 from revgen.errors import class_index
 from revgen.evaluation import inputs, per_image, report, score_plots
 from revgen.evaluation.display import beside, write_png
-from revgen.evaluation.report import Report, Scoring
+from revgen.evaluation.report import Report
 from revgen.evaluation.score_table import table
+from revgen.evaluation.scoring import Scoring
 from revgen.images.model import ImageModel
 from revgen.images.sampling import Sampling
-from revgen.storage import files
+from revgen.settings import GuidanceSettings
 from revgen.storage.output import cache_folder, whole_folder, write_json
 from revgen.storage.runs import public_name, run_of
-
-SAMPLING_KEYS = ("steps", "guidance", "temperature", "class_guidance")
 
 
 def evaluate_model(
@@ -32,9 +31,9 @@ def evaluate_model(
         out: A new or empty folder for the report.
     """
     class_index(scoring.label, model.classes)
-    sampling = Sampling(**{key: getattr(scoring, key) for key in SAMPLING_KEYS})
+    sampling = Sampling(**scoring.subset(GuidanceSettings))
     scoring = dataclasses.replace(scoring, **sampling.resolved(model))
-    real = inputs.for_model(model, files.find(source), data, split, scoring.label)
+    real = inputs.for_model(model, source, data, split, scoring.label)
     header = _header(real, split, scoring, str(model.device))
     header["data"]["training_is_known"] = run_of(source) is not None
     header |= {
@@ -50,7 +49,7 @@ def evaluate_samples(
 ) -> dict[str, Any]:
     """Score the images that any generator has saved at `source`, as `evaluate_model` does."""
     # The decoded samples may be large, and the system's temporary folder may be held in memory.
-    (cache := cache_folder(data.get("cache"))).mkdir(parents=True, exist_ok=True)
+    (cache := cache_folder(data.get("cache"))).mkdir(0o700, parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=cache, ignore_cleanup_errors=True) as scratch:
         samples, real = inputs.for_samples(
             source, data, split, scoring.label, choose_device(device), Path(scratch)
@@ -58,7 +57,7 @@ def evaluate_samples(
         results = report.of_samples(samples, real, scoring, cache)
     header = _header(real, split, scoring, str(samples.device))
     header["samples"] = public_name(source)
-    header["settings"] |= dict.fromkeys(SAMPLING_KEYS)
+    header["settings"] |= dict.fromkeys(scoring.subset(GuidanceSettings))
     return _publish(header, results, real, out)
 
 

@@ -14,13 +14,12 @@ from revgen.data.image_set import ImageSet, Rows
 from revgen.data.listing import summarise_skipped
 from revgen.data.prepared import evenly_spaced
 from revgen.data.spec import MAX_SIDE, Request, as_key
-from revgen.errors import RevgenError, check_choice, class_index
+from revgen.errors import RevgenError, class_index
 from revgen.images.model import ImageModel
 from revgen.storage.output import command_line
 from revgen.storage.runs import read_config, read_record, run_of
 from revgen.values import Values
 
-SPLITS = ("held_out", "all")
 SOURCE_KEYS = ("name", "path", "root", "cache", "given", "split")
 ASK = "Add data.path=FOLDER, or data=NAME for a named set."
 STATISTICS_IMAGES = 1000
@@ -58,13 +57,12 @@ class SavedSamples(NamedTuple):
 
 
 def for_model(
-    model: ImageModel, folder: Path, keys: dict[str, Any], split: str, label: str | None = None
+    model: ImageModel, folder: str, keys: dict[str, Any], split: str, label: str | None = None
 ) -> RealImages:
     """Read the data that the `data` keys name, or else that of the run that holds `folder`.
 
     With a label, only the images of that class are kept.
     """
-    check_choice("split", split, SPLITS)
     typed = {key: keys[key] for key in SOURCE_KEYS if keys.get(key) is not None}
     config, record = read_config(run := run_of(folder)), read_record(run)
     saved, fingerprint = (config["data"], record.data) if config and record else ({}, None)
@@ -81,7 +79,10 @@ def for_model(
     source = sources.from_keys(name, path, by_default)
     uncropped = model.preparation.get("cropped_from")
     size, channels = keys.get("size") or uncropped, keys.get("channels")
-    request = Request(size, channels, None, layout, label is not None, None, root, cache)
+    # Files are fitted as in training, even into tiles, so that trained-on images are recognised.
+    is_array = name is not None or sources.is_npy(sources.locate(source))
+    fit = None if is_array else model.preparation["fit"]
+    request = Request(size, channels, fit, layout, label is not None, root=root, cache=cache)
     request = request.for_model(model, crops=uncropped is not None)
     if run is not None and by_default:
         request = leakage.with_run_split(request, run)
@@ -117,7 +118,6 @@ def for_samples(
 
     The samples are decoded into `scratch` and memory-mapped, so it must outlive their use.
     """
-    check_choice("split", split, SPLITS)
     if keys.get("name") is None and keys.get("path") is None:
         raise RevgenError(f"Which real images are the samples to be compared with? {ASK}")
     if keys.get("given") is not None:
@@ -177,11 +177,10 @@ def _split(
     unseen = rows.where(wanted & held_out).where(
         leakage.unseen(images, wanted & held_out, trained_on)
     )
-    listing = sources._load(source, request)
-    is_test = listing.held_out[rows.indices]
+    is_test = images.held_out_by_source[rows.indices]
     reference = rows if split == "all" or is_test.all() else rows.where(~is_test)
     train, unseen, reference = (
         x.fixed_crops(request.crop_size)
         for x in (rows.where(wanted & ~held_out), unseen, reference)
     )
-    return RealImages(str(source), unseen, train or None, False, reference, listing.files)
+    return RealImages(str(source), unseen, train or None, False, reference, images.files)

@@ -13,14 +13,14 @@ from revgen.errors import RevgenError
 from revgen.evaluation import features, held_out, memorisation, quality, standard
 from revgen.evaluation.display import visible
 from revgen.evaluation.inputs import RealImages, SavedSamples
+from revgen.evaluation.scoring import DEFAULT_FEATURES, Scoring
 from revgen.evaluation.subsets import chosen, chosen_rows, progress
 from revgen.evaluation.tasks import Task
 from revgen.images.model import ImageModel
+from revgen.settings import GuidanceSettings
 from revgen.storage.hub import UnavailableError
 from revgen.storage.output import PathLike
 
-PROTOCOLS = ("quick", "standard")
-DEFAULT_FEATURES = "resnet18"
 CPU_PIXELS, CPU_IMAGES, GPU_IMAGES = 2**21, (200, 2000), 10_000
 """These set the quick protocol's default n, so that it takes a few minutes at most."""
 SEARCHED_ENTRIES, SEARCHED_IMAGES = 2**23, (16, 200)
@@ -31,39 +31,6 @@ FEWEST_IMAGES = 10
 """Each side of a comparison needs this many, for nearest neighbours and for ten splits."""
 
 Generator = ImageModel | SavedSamples
-
-
-@dataclass
-class Scoring:
-    """The settings of an evaluation. `n` and `batch_size` are chosen automatically if None."""
-
-    steps: int
-    guidance: float | None
-    seed: int
-    n: int | None
-    batch_size: int | None
-    features: str
-    label: str | None = None
-    class_guidance: float = 0.0
-    temperature: float | None = None
-    mask: str | None = None
-    factor: int | None = None
-    protocol: str = "quick"
-
-    def __post_init__(self) -> None:
-        self.features = "none" if self.features is None else str(self.features)
-        if self.protocol != "standard":
-            return
-        for key in ("label", "mask", "factor"):
-            if getattr(self, key) is not None:
-                raise RevgenError(
-                    f"protocol=standard scores samples of the whole data set. Leave out {key}."
-                )
-        if self.features != DEFAULT_FEATURES and not self.features.endswith(".pth"):
-            raise RevgenError(
-                "protocol=standard always uses Inception and DINOv2 ViT-L/14. Leave out features, "
-                "or give the path of Inception's weights."
-            )
 
 
 @dataclass
@@ -92,8 +59,7 @@ def of_model(
 ) -> Report:
     """Score a model. `cache` is where the standard protocol keeps its statistics."""
     n, size = scoring.n or _default_n(model, scoring), scoring.batch_size or model.batch_size
-    keys = "steps", "guidance", "temperature", "class_guidance", "seed"
-    options: dict[str, Any] = {key: getattr(scoring, key) for key in keys} | {"batch_size": size}
+    options = scoring.subset(GuidanceSettings) | {"seed": scoring.seed, "batch_size": size}
     task = Task(model, scoring.label, scoring.mask, scoring.factor, scoring.seed)
     report = Report()
     scores = report.scores
@@ -143,8 +109,6 @@ def of_samples(
     samples: SavedSamples, data: RealImages, scoring: Scoring, cache: PathLike | None = None
 ) -> Report:
     """Score saved samples as a model's are scored. They have no likelihood or calibration."""
-    if scoring.mask is not None or scoring.factor is not None:
-        raise RevgenError("mask and factor set a task for a model. With samples=, leave them out.")
     n = min(scoring.n or _default_n(samples, scoring), len(samples.rows))
     size = scoring.batch_size or max(1, SEARCHED_ENTRIES // 8 // math.prod(samples.shape))
     report = Report()

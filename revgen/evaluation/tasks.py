@@ -12,10 +12,10 @@ from torch import Tensor
 
 from revgen.data import full_size
 from revgen.data.image_set import Rows
-from revgen.errors import RevgenError, check_choice
+from revgen.errors import RevgenError
 from revgen.evaluation.display import visible, with_grey_holes
 from revgen.images import masks
-from revgen.images.conditions import FACTORS, as_mask, reduced
+from revgen.images.conditions import as_mask, reduced
 from revgen.images.model import ImageModel
 from revgen.images.space import typed
 
@@ -42,10 +42,6 @@ class Task:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        if self.mask is not None and self.factor is not None:
-            raise RevgenError("mask scores inpainting and factor upscaling. Give one at a time.")
-        if self.factor is not None:
-            check_choice("factor", self.factor, FACTORS)
         if self.mask not in (None, "strokes") and not self._hole.any():
             raise RevgenError(f"The mask {self.mask} has no white pixels, so there is no hole.")
 

@@ -13,7 +13,7 @@ from PIL import Image, ImageDraw
 import revgen
 from revgen.cli import main
 from revgen.evaluation import features, inputs, report, subsets
-from tests.data.folders import read, save
+from tests.data.folders import noise, read, save
 from tests.models import random_images, random_model
 
 NAME = "$\\x$ ${oc.env:HOME} été, [1].npy"
@@ -81,7 +81,7 @@ def test_a_run_is_scored_on_its_own_held_out_images(trained_run, trained, pixel_
 
 
 def test_an_untrained_model_is_flagged(capsys):
-    revgen.ImageModel.for_images(read("demo", size=12).train, [8]).save("untrained")
+    revgen.ImageModel.for_images(read("demo", size=12).train, [8], 2).save("untrained")
     assert (
         "kolmogorov"
         in evaluate("model=untrained", "data=demo", "n=50", "features=none")["warnings"]
@@ -232,3 +232,14 @@ def test_a_config_without_its_data_is_damaged(run):
     Path("run/config.yaml").write_text("seed: 0")
     with pytest.raises(SystemExit, match=r"config\.yaml is damaged"):
         evaluate(run)
+
+
+def test_a_run_on_tiles_resumes_and_is_scored_on_its_held_out_tiles():
+    for i in range(40):
+        save(f"{i}.png", noise(i, (4, 6)))
+    options = {"size": 2, "fit": "tiles", "widths": [4], "batch_size": 4, "previews": 0}
+    revgen.train("pics", max_steps=1, out="tiled", **options)
+    revgen.train(resume="tiled", max_steps=2)
+    scores = evaluate("model=tiled", "features=none")
+    assert scores["data"]["is_the_runs_own"]
+    assert scores["bits_per_dim"]["images"] + scores["memorisation"]["train"] == 40 * 6

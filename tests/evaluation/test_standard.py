@@ -14,6 +14,7 @@ import torch
 from PIL import Image
 from scipy import linalg, stats
 
+import revgen
 from revgen.cli import main
 from revgen.evaluation import features, standard
 from tests.models import random_images, random_model
@@ -252,3 +253,40 @@ def test_the_slow_libraries_are_imported_only_when_used():
     root = Path(__file__).parents[2]
     modules = subprocess.check_output([sys.executable, "-c", code], cwd=root, text=True).split()
     assert not {"torch_fidelity", "timm", "diffusers"} & set(modules)
+
+
+def sweep(*arguments):
+    main(["evaluate", "-m", *arguments, "device=cpu", "out=sweep"])
+    with Path("sweep/sweep.csv").open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.mark.parametrize("protocol", ["quick", "standard"])
+def test_a_sweep_ranks_saved_samples_of_one_count_by_their_distance(seen, train, protocol):
+    images = random_images(14, SHAPE, seed=2)
+    for name, each in ("dark", images // 2), ("right", images), ("few", train[1:11]):
+        np.save(f"{name}.npy", each)
+    rows = sweep("samples=dark.npy,right.npy,few.npy", "data.path=real", f"protocol={protocol}")
+    assert [row["note"] for row in rows] == ["", "best", ""]
+    scores = json.loads(Path("sweep/0/scores.json").read_bytes())
+    if protocol == "quick":
+        assert float(rows[0]["Frechet distance"]) == scores["quality"]["model"]["frechet"]
+    else:
+        assert (
+            float(rows[0]["Frechet distance"]) == scores["standard"]["scores"]["frechet_inception"]
+        )
+
+
+def test_a_sweep_does_not_rank_the_bits_of_images_of_different_shapes(train):
+    for name, shape in ("small", (3, 2, 2)), ("large", (3, 4, 4)):
+        random_model(shape).save(name)
+    rows = sweep("model=small,large", "data.path=real", "features=none", "n=4")
+    assert len({float(row["bits per dimension"]) for row in rows}) == 2
+    assert [row["note"] for row in rows] == ["", ""]
+
+
+def test_a_report_on_samples_is_not_read_as_data(train):
+    save("drawn", random_images(4, SHAPE, seed=2))
+    evaluate("samples=drawn", "data.path=real", "features=none", out="real/report")
+    assert Path("real/report/nearest.png").exists()
+    assert len(revgen.read_images("real", labels=False).files) == 45
