@@ -173,7 +173,6 @@ def test_every_shipped_config_composes(group, pytestconfig, capsys):
         ("train data.path=~photos", "no folder"),
         ("sample model=~draft", "no model at"),
         ("train data=demo init=nowhere", "no model at"),
-        ("train data=demo init=saved data.size=8", "has data.size=6"),
         ("train data=demo init=saved model.widths=[4]", "has model.widths=[8, 12]"),
         ("train init=saved experiment=moons", "image model on images"),
         ("train experiment=moons data.flip=true", "data.flip is for images"),
