@@ -34,17 +34,19 @@ class Family(NamedTuple):
     cpu_pixels: int = BATCH_PIXELS["cpu"]
 
 
+def sampler_of(model: revgen.ImageModel) -> Callable[..., Tensor]:
+    """A `Family.sample` for a model, which takes a new seed in each call."""
+    seeds = itertools.count()
+    return lambda n, steps, **options: model.sample(n, seed=next(seeds), steps=steps, **options)
+
+
 def ours(source: dict[str, Any], minutes: float, folder: Path) -> list[Family]:
     """revgen, as a user trains it. It samples with the defaults that its run chose."""
     if (folder / "run.json").exists():
         revgen.train(resume=folder)  # A finished run is left as it is.
     else:
         revgen.train(**source, minutes=minutes, out=folder)
-    model, seeds = revgen.load(folder), itertools.count()
-
-    def sample(n: int, steps: int, guidance: float | None = None) -> Tensor:
-        return model.sample(n, seed=next(seeds), steps=steps, guidance=guidance)
-
+    sample = sampler_of(revgen.load(folder))
     return [
         Family("revgen", sample, (2, 4, 8), {}),
         Family("revgen, unguided", sample, (4,), {"guidance": (1,)}),

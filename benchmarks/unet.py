@@ -7,6 +7,7 @@ With classes it has classifier-free guidance, which doubles the cost of a pass.
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import diffusers
 import torch
@@ -22,11 +23,7 @@ LEARNING_RATE = 4e-3
 CPU_BATCH = 16
 CPU_PIXELS = 2**16
 """It samples fastest on a CPU in batches of this size."""
-PROCESS = {
-    "beta_schedule": "squaredcos_cap_v2",
-    "prediction_type": "v_prediction",
-    "timestep_spacing": "trailing",
-}
+PROCESS = {"beta_schedule": "squaredcos_cap_v2", "prediction_type": "v_prediction"}
 CLIP = {"thresholding": True, "sample_max_value": 1.0}
 DPM = functools.partial(diffusers.DPMSolverMultistepScheduler, **CLIP)
 SOLVERS = {
@@ -40,6 +37,21 @@ OPTIONS = {
     "solver": tuple(SOLVERS),
     "bottom": (0.12, 0.04),
 }
+
+
+def solver_for(
+    process: dict[str, Any], steps: int, solver: str, top: float | str, bottom: float, device: Any
+) -> Any:
+    """A scheduler with its time steps set. `top` is a noise level or the name of a spacing."""
+    spacing = top if isinstance(top, str) else "trailing"
+    scheduler = SOLVERS[solver](**process, timestep_spacing=spacing)
+    if "DPM" in solver and not isinstance(top, str):
+        levels = (1 / scheduler.alphas_cumprod - 1).sqrt()
+        times = torch.searchsorted(levels, edm_levels(top, bottom, steps)).tolist()
+        scheduler.set_timesteps(timesteps=times, device=device)
+    else:
+        scheduler.set_timesteps(steps, device)
+    return scheduler
 
 
 class UNet(nn.Module):
@@ -84,13 +96,7 @@ class UNet(nn.Module):
     def sample(
         self, n: int, steps: int, solver: str, top: float | str, bottom: float, guidance: float = 1
     ) -> Tensor:
-        scheduler = SOLVERS[solver](**PROCESS)
-        if "DPM" in solver and top != "trailing":
-            levels = (1 / scheduler.alphas_cumprod - 1).sqrt()
-            times = torch.searchsorted(levels, edm_levels(top, bottom, steps)).tolist()
-            scheduler.set_timesteps(timesteps=times, device=self.network.device)
-        else:
-            scheduler.set_timesteps(steps, self.network.device)
+        scheduler = solver_for(PROCESS, steps, solver, top, bottom, self.network.device)
         x = torch.randn(n, *self.shape, device=self.network.device)
         labels = drawn(self.frequencies, n, x.device)
         for time in scheduler.timesteps:
