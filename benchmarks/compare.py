@@ -3,6 +3,7 @@
     python -m benchmarks.compare cifar10 --flip --seeds 0 1 2 --out compare/cifar
     python -m benchmarks.compare fashion_mnist --no-labels --out compare/clothes
     python -m benchmarks.compare ~/pictures --size 32 --out compare/own
+    python -m benchmarks.compare icons --init cifar10 --only revgen --minutes 3 --out compare/tuned
 
 It runs on one core, or on a GPU if there is one. Whatever `--out` already holds is not done again,
 so contenders can be run one by one with `--only`. A rival's sampler is tuned on the first seed that
@@ -23,7 +24,7 @@ from benchmarks.contenders import CONTENDERS, Family
 from benchmarks.judge import Judge
 from revgen.storage.output import whole_file
 
-TERMS = "data", "size", "no_labels", "flip", "minutes", "samples"
+TERMS = "data", "size", "no_labels", "flip", "init", "minutes", "samples"
 """What all the runs in one folder must share."""
 
 
@@ -58,12 +59,15 @@ def main() -> None:
     parser.add_argument("--size", type=int)
     parser.add_argument("--no-labels", action="store_true", help="ignore the classes")
     parser.add_argument("--flip", action="store_true", help="mirror half of the training images")
+    parser.add_argument("--init", help="a model for revgen to fine-tune")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0], help="one run for each")
     parser.add_argument("--minutes", type=float, default=10, help="of training, for each")
     parser.add_argument("--samples", type=int, default=2000, help="for each score")
     parser.add_argument("--only", nargs="*", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--passes", nargs="+", type=int, help="score only these")
     options = parser.parse_args()
+    if options.init and options.only != ["revgen"]:
+        parser.error("--init needs --only revgen.")
     torch.set_num_threads(1)
     (options.out / "scores").mkdir(parents=True, exist_ok=True)
 
@@ -77,7 +81,8 @@ def main() -> None:
     for seed, name in itertools.product(options.seeds, options.only):
         torch.manual_seed(seed)
         folder = options.out / f"{name}_{seed}"
-        for family in CONTENDERS[name](source | {"seed": seed}, options.minutes, folder):
+        arguments = source | {"seed": seed} | ({"init": options.init} if options.init else {})
+        for family in CONTENDERS[name](arguments, options.minutes, folder):
             for passes in sorted({*family.passes} & {*(options.passes or family.passes)}):
                 score_once(judge, family, passes, seed, options.out / "scores")
 
