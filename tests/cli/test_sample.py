@@ -12,6 +12,7 @@ from PIL import Image
 import revgen
 from revgen.cli import main, ranges, sample, shared
 from revgen.core.devices import reuse_freed_memory
+from revgen.images.sampling import Sampling
 from tests.models import random_model
 
 pytest.importorskip("hydra")
@@ -98,9 +99,7 @@ def test_a_range_is_taken_for_as_long_as_its_command_lives():
 
 def test_too_little_memory_gets_a_cure_that_works_in_the_same_folder(saved_model, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(
-            revgen.ImageModel, "render", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8)
-        )
+        patch.setattr(Sampling, "render", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
         with pytest.raises(SystemExit, match=r"not enough memory\. Lower batch_size or n or steps"):
             main(["sample", "model=saved", "n=1", "out=drawn"])
     main(["sample", f"model={saved_model}", "n=1", "steps=02", "out=drawn"])

@@ -9,18 +9,18 @@ from revgen.images.sampling import Defaults
 from tests.models import random_images
 
 
-def test_it_finds_the_side_on_which_the_real_images_lie(trained):
+def test_it_finds_the_side_on_which_the_real_images_lie(trained, monkeypatch):
     """The "real" images are the model's own, at known settings and from other noise."""
     weak, strong = (
         tuning.best_defaults(trained, trained.sample(512, seed=1, guidance=g)) for g in (1, 1.625)
     )
     assert weak.guidance < Defaults().guidance < strong.guidance
+    monkeypatch.setattr(tuning, "GUIDANCE_INCREMENT", 0)  # Either setting can mimic the other.
     cool, warm = (
         tuning.best_defaults(trained, trained.sample(512, seed=1, temperature=t))
         for t in (0.7, 1.1)
     )
-    assert cool.temperature < Defaults().temperature_for(cool.guidance)
-    assert warm.temperature > Defaults().temperature_for(warm.guidance)
+    assert cool.temperature < Defaults().temperature < warm.temperature
 
 
 @pytest.mark.parametrize(("batch_size", "is_tuned"), [(4, False), (16_384, True)])
