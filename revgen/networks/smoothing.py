@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from revgen.core.compiling import compilable
+
 TENSION, FADE = 0.4, 0.01
 ITERATIONS = (16, 8, 4)
 """The conjugate gradient iterations on the finest grids. A CUDA graph needs fixed counts."""
@@ -36,25 +38,35 @@ def interpolated(x: Tensor, is_known: Tensor) -> Tensor:
 
 def _conjugate_gradients(x: Tensor, is_free: Tensor, level: int) -> Tensor:
     """Lower the energy by changing the free pixels, on a grid that is 2^level times coarser."""
-    cell_area = 4**level
-
-    def gradient(v: Tensor) -> Tensor:
-        bend = _laplacian(v)
-        total = _laplacian(bend).add(bend, alpha=TENSION * cell_area)
-        return total.add(v, alpha=FADE * cell_area**2) * is_free
-
-    def dot(a: Tensor, b: Tensor) -> Tensor:
-        return (a * b).sum((2, 3), True) + 1e-12
-
-    direction = residual = -gradient(x)
-    size = dot(residual, residual)
+    direction = residual = -_gradient(x, is_free, level)
+    size = _dot(residual, residual)
     for _ in range(ITERATIONS[level]):
-        curvature = gradient(direction)
-        alpha = size / dot(direction, curvature)
-        x, residual = x.addcmul(alpha, direction), residual.addcmul(alpha, curvature, value=-1)
-        size, before = dot(residual, residual), size
-        direction = residual.addcmul(size / before, direction)
+        x, residual, direction, size = _iterate(x, residual, direction, size, is_free, level)
     return x
+
+
+@compilable
+def _iterate(
+    x: Tensor, residual: Tensor, direction: Tensor, size: Tensor, is_free: Tensor, level: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """One iteration, which returns its first four arguments updated. `size` is |residual|^2."""
+    curvature = _gradient(direction, is_free, level)
+    alpha = size / _dot(direction, curvature)
+    residual = residual.addcmul(alpha, curvature, value=-1)
+    new_size = _dot(residual, residual)
+    new_direction = residual.addcmul(new_size / size, direction)
+    return x.addcmul(alpha, direction), residual, new_direction, new_size
+
+
+def _gradient(x: Tensor, is_free: Tensor, level: int) -> Tensor:
+    """Half the gradient of the energy with respect to the free pixels."""
+    cell_area, bend = 4**level, _laplacian(x)
+    total = _laplacian(bend).add(bend, alpha=TENSION * cell_area)
+    return total.add(x, alpha=FADE * cell_area**2) * is_free
+
+
+def _dot(a: Tensor, b: Tensor) -> Tensor:
+    return (a * b).sum((2, 3), True) + 1e-12
 
 
 def _laplacian(x: Tensor) -> Tensor:

@@ -24,6 +24,8 @@ from revgen.training.signals import Listener
 LONGEST_PREVIEW_GAP_SECONDS = 600
 TRAINED_PER_VALIDATED = 50
 """Training examples for each validated one. This keeps validation near 2% of a run's time."""
+LEAST_BATCH_COST = {"cpu": 0.5, "cuda": 4}
+"""The least that a validation batch costs, in updates. A GPU replays only the updates."""
 DIAGNOSTICS_SHARE = 0.02
 """Diagnostics are left out while the earlier ones have taken more than this share of the run."""
 
@@ -144,12 +146,13 @@ class Snapshots(Callback):
         checkpoint.export(self.run.folder, state)
 
     def _validation_gap(self, trainer: Trainer) -> int:
-        """The updates between validations. On a GPU, even a small batch costs half an update."""
+        """The updates between validations. A small batch costs nearly as much as a large one."""
         if not (loader := trainer.val_dataloaders):
             return sys.maxsize
         size = len(examples_of(next(iter(loader)))) * trainer.world_size
         update = self.run.batch_size * trainer.accumulate_grad_batches
-        cost = sum(trainer.num_val_batches) * max(size / update, 1 / 2)
+        least = LEAST_BATCH_COST.get(trainer.strategy.root_device.type, 1)
+        cost = sum(trainer.num_val_batches) * max(size / update, least)
         return TRAINED_PER_VALIDATED * max(1, round(cost))
 
     def _synchronise(self, trainer: Trainer, module: Any) -> tuple[float, float, int]:
