@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from revgen.core.diffusion import DEFAULT_STEPS
 from revgen.core.walk import Groups
 from revgen.networks import haar
 from revgen.networks.heads import total_variance
@@ -21,6 +22,8 @@ PUSH = 6.0
 """A small shift is PUSH (guidance - 1) times the gap between the network's and the guide's mean."""
 MEAN_PUSH = 2.8
 """The same factor for the final mean of the image."""
+LONG_CHAIN_POWER = 0.75
+"""Beyond the default length, each step's guidance falls as the number of steps to this power."""
 FORMAT_1_FADE = (0.5, 0.8)
 """The guidance of a format 1 model fades out between these times of the schedule."""
 
@@ -69,6 +72,15 @@ class Guidance(NamedTuple):
     def weakened(self, share: float) -> "Guidance":
         """This guidance, scaled down by a factor from 0 (none) to 1 (unchanged)."""
         return Guidance(share * self.strength, share * self.class_strength, self.temperature**share)
+
+    def for_chain(self, steps: int) -> "Guidance":
+        """The guidance of each step but the last, in a chain of this many steps.
+
+        The shifts of successive steps add up, so a chain that is longer than the default would
+        overshoot at the same strength.
+        """
+        share = min(1, DEFAULT_STEPS / steps) ** LONG_CHAIN_POWER
+        return self.weakened(share)._replace(class_strength=self.class_strength)
 
     def for_format_1(self, time: float) -> "Guidance":
         """The guidance of a format 1 model in the step that ends at this time of the schedule."""

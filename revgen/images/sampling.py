@@ -72,7 +72,10 @@ class Sampling(SamplingSettings):
         times = torch.arange(self.steps + 1, dtype=torch.float64, device="cpu") / self.steps
         sigmas, steps = ([0.0] if self.exact else []) + model.schedule(times).tolist(), []
         for k, diffusion in enumerate(itertools.starmap(Diffusion, itertools.pairwise(sigmas))):
-            of_step = strengths.for_format_1(k / self.steps) if model.guide is None else strengths
+            if model.guide is None:
+                of_step = strengths.for_format_1(k / self.steps)
+            else:
+                of_step = strengths.for_chain(self.steps) if k else strengths
             conditioner = NetworkConditioner(model, diffusion, condition, of_step, hints, imposed)
             is_last = k == 0 and denoises and not self.exact
             steps.append((DenoisingStep if is_last else ReverseStep)(diffusion, conditioner))

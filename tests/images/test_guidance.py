@@ -28,17 +28,19 @@ def y_of(step, x_next, z):
     return x_next * math.hypot(1, t) - u * t**2 / math.sqrt(t**2 - s**2)
 
 
-@pytest.mark.parametrize("k", [0, 5, 7])
-def test_a_step_moves_away_from_the_guide_by_a_limited_number_of_spreads(k):
+@pytest.mark.parametrize(
+    ("steps", "k", "share"), [(2, 1, 1), (4, 3, 1), (64, 0, 1), (64, 40, 1 / 8), (64, 63, 1 / 8)]
+)
+def test_a_step_moves_away_from_the_guide_by_a_limited_number_of_spreads(steps, k, share):
     """A grey pixel is one group, so its law is that of the first prediction."""
     model, x_next = random_model((1, 1, 1), components=1).double(), torch.randn(5, 1, 1, 1).double()
-    plain, guided = (model.chain(8, guidance)[k] for guidance in (1, 3))
+    plain, guided = (model.chain(steps, w, temperature=1)[k] for w in (1, 3))
     own, guide = (first_prediction(model, n, plain, x_next) for n in (model.network, model.guide))
     spread = y_of(plain, x_next, 1) - y_of(plain, x_next, 0)
     unlimited = 6 * (own.mean - guide.mean) / spread
     assert unlimited.abs().min() > 1e-6
     shift = (y_of(guided, x_next, 0) - y_of(plain, x_next, 0)) / spread
-    torch.testing.assert_close(shift, 2 * 1.4 * torch.atan(unlimited / 1.4).sin())
+    torch.testing.assert_close(shift, share * 2 * 1.4 * torch.atan(unlimited / 1.4).sin())
 
 
 def test_a_far_off_guide_cannot_push_any_image_past_the_limit():
