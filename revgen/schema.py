@@ -15,7 +15,7 @@ import math
 import textwrap
 import types
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, ClassVar, Literal, Union, get_args, get_origin
 
 from revgen.errors import RevgenError, check_choice, check_integer, check_keys, check_number
 
@@ -23,8 +23,6 @@ PathText = Annotated[str, "PATH"]
 NameText = Annotated[str, "NAME"]
 REQUIRED: Any = dataclasses.MISSING
 """The default of a setting that the user must give."""
-
-S = TypeVar("S", bound="Settings")
 
 
 def setting(default: Any, description: str, low: float = 0, high: float = math.inf) -> Any:
@@ -73,7 +71,7 @@ def text_keys(cls: type[Settings]) -> set[str]:
     return {key for key, field in fields_of(cls).items() if _placeholder(field)}
 
 
-def build(cls: type[S], values: Mapping[str, Any]) -> S:
+def build[S: Settings](cls: type[S], values: Mapping[str, Any]) -> S:
     """Checked settings from nested dicts. A key that is left out takes its default."""
     fields, values = {field.name: field for field in dataclasses.fields(cls)}, dict(values)
     known = [*(cls.PREFIX + name for name in fields), *fields_of(cls)]

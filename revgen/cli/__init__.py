@@ -54,7 +54,7 @@ def main(argv: list[str] | None = None) -> None:
     name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     # Full garbage collections during imports and at exit are slow once torch is loaded.
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
-    atexit.register(gc.freeze)
+    atexit.register(_skip_last_collection)
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # A path may hold any byte.
     try:
@@ -73,6 +73,11 @@ def main(argv: list[str] | None = None) -> None:
         sys.exit(f"revgen: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _skip_last_collection() -> None:
+    if "triton" not in sys.modules:  # Its bindings would report their objects as leaked.
+        gc.freeze()
 
 
 def _help(command: ModuleType) -> str:

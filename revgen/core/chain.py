@@ -3,15 +3,13 @@
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from typing import Protocol
 
 from torch import Tensor
 from torch.distributions import Distribution
 
 from revgen.core.walk import Conditioner
 from revgen.errors import RevgenError
-
-C = TypeVar("C", bound=Conditioner, covariant=True)
 
 
 class System(Protocol):
@@ -25,7 +23,7 @@ class System(Protocol):
 
 
 @dataclass(frozen=True)
-class ReverseStep(Generic[C]):
+class ReverseStep[C: Conditioner]:
     """One reverse step: draw u given x_next from the conditioner, then undo the forward step.
 
     The step is exact if the conditioner gives the true distribution of u.
@@ -56,7 +54,7 @@ class ReverseStep(Generic[C]):
 
 
 @dataclass(frozen=True, init=False)
-class Chain(Generic[C]):
+class Chain[C: Conditioner]:
     """A sequence of reverse steps, and the distribution of the state x_K that sampling starts from.
 
     `chain[k]` takes x_{k+1} to x_k, so sampling runs the steps from last to first. The noise is a

@@ -4,18 +4,17 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 
 MAX_RECOMPILES = 256
 """A function is compiled once for each input shape. torch's default limit is only 8."""
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 _thread = threading.local()
 
 
-def compilable(function: Function) -> Function:
+def compilable[Function: Callable[..., Any]](function: Function) -> Function:
     """Mark a pure function of tensors, or a layer's `forward`, to be compiled in `compiling()`."""
     compiled = functools.cache(lambda: torch.compile(function, dynamic=False))
 

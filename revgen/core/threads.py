@@ -3,13 +3,9 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
-
-A = TypeVar("A")
-B = TypeVar("B")
 
 
-def in_thread(
+def in_thread[A, B](
     function: Callable[[A], B], items: Iterable[A], ahead: int = 2, threads: int = 1
 ) -> Iterator[B]:
     """Like `map`, but `function` runs in the background, at most `ahead` items in advance.

@@ -8,7 +8,7 @@ drawn, and teacher forcing, where they are the true ones.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -30,17 +30,15 @@ class Law(Protocol):
         """Return the log density, log F'(u), elementwise."""
 
 
-L = TypeVar("L")
-R = TypeVar("R")
-Index: TypeAlias = tuple[Any, ...]
-Groups: TypeAlias = Generator[tuple[Index, L], Tensor, R]
+type Index = tuple[Any, ...]
+type Groups[L, R] = Generator[tuple[Index, L], Tensor, R]
 """A generator that yields (index, law) for each group and is sent that group's values.
 
 It may return an extra result at its end, which `walk` passes on.
 """
 
 
-def walk(groups: Groups[L, R], choose: Callable[[Index, L], Tensor]) -> R:
+def walk[L, R](groups: Groups[L, R], choose: Callable[[Index, L], Tensor]) -> R:
     """Run a conditioner's generator to its end, sending it `choose(index, law)` for each group.
 
     Training, likelihood, encoding and sampling differ only in `choose`.

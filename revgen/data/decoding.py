@@ -12,7 +12,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path, PurePosixPath
-from typing import Any, BinaryIO, NamedTuple, TypeVar
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from PIL import Image, PngImagePlugin
@@ -56,7 +56,6 @@ ADVICE = {
 }
 """What to tell the user about a file that cannot be decoded, by its suffix."""
 
-T = TypeVar("T")
 _one_at_a_time = threading.Lock()
 
 
@@ -195,7 +194,7 @@ def picture(file: File) -> Image.Image | None:
     return None if isinstance(found, str) else found
 
 
-def _read(
+def _read[T](
     file: File,
     use: Callable[[Iterator[Frame]], T],
     headers_only: bool = False,

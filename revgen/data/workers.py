@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
 
 from revgen.core.threads import in_thread
 from revgen.data.decoding import File
@@ -12,10 +11,8 @@ WORKERS = min(8, os.cpu_count() or 1)
 TASK_FILES, TASK_BYTES = 16, 2**17
 """Small files are batched into one task, up to this many files or bytes."""
 
-T = TypeVar("T")
 
-
-def in_parallel(work: Callable[[File], T], files: Iterable[File]) -> Iterator[tuple[File, T]]:
+def in_parallel[T](work: Callable[[File], T], files: Iterable[File]) -> Iterator[tuple[File, T]]:
     """Yield (file, work(file)) in order. Few tasks are queued, so Ctrl-C takes effect quickly."""
 
     def run(task: list[File]) -> list[tuple[File, T]]:

@@ -1,7 +1,6 @@
 """Random subsets of images, read a batch at a time, and a progress bar for them."""
 
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -10,7 +9,6 @@ from tqdm import tqdm
 
 from revgen.data.image_set import Rows
 
-Batch = TypeVar("Batch", Tensor, Rows)
 Images = Rows | np.ndarray
 """Images (N, C, H, W). They may be memory-mapped, so only those that are indexed are read."""
 
@@ -30,7 +28,9 @@ def _indices(count: int, n: int, batch_size: int, seed: int) -> Iterator[np.ndar
     return (rows[i : i + batch_size] for i in range(0, n, batch_size))
 
 
-def progress(batches: Iterable[Batch], total: int, title: str) -> Iterator[Batch]:
+def progress[Batch: (Tensor, Rows)](
+    batches: Iterable[Batch], total: int, title: str
+) -> Iterator[Batch]:
     """Pass the batches on. If they take more than a second, a progress bar counts their images."""
     with tqdm(desc=title, total=total, unit="image", delay=1, mininterval=1) as bar:
         for batch in batches:

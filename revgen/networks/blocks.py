@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,8 +15,6 @@ FREQUENCIES = 8
 HEAD_WIDTH = 64
 TINY_GRID = 4
 """On grids of at most this many positions, a 3 by 3 convolution would mostly see its padding."""
-
-Layer = TypeVar("Layer", bound=nn.Module)
 
 
 class Conv(nn.Conv2d):
@@ -78,7 +76,7 @@ class ClassEmbedding(nn.Module):
         self.weight = nn.Parameter(table, requires_grad=False) if rows else None
 
 
-def zeroed(layer: Layer) -> Layer:
+def zeroed[Layer: nn.Module](layer: Layer) -> Layer:
     """Initialise all of a layer's parameters to zero, and return the layer."""
     for parameter in layer.parameters():
         nn.init.zeros_(parameter)

@@ -8,7 +8,7 @@ drawn from the prediction. At the end the network returns a `FinalMean`.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -126,7 +126,7 @@ class Prediction(NamedTuple):
     weak_mean: Tensor | None = None
 
 
-FinalMean: TypeAlias = Callable[[slice], Tensor]
+type FinalMean = Callable[[slice], Tensor]
 """Maps a slice of the batch to the mean of its clean images, given all that the pass has seen."""
-Pass: TypeAlias = Groups[Prediction, FinalMean]
-NetworkFactory: TypeAlias = Callable[[NetworkSpec], nn.Module]
+type Pass = Groups[Prediction, FinalMean]
+type NetworkFactory = Callable[[NetworkSpec], nn.Module]

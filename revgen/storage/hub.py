@@ -108,8 +108,5 @@ def download(url: str, path: Path, sha256: str) -> None:
 
 def sha256_of(path: PathLike) -> str:
     """The hash of a file of any size."""
-    content = hashlib.sha256()
     with Path(path).open("rb") as file:
-        while block := file.read(2**20):
-            content.update(block)
-    return content.hexdigest()
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Callable
-from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
-Function: TypeAlias = Callable[[Tensor, Tensor], Tensor]
+type Function = Callable[[Tensor, Tensor], Tensor]
 MAX_ITERATIONS = 100
 MAX_FLAT = 3
 """A row is abandoned after this many points with a singular Jacobian, as where f saturates."""

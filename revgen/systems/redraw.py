@@ -9,7 +9,6 @@ stays a deterministic function of the inputs.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -22,11 +21,10 @@ from revgen.systems.batching import VectorConditioner
 from revgen.systems.forward import VectorSystem
 
 ATTEMPTS = 12
-C = TypeVar("C", bound=VectorConditioner, covariant=True)
 
 
 @dataclass(frozen=True)
-class LearnedStep(ReverseStep[C]):
+class LearnedStep[C: VectorConditioner](ReverseStep[C]):
     """A reverse step whose `back` redraws invalid states. `encode` and `decode` do not redraw.
 
     Attributes:

@@ -102,7 +102,6 @@ def launch_nothing(kernel, rows, like, *inputs, **constants):
     return like.new_empty(rows, *like.shape)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.14", reason="torch 2.11 cannot trace `yield from`")
 def test_the_objective_traces_as_one_graph():
     model = random_model((3, 3, 4), classes=CLASSES, dropout=0.1, repair=0.5).requires_grad_(True)
     inputs = model.loss_inputs(torch.tensor(random_images(8, (3, 3, 4))), None, torch.arange(8) % 2)
