@@ -46,6 +46,7 @@ def serving(monkeypatch, files, token=None):
         template = url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 10)  # not the environment's
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield url, requests

@@ -124,7 +124,7 @@ def _write_draws(folder: Path, index: int, draws: np.ndarray, values: Values) ->
     shown = list(visible(draws[:DRAWS_SHOWN, :, ::stride, ::stride], values))
     if len(draws) == 1:
         return shown
-    mean = draws.mean(0, np.float64)
+    mean: np.ndarray = draws.mean(0, np.float64)
     spread = np.sqrt(sum(np.square(x - mean) for x in draws) / (len(draws) - 1))
     mean = (mean.round() if values.is_integer else mean).astype(draws.dtype)
     write_image(folder / "mean" / f"{index:06d}", mean, values)

@@ -34,7 +34,7 @@ class Launches(TorchDispatchMode):
         result = operation(*args, **(kwargs or {}))
         tensors = [x for x in tree_leaves((args, result)) if isinstance(x, torch.Tensor)]
         assert not (any(x.is_cpu for x in tensors) and any(x.is_meta for x in tensors)), operation
-        self.count += not operation.is_view
+        self.count += not (operation.is_view or operation is torch.ops.aten._unsafe_view.default)
         return result
 
 
