@@ -124,8 +124,9 @@ def _write_draws(folder: Path, index: int, draws: np.ndarray, values: Values) ->
     shown = list(visible(draws[:DRAWS_SHOWN, :, ::stride, ::stride], values))
     if len(draws) == 1:
         return shown
-    mean: np.ndarray = draws.mean(0, np.float64)
-    spread = np.sqrt(sum(np.square(x - mean) for x in draws) / (len(draws) - 1))
+    mean = draws.mean(0, np.float64)
+    squares = sum((np.square(x - mean) for x in draws), np.zeros(draws.shape[1:]))
+    spread = np.sqrt(squares / (len(draws) - 1))
     mean = (mean.round() if values.is_integer else mean).astype(draws.dtype)
     write_image(folder / "mean" / f"{index:06d}", mean, values)
     write_image(folder / "spread" / f"{index:06d}", spread.astype(np.float32), Values("float32"))
