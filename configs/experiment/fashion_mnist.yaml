@@ -1,5 +1,5 @@
 # @package _global_
-# The run behind the sample quality in docs/benchmarks.md.
+# Fashion-MNIST without labels, as in docs/benchmarks.md.
 defaults:
   - override /data: fashion_mnist
 
