@@ -26,7 +26,6 @@ Render = Callable[[Tensor, Condition], Tensor]
 _latest: "weakref.WeakKeyDictionary[ImageModel, tuple[object, graphs.Replayed]]"
 """Each model's latest CUDA graph. It is kept here so that models can be copied and pickled."""
 _latest = weakref.WeakKeyDictionary()
-"""Each model's latest graph. It lives outside the model, which can then be copied and pickled."""
 
 
 def draw(
@@ -48,8 +47,7 @@ def draw(
 
 def renderer(model: "ImageModel", sampling: Sampling, condition: Condition) -> Render:
     """Return `sampling.render` for this model, as a CUDA graph where that is possible."""
-    # Without the Triton kernel, inverting the cdf synchronises with the host and cannot be
-    # recorded.
+    # Without the Triton kernel, inverting the cdf waits for the device, so it cannot be recorded.
     if not (graphs.can_record(model.device) and cuda.kernels(model.like)):
         return functools.partial(sampling.render, model)
     key = (
