@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from benchmarks.pixels import as_bytes, as_states
 from revgen.images.conditioner import GaussianStart
 from revgen.images.guidance import MEAN_PUSH, rule_of, shifted
 from revgen.images.loss import NULL_SHARE, clipped_error, stratified
 from revgen.images.model import ImageModel
-from revgen.images.pixels import as_bytes, as_states
 from revgen.networks import haar, heads
 from revgen.networks.blocks import zeroed
 from revgen.networks.interface import Condition, Inputs

@@ -15,10 +15,10 @@ from lightning.pytorch import Callback, Trainer
 from torch import Tensor
 
 import revgen
+from benchmarks.pixels import as_bytes, as_states
 from benchmarks.timing import eager_sample, seconds
 from revgen.core.devices import choose_device, has_fast_bfloat16
 from revgen.evaluation.display import grid
-from revgen.images.pixels import as_bytes, as_states
 
 Rows = Iterator[tuple[str, str, str]]
 WARM_UP = 12

@@ -64,10 +64,13 @@ class Judge:
 
     def score(self, family: Family, passes: int, options: dict[str, Any], png: Path) -> dict:
         """Time and score one way of sampling, and save a grid of its first images."""
-        self._draw(family, self._batch_size(family), passes, options)  # A GPU must record first.
+        size = min(self.n, self._batch_size(family))
+        for _ in range(2 if self.device.type == "cuda" else 1):  # A GPU records at the second.
+            self._draw(family, size, passes, options)
+        count = math.ceil(self.n / size) * size  # A batch of another size would not be replayed.
         start = time.perf_counter()
-        samples = self._draw(family, self.n, passes, options)
-        rate = self.n / (time.perf_counter() - start)
+        samples = self._draw(family, count, passes, options)[: self.n]
+        rate = count / (time.perf_counter() - start)
         grid(samples[:64]).save(png)
         _, ratios = memorisation.neighbours(
             samples[:SEARCHED].numpy(),

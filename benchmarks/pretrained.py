@@ -22,9 +22,9 @@ from benchmarks import standings, unet
 from benchmarks.compare import score_once
 from benchmarks.contenders import Family, sampler_of
 from benchmarks.judge import Judge
+from benchmarks.pixels import as_bytes
 from benchmarks.timing import report, seconds
 from revgen.core.devices import choose_device, has_fast_bfloat16, reuse_freed_memory
-from revgen.images.pixels import as_bytes
 
 DDPM = "google/ddpm-cifar10-32"
 DDPM_OPTIONS = {

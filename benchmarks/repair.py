@@ -24,6 +24,7 @@ from torch import Tensor
 import revgen
 from benchmarks.contenders import trained_unet
 from benchmarks.judge import NETWORKS
+from benchmarks.pixels import as_bytes, as_states
 from benchmarks.unet import CPU_PIXELS, PROCESS, UNet
 from revgen.core.devices import choose_device, reuse_freed_memory
 from revgen.data.prepared import evenly_spaced
@@ -31,7 +32,6 @@ from revgen.evaluation import features, quality
 from revgen.evaluation.display import beside
 from revgen.evaluation.tasks import DRAWS, INTERVAL_DRAWS, coverage
 from revgen.images import masks
-from revgen.images.pixels import as_bytes, as_states
 
 SAMPLES, REFERENCE, AVERAGED, COVERED, TUNED_ON = 2000, 10_000, 256, 64, 256
 FACTOR = 4

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 import revgen
+from benchmarks.pixels import as_bytes
 from revgen.core import noise, normal
-from revgen.images.pixels import as_bytes
 from revgen.images.sampling import Sampling
 
 

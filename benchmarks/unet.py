@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from benchmarks.denoiser import drawn, edm_levels, hidden
+from benchmarks.pixels import as_bytes, as_states
 from revgen.images.loss import stratified
-from revgen.images.pixels import as_bytes, as_states
 
 WIDTHS = (16, 32, 32)
 LEARNING_RATE = 4e-3

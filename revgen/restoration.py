@@ -1,10 +1,10 @@
 """Inpainting, upscaling and image-to-image translation, for arrays or files of any size.
 
 The `options` of each function are `seed`, `first`, `batch_size`, `label`, `given` and the fields of
-`Sampling`, such as `steps`, `guidance` and `exact`. Each function returns images of the shape (N,
-C, H, W), in the model's dtype and units. With `n`, it returns that many samples for each input, (N,
-n, C, H, W). They come in antithetic pairs, from the noise v and from 1 - v, which makes their mean
-more accurate.
+`Sampling`, such as `steps`, `guidance` and `exact`. Each function returns images (N, C, H, W) in
+the model's dtype and units. With `n`, it returns (N, n, C, H, W), with n samples for each input.
+They come in antithetic pairs, from the noise v and from 1 - v, which makes their mean more
+accurate.
 """
 
 import math
@@ -91,7 +91,9 @@ def inpaint(
 
 def edges_of(extend: Any) -> list[int]:
     """Validate `extend`, and return it as [top, bottom, left, right]."""
-    edges = list(extend) if isinstance(extend, Sequence) and len(extend) == 4 else 4 * [extend]
+    edges = list(extend) if isinstance(extend, Sequence) else 4 * [extend]
+    if len(edges) != 4:
+        raise RevgenError(f"extend must be one number or [top,bottom,left,right], not {extend!r}.")
     for edge in edges:
         check_integer("extend", edge, 0, math.isqrt(MAX_PIXELS))
     return edges

@@ -71,7 +71,11 @@ class SourceSettings(Settings):
         None, "A side, or [height,width]. By default the model's, or inferred from the images.", 1
     )
     channels: int | None = setting(
-        None, "Inferred like the size. 1 or 3 composites transparency on white.", 1, MAX_CHANNELS
+        None,
+        "The number of channels: by default the model's, or inferred from the images. With 1 or 3, "
+        "transparent pictures are put on white.",
+        1,
+        MAX_CHANNELS,
     )
     split: Literal["folders", "content"] | None = setting(
         None, "Whether folders such as test/ are held out, or are classes like any other."
@@ -131,7 +135,10 @@ class ModelSettings(NetworkSettings):
     )
     dropout: float = setting(0.0, "The dropout rate of each block's hidden channels.", 0, 0.9)
     repair: float | None = setting(
-        None, "The share of images that teach inpainting and upscaling: 0, or that of init.", 0, 1
+        None,
+        "The share of images that train inpainting and upscaling. By default 0, or that of init.",
+        0,
+        1,
     )
     autoencoder: NameText | None = setting(
         None, "Train on the latents of this diffusers AutoencoderKL, for 256 pixels and more."
@@ -166,14 +173,17 @@ class LoggerSettings(Settings):
 
     PREFIX = "logger."
     kind: Literal["tensorboard", "wandb"] = setting(
-        "tensorboard", "wandb adds Weights & Biases, which records offline if it has no API key."
+        "tensorboard",
+        "wandb adds Weights & Biases (W&B), which records offline without an API key.",
     )
-    project: NameText | None = setting(None, "Its project. By default WANDB_PROJECT, or revgen.")
-    entity: NameText | None = setting(None, "The user or team that owns the project.")
-    name: NameText | None = setting(None, "The run's name there.")
-    tags: Annotated[Any, "[NAME,...]"] | None = setting(None, "The run's tags there.")
-    group: NameText | None = setting(None, "The run's group there.")
-    artifact: bool = setting(False, "true uploads the finished model there.")
+    project: NameText | None = setting(
+        None, "The W&B project. By default WANDB_PROJECT, or revgen."
+    )
+    entity: NameText | None = setting(None, "The user or team that owns the W&B project.")
+    name: NameText | None = setting(None, "The run's name in W&B.")
+    tags: Annotated[Any, "[NAME,...]"] | None = setting(None, "The run's tags in W&B.")
+    group: NameText | None = setting(None, "The run's group in W&B.")
+    artifact: bool = setting(False, "true uploads the finished model to W&B.")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import revgen
+from benchmarks.pixels import as_bytes
 from revgen.core import cuda, noise
 from revgen.core.mixture import Mixture
 from revgen.core.normal import quantile
 from revgen.images import sampler
-from revgen.images.pixels import as_bytes
 from revgen.images.sampling import Sampling
 from revgen.networks import heads
 from tests.core.mixtures import assert_inverts, extreme_mixtures, hard_mixtures

@@ -186,3 +186,11 @@ def test_a_model_of_crops_translates_any_size_at_the_scale_of_its_training():
 def test_mistakes_are_refused(model, call, message):
     with pytest.raises(revgen.RevgenError, match=message):
         call(model, random_images(2, (3, 5, 5)))
+
+
+def test_a_wrong_count_is_reported_under_the_name_that_was_given():
+    model = random_model((1, 4, 4))
+    with pytest.raises(revgen.RevgenError, match="small has 3 rows"):
+        model.bits_per_dim(random_images(2, (1, 4, 4)), small=random_images(3, (1, 2, 2)))
+    with pytest.raises(revgen.RevgenError, match=r"one number or \[top,bottom,left,right\]"):
+        revgen.inpaint(model, model.sample(1), extend=[1, 2])

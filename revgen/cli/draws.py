@@ -53,10 +53,12 @@ def write(
 
     from revgen.data import full_size
     from revgen.evaluation.display import stacked, write_png
+    from revgen.images.sampling import Sampling
     from revgen.restoration import MAX_DRAWS
 
     check_integer("n", n := settings.n, 1, MAX_DRAWS)
-    arguments |= {"n": n, "seed": settings.seed} | settings.subset(SamplingSettings)
+    sampling = Sampling(**settings.subset(SamplingSettings))
+    arguments |= {"n": n, "seed": settings.seed} | vars(sampling)
     label, given, rows, first = settings.labels(model), settings.given, [], 0
     if given is not None and model.given_space is not None:
         partner = full_size.partner_reader(
@@ -87,7 +89,8 @@ def write(
                 first += len(batch)
                 bar.update(len(batch))
             write_png(scratch / "grid.png", stacked(rows))
-            write_json(scratch / "samples.json", arguments | {"label": label, "files": names})
+            record = arguments | sampling.resolved(model) | {"weights": model.digest()}
+            write_json(scratch / "samples.json", record | {"label": label, "files": names})
     print(f"Wrote {len(names) * n:,} images to {folder / 'images'}")
     if n > 1:
         print(f"Each pixel's mean and spread: {folder / 'mean'}, {folder / 'spread'}")
@@ -125,8 +128,7 @@ def _write_draws(folder: Path, index: int, draws: np.ndarray, values: Values) ->
     if len(draws) == 1:
         return shown
     mean = draws.mean(0, np.float64)
-    squares = sum((np.square(x - mean) for x in draws), np.zeros(draws.shape[1:]))
-    spread = np.sqrt(squares / (len(draws) - 1))
+    spread = np.sqrt(_variance(draws, mean))
     mean = (mean.round() if values.is_integer else mean).astype(draws.dtype)
     write_image(folder / "mean" / f"{index:06d}", mean, values)
     write_image(folder / "spread" / f"{index:06d}", spread.astype(np.float32), Values("float32"))
@@ -136,6 +138,19 @@ def _write_draws(folder: Path, index: int, draws: np.ndarray, values: Values) ->
     grey = grey[None, :3] if values.alpha else grey[None]
     small = visible(mean[None, :, ::stride, ::stride], values)
     return [*shown, *small, *visible(grey.clip(0, 255).astype(np.uint8))]
+
+
+def _variance(draws: np.ndarray, mean: np.ndarray) -> np.ndarray:
+    """Half the mean squared difference between two independent draws, which is unbiased.
+
+    The usual sample variance also counts the differences within antithetic pairs, which are larger.
+    Two draws have no other difference, so their variance is up to twice too large.
+    """
+    n = len(draws)
+    pairs = range(0, n - 1, 2) if n > 2 else ()
+    every = n * sum(np.square(x - mean) for x in draws)
+    within = sum(np.square(draws[i].astype(np.float64) - draws[i + 1]) for i in pairs)
+    return np.maximum(every - within, 0) / (n * (n - 1) - 2 * len(pairs))
 
 
 def _row(picture: np.ndarray, results: list[np.ndarray]) -> Any:

@@ -42,8 +42,9 @@ def run(settings: Settings) -> None:
             yield name, image, mask
         if not any([*shares, *edges]):
             raise RevgenError(restoration.NOTHING_TO_DRAW)
-        without = f" {shares.count(0):,} of the images have none." * (0 in shares and any(shares))
-        print(f"The holes are {np.mean(shares):.1%} of the pixels.{without}")
+        if any(shares):
+            without = f" {shares.count(0):,} of the images have none." * (0 in shares)
+            print(f"The holes are {np.mean(shares):.1%} of the pixels.{without}")
 
     def show(image: np.ndarray, mask: np.ndarray) -> np.ndarray:
         margins = (0, 0), (0, 0), (top, bottom), (left, right)

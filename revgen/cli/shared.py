@@ -34,7 +34,9 @@ class OutputSettings(Settings):
 
 @dataclasses.dataclass
 class SavedModel(NetworkSettings):
-    path: Annotated[str, "RUN"] | None = setting(None, "A run's folder, or a saved model.")
+    path: Annotated[str, "RUN"] | None = setting(
+        None, "A run's folder, a saved model, or hf://OWNER/NAME."
+    )
 
 
 @dataclasses.dataclass

@@ -15,7 +15,6 @@ import torch
 
 from revgen.errors import RevgenError
 
-PRECISIONS = ("float32", "bfloat16")
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 

@@ -1,10 +1,11 @@
 """The inverse of the mixture cdf in plain torch. It is also the reference for the Triton kernel.
 
-Each entry is mirrored into the lower tail, where F keeps its relative precision, and log F(u) = log
-Phi(z) is solved by Halley's method (Newton's, corrected for curvature). The root lies between the
-smallest and the largest of the components' own quantiles m_j + s_j z. This bracket shrinks as the
-iteration proceeds, and a step that would leave it is replaced by bisection. The result for one
-entry does not depend on the other entries.
+Each entry is mirrored into the lower tail, where F keeps its relative precision, and the equation
+log F(u) = log Phi(z) is solved by Halley's method (Newton's, corrected for curvature).
+
+The root lies between the smallest and the largest of the components' own quantiles m_j + s_j z.
+This bracket shrinks as the iteration proceeds, and a step that would leave it is replaced by
+bisection. The result for one entry does not depend on the other entries.
 """
 
 import math

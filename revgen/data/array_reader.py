@@ -27,8 +27,7 @@ from revgen.errors import RevgenError
 
 MAX_BYTES_IN_MEMORY = 8 * 10**9
 MAX_OBVIOUS_CHANNELS = 16
-"""If the channel axis is ambiguous, the shorter candidate is chosen if it is at most this.
-"""
+"""If the channel axis is ambiguous, the shorter candidate is chosen if it is at most this."""
 
 
 def read_arrays(items: Any, request: Request, near_duplicates: bool = True) -> LoadedImages:

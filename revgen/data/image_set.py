@@ -63,9 +63,10 @@ class Rows:
 
         If `window` is None, the images are left uncropped.
         """
-        if window is None or len(self) == 0:
-            return replace(self, window=window)
-        count = min(math.prod(self.shape[2:]) // math.prod(window), -(-FIXED_CROPS // len(self)))
+        if window is None:
+            return replace(self, window=None)
+        most = math.ceil(FIXED_CROPS / max(1, len(self)))
+        count = min(math.prod(self.shape[2:]) // math.prod(window), most)
         repeated = self.where(np.arange(len(self)).repeat(count))
         return repeated.cropped(window, np.random.default_rng(0))
 

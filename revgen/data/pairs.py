@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-import posixpath
+import itertools
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -102,5 +102,6 @@ def pairing_key(name: str) -> str:
 
 
 def _without_common_folder(names: Sequence[str]) -> list[str]:
-    start = posixpath.commonprefix(list(names)).rfind("/") + 1
-    return [name[start:] for name in names]
+    folders = zip(*(name.split("/")[:-1] for name in names), strict=False)
+    depth = len(list(itertools.takewhile(lambda level: len(set(level)) == 1, folders)))
+    return [name.split("/", depth)[-1] for name in names]

@@ -77,8 +77,7 @@ class Request:
     """The options for reading a set of images. A field that is None is inferred from the images.
 
     Attributes:
-        size, channels, fit, split, labels, crop, root, cache: The config keys `data.size` and so
-            on.
+        size, channels, fit, split, labels, crop, root, cache: The `data.` settings of those names.
         dtype: The name of the pixels' NumPy dtype.
         alpha: Whether four channels mean RGBA.
         white_level: The value in a 16-bit file that maps to 255 in 8 bits, such as 4095 for 12-bit
@@ -145,8 +144,7 @@ class Request:
 
         Args:
             given: Match the inputs of a model that was trained on pairs, instead of its outputs.
-            crops: The model takes random crops, so set `crop` to its size and leave `size` as it
-                is.
+            crops: The model takes random crops, so set `crop` to its size, and not `size`.
         """
         space = model.given_space if given else model.space
         (channels, *size), values = space.image_shape, space.image_values

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from revgen.errors import RevgenError
 from revgen.evaluation import per_image
 from revgen.evaluation.calibration import Calibration, block_names
 from revgen.evaluation.dependence import Dependence
+from revgen.images.batches import check_finite
 from revgen.images.model import ImageModel
 from revgen.networks import haar
 
@@ -34,8 +34,8 @@ def score(
     shares, squares, each = torch.zeros(steps + 2, dtype=torch.float64), 0.0, []
     for images, conditions in batches:
         trace = model.trace(images, steps=steps, seed=seed, first=n, **conditions)
-        if not (bits := trace.bits.cpu().double()).isfinite().all():
-            raise RevgenError("The model gave values that are not finite. Train it again.")
+        bits = trace.bits.cpu().double()
+        check_finite(bits.isfinite().all())
         calibration.add(trace)
         dependence.add(trace)
         each += per_image.score(trace).tolist()

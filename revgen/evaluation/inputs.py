@@ -48,7 +48,7 @@ class RealImages(NamedTuple):
 
 
 class SavedSamples(NamedTuple):
-    """A generator's saved images. They stand in for a model, and have its three attributes."""
+    """A generator's saved images. Their shape, values and device stand in for a model's."""
 
     rows: Rows
     shape: tuple[int, ...]

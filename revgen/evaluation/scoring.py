@@ -22,7 +22,8 @@ class Scoring(GuidanceSettings):
     )
     features: NameText = setting(
         DEFAULT_FEATURES,
-        "Or dinov2, dinov2_large, inception or its .pth file. none downloads nothing.",
+        "The feature network: resnet18, dinov2, dinov2_large, inception or Inception's .pth file. "
+        "none skips those scores, and downloads nothing.",
     )
     label: NameText | None = setting(None, "Score one class, against its own images.")
     mask: NameText | None = setting(None, "Score inpainting: centre, strokes, or a mask's file.")

@@ -17,7 +17,6 @@ from torch import Tensor
 
 from revgen.core.devices import arithmetic, has_fast_bfloat16
 from revgen.errors import RevgenError, import_extra
-from revgen.images.pixels import as_states
 from revgen.storage.hub import UnavailableError, fetch
 from revgen.storage.output import as_path, cache_folder, whole_file
 
@@ -73,7 +72,7 @@ class Autoencoder:
         """Map uint8 images (N, C, H, W) to the means of their latents, in float32."""
         network, parts = _network(self, device), self._parts(images, 1, device)
         with arithmetic(device, "float32"):
-            latents = [network.encode(as_states(x.to(device))).latent_dist.mean for x in parts]
+            latents = [network.encode(x.to(device) / 127.5 - 1).latent_dist.mean for x in parts]
         return torch.cat(latents)
 
     @torch.no_grad()
@@ -97,10 +96,8 @@ def _network(autoencoder: Autoencoder, device: torch.device) -> Any:
     diffusers = import_extra("diffusers", "autoencoder", f"The autoencoder {name}")
     if not sha256.isalnum():
         raise RevgenError(f"The model's record of its autoencoder, {name}, is damaged.")
-    folder, cure = (
-        _cached(sha256),
-        f"Copy the {CONFIG} and {WEIGHTS} of training to {_cached(sha256)}",
-    )
+    folder = _cached(sha256)
+    cure = f"Copy the {CONFIG} and {WEIGHTS} of training to {folder}"
     if not all((folder / file).is_file() for file in FILES):
         if "/" not in name:
             raise UnavailableError(f"The model needs the autoencoder {name}. {cure}")

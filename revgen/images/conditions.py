@@ -71,14 +71,13 @@ class UserConditions:
                 )
             known, missing = known_from_small(small, factor, size)
         found = cls(model, labels_of(label, model.classes), paired(model, given), known, missing)
-        found.check_rows(count)
+        found.check_rows(count, "known" if small is None else "small")
         return found
 
-    def check_rows(self, count: int | None) -> None:
+    def check_rows(self, count: int | None, name_of_known: str = "known") -> None:
         """Raise an error if a condition is empty, or has neither one row nor `count` rows."""
-        for name, rows in zip(
-            KEYS, (self.labels, self.given, self.known, self.missing), strict=False
-        ):
+        named = {"label": self.labels, "given": self.given, name_of_known: self.known}
+        for name, rows in (named | {"mask": self.missing}).items():
             if rows is not None and (len(rows) == 0 or (count and len(rows) not in (1, count))):
                 raise RevgenError(
                     f"{name} has {len(rows)} rows, for {count or 'the'} images. Give one for all, "

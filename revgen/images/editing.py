@@ -56,13 +56,13 @@ def vary(
 
     def redraw(part: slice) -> Tensor:
         x = finite(model.space.states(images[part], model.like))
+        if strength == 0:
+            return model.space.checked(images[part]).cpu()
         condition = conditions.rows(range(len(images))[part]).on_device(len(x))
         exact = Sampling(steps, exact=True).chain(model, condition)
         redrawn = [exact[0], *sampling.chain(model, condition)][:count]
         redrawn[-1].conditioner.guidance = redrawn[-1].conditioner.guidance.weakened(share)
         x, u = codes.draw_path(x, 0, count, seed, first + part.start)
-        if strength == 0:
-            return model.space.checked(images[part]).cpu()
         for step, u_k in zip(redrawn, u, strict=True):
             x = step.system(x, u_k)
         streams = noise.streams("vary", first + part.start, len(x))

@@ -1,7 +1,7 @@
 """Everything that a trained model does with images: sampling, likelihoods, encoding, decoding.
 
-The public functions up to `calibrated` are methods of `ImageModel`. Those that generate images take
-the fields of `Sampling` as options, such as `steps` and `guidance`. All take these conditions:
+`ImageModel` has these functions as its methods. Those that generate images take the fields of
+`Sampling` as options, such as `steps` and `guidance`. All take these conditions:
 
     label         the name of a class, or a list of names
     given         for a model of pairs, the input images
@@ -96,7 +96,7 @@ def reverse_float(model: "ImageModel", v: Tensor, **options: Any) -> Tensor:
     return model.space.in_data_units(sampling.render(model, z, condition))
 
 
-@torch.inference_mode()
+@torch.no_grad()
 def states(model: "ImageModel", n: int, *, seed: int = 0, first: int = 0, **options: Any) -> Tensor:
     """The intermediate states from noise to the images of `sample`, (n, steps + 2, C, H, W)."""
     sampling, inputs = _seeded(model, n, seed, first, options)

@@ -44,7 +44,7 @@ def random_known(
     n, size = len(x), x.shape[2:]
     is_shown, kind, level, coin = torch.rand(4, n, 1, 1, 1, **options)
     level = 1 + (level > 0.25).to(x) + (level > 0.8).to(x)
-    known, in_tile = x, frames(n, size, 1, options)
+    known, in_tile = x, tile_holes(n, size, 1, options)
     holes = torch.where(kind < 0.22, boxes(n, size, options), strokes(n, size, options))
     holes = torch.where(
         kind < 0.4, holes, torch.where(coin < 0.5, in_tile, ~boxes(n, size, options))
@@ -54,7 +54,7 @@ def random_known(
         small = block_means(x, k)
         small = small + bins * (torch.rand(small.shape, **options) - 0.5)
         is_reduced = (kind >= 0.55) & (level == k)
-        lacking = frames(n, size, 2**k, options) | (coin < 0.7)
+        lacking = tile_holes(n, size, 2**k, options) | (coin < 0.7)
         missing = torch.where(is_reduced, k * lacking.to(x), missing)
         known = torch.where(is_reduced & lacking, enlarged(small, 2**k, size), known)
     return known, missing.masked_fill(is_shown >= share, NOTHING_KNOWN)
@@ -85,7 +85,7 @@ def strokes(n: int, size: Any, options: dict[str, Any]) -> Tensor:
     return ((y - along * dy) ** 2 + (x - along * dx) ** 2).amin(1, keepdim=True) < radius**2
 
 
-def frames(n: int, size: Any, factor: int, options: dict[str, Any]) -> Tensor:
+def tile_holes(n: int, size: Any, factor: int, options: dict[str, Any]) -> Tensor:
     """Random masks (n, 1, H, W) like those that tiled sampling meets.
 
     Each covers the middle of a tile, and those parts of its border that are not generated yet.

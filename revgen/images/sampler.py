@@ -84,7 +84,7 @@ def _start_copy(x: Tensor, is_finite: Tensor) -> Callable[[], Tensor]:
         if copied is not None:
             copied.synchronize()
         check_finite(finite)
-        return images if copied is None else images.clone()  # Pinned memory is scarce.
+        return images.clone()  # Pinned memory is scarce, and inference tensors are read-only.
 
     return wait
 

@@ -156,8 +156,8 @@ def feedback(
     gap and xi = tau gap.
 
     Returns:
-        Those two estimates, stacked on a new first axis, and three features stacked likewise: x_0 /
-            std, the "surprise" sqrt(variance) gap, and the `log_magnitude` of x_0.
+        Those two estimates, stacked on a new first axis, and three features stacked likewise:
+        x_0 / std, the "surprise" sqrt(variance) gap, and the `log_magnitude` of x_0.
     """
     gap = (y - mean) / variance.addcmul(tau, tau)
     estimate, surprise = mean.addcmul(variance, gap), bounded(variance.sqrt() * gap)

@@ -1,7 +1,8 @@
 """Files of earlier formats, turned into what today's format would hold. The files stay as they are.
 
 Format 2 has several networks, and keeps the statistics of the data outside them. Its models have
-any type of pixels and any conditions, where those of format 1 draw 8 bits and take a class.
+any type of pixels and any conditions. Those of format 1 generate only 8-bit images, and their only
+condition is a class.
 """
 
 import itertools

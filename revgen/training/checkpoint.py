@@ -2,7 +2,7 @@
 
 The checkpoint is Lightning's, with these entries added:
 
-    format_version  That of this layout.
+    format_version  The version of this file format.
     model           The model's description, from which `loading.restore` rebuilds it.
     best            The EMA weights with the lowest held-out loss. See `best.py`.
     finished        The limits that the run has reached, or None if it is unfinished.
@@ -43,10 +43,8 @@ class RunCheckpointIO(CheckpointIO):
 
     def __init__(self, trainer: Trainer, folder: Path, enabled: bool) -> None:
         self.folder, self.path, self.enabled = folder, path_of(folder), enabled
-        self.accumulated, self.other = (
-            trainer.accumulate_grad_batches,
-            trainer.strategy.checkpoint_io,
-        )
+        self.accumulated = trainer.accumulate_grad_batches
+        self.other = trainer.strategy.checkpoint_io
 
     def save_checkpoint(
         self, checkpoint: Checkpoint, path: Any, storage_options: Any = None

@@ -37,7 +37,7 @@ class Run:
     """A run that is about to start or to continue.
 
     Attributes:
-        settings: Those that apply. An automatic choice is None until it is made.
+        settings: All the settings of the run. An automatic choice is None until it is made.
         explicit: The settings that the caller chose, by dotted key, without defaults or saved ones.
         kept: False if the folder is temporary, in which case messages do not mention it.
     """

@@ -39,6 +39,7 @@ class Snapshots(Callback):
         checkpoints: Whether the run keeps a checkpoint. Without one, it still exports `model/`.
         schedules_validation: False if the user has given Lightning a schedule for it.
         state: The latest checkpoint that was saved or restored.
+        exported: The model that the run ended with, once it has ended.
     """
 
     def __init__(
@@ -55,6 +56,7 @@ class Snapshots(Callback):
         self.listener, self.stop_signal = Listener(), 0
         self.save_due = self.preview_due = self.is_saving = self.is_finished = False
         self.state: Checkpoint | None = None
+        self.exported: Any = None
 
     def on_load_checkpoint(self, trainer: Trainer, module: Any, state: Checkpoint) -> None:
         self.state = state
@@ -122,7 +124,7 @@ class Snapshots(Callback):
         if self.is_finished or self.stop_signal:
             weights = chosen_weights(state)
             final = self.data.finalised(module.with_weights(weights), self.is_finished)
-            state["model"] = final.describe()
+            state["model"], self.exported = final.describe(), final
             for name, weight in final.state_dict().items():
                 weights[name].copy_(weight)  # This also changes the EMA, if that was chosen.
         self.state = state
@@ -189,13 +191,14 @@ class Snapshots(Callback):
         if not (trainer.is_global_zero and self.run.settings.previews):
             return
         step, private = self.updates - 1, self.data.has_private_pictures  # Loggers count from 0.
-        picture = self.data.preview(module.average)
+        model = self.exported if self.is_finished else module.average
+        picture = self.data.preview(model)
         write_png(self.run.folder / "previews" / f"{self.updates:07d}.png", picture)
         self.dashboards.log_picture("samples", picture, step, private)
 
         now = time.monotonic()
         if self.is_finished or self.diagnostics_seconds <= DIAGNOSTICS_SHARE * (now - self.start):
-            numbers, pictures, histograms = self.data.diagnostics(module.average)
+            numbers, pictures, histograms = self.data.diagnostics(model)
             for key, picture in pictures.items():
                 self.dashboards.log_picture(key, picture, step, private)
             for key, density in histograms.items():

@@ -35,12 +35,27 @@ def test_inpaint_takes_each_picture_at_its_own_size_with_the_mask_of_its_name():
         draws, known = np.stack(drawn[3 * i : 3 * i + 3]), ~holes[name]
         assert (draws[..., known] == pixels[known].T).all()
         assert abs(means[i] - draws.mean(0)).max() <= 0.5
-        np.testing.assert_allclose(spreads[i], draws.std(0, ddof=1), atol=1e-4)
+        between_pairs = (draws[[0, 2]].var(0, ddof=1) + draws[[1, 2]].var(0, ddof=1)) / 2
+        np.testing.assert_allclose(spreads[i], np.sqrt(between_pairs), atol=1e-4)
         assert spreads[i][:, ~known].mean() > 1
     Path("masks/sub/b.png").unlink()
     with pytest.raises(SystemExit, match=r"sub/b\.bmp has no partner in masks"):
         main(["inpaint", "model=saved", "images=pics", "mask=masks", "steps=1", "out=again"])
     assert not Path("again").exists()
+
+
+def test_the_spread_of_a_few_draws_is_that_of_many_independent_ones(trained_run, trained):
+    image = trained.sample(1)
+    for i in range(24):
+        save(f"{i}.png", image[0, 0].numpy())
+    save("hole.png", hole := noise(0, (12, 12)) > 64, folder="masks")
+    keys = [f"model={trained_run}", "images=pics", "mask=masks/hole.png", "exact=true", "n=4"]
+    main(["inpaint", *keys, "out=filled"])
+    independent = trained.sample(800, known=image, mask=hole, exact=True).float().var(0)
+    variance = np.square(images_in("filled/spread")).mean(0)
+    assert variance.sum() == pytest.approx(float(independent.sum()), rel=0.06)
+    record = json.loads(Path("filled/samples.json").read_bytes())
+    assert (record["guidance"], record["weights"]) == (1, trained.digest())
 
 
 def test_inpaint_decodes_each_file_once_and_warns_once_of_skipped_ones(monkeypatch, capsys):

@@ -11,9 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import revgen
+from benchmarks.pixels import as_bytes
 from revgen.core import compiling, cuda, inverse, noise, normal
 from revgen.images import sampler
-from revgen.images.pixels import as_bytes
 from revgen.images.sampling import Sampling
 from revgen.networks import level
 from revgen.networks.interface import Condition

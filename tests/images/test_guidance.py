@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import revgen
+from benchmarks.pixels import as_bytes
 from revgen.core.walk import walk
 from revgen.images.conditioner import DenoisingStep, StepConstants
 from revgen.images.guidance import shifted
-from revgen.images.pixels import as_bytes
 from revgen.images.sampling import Defaults
 from tests.models import levels_apart, random_model
 

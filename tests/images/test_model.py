@@ -182,3 +182,9 @@ def test_a_newer_format_asks_for_an_upgrade(saved_model):
     (saved_model / "model.json").write_text(json.dumps({"format_version": 99}))
     with pytest.raises(RevgenError, match="Upgrade revgen"):
         revgen.load(saved_model)
+
+
+def test_results_can_be_changed_in_place():
+    model = random_model((1, 4, 4))
+    for images in model.sample(2), next(model.batches(2)), model.states(2):
+        assert not images.zero_().any()

@@ -16,6 +16,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import revgen
 from revgen import RevgenError
+from revgen.evaluation.previews import preview
+from revgen.images.sampling import Defaults
 from revgen.settings import TrainSettings
 from revgen.systems.examples import EXAMPLES
 from revgen.training.folder import plan
@@ -36,6 +38,26 @@ def test_the_held_out_loss_falls_and_is_taken_at_the_end(trained_run):
     losses = column(trained_run, "val/loss")
     assert losses.keys() >= {59, 119, 179, 239, 299}
     assert losses[299] < 0.9 * losses[59]
+
+
+def test_the_last_preview_shows_the_model_with_its_tuned_guidance(monkeypatch):
+    def tune(model, *_, **__):
+        model.defaults = Defaults(3, 0.5)
+
+    monkeypatch.setattr("revgen.training.finishing.tune", tune)
+    model = train(random_images(100, (1, 8, 8)), max_steps=3, previews=1, lr=0.1)
+    shown = np.asarray(Image.open("run/previews/0000003.png"))
+    examples = revgen.ImageDataModule(IMAGES).images.train
+    assert (shown == np.asarray(preview(model, examples))).all()
+    model.defaults = Defaults()
+    assert (shown != np.asarray(preview(model, examples))).any()
+
+
+@pytest.mark.parametrize("paired", [False, True])
+def test_crops_of_one_picture_train_a_model(paired):
+    picture = random_images(1, (3, 20, 24))
+    model = train(picture, crop=4, max_steps=1, given=picture[:, :1] if paired else None)
+    assert model.shape == (3, 4, 4)
 
 
 def test_a_run_writes_its_dashboards_previews_and_checkpoint(trained_run, trained):

@@ -1,4 +1,4 @@
-"""Converts between 8-bit pixels and the range -1 to 1. `space` handles every other type."""
+"""Converts between 8-bit pixels and the range -1 to 1, for the rival generators."""
 
 import torch
 from torch import Tensor
