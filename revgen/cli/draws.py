@@ -148,7 +148,7 @@ def _variance(draws: np.ndarray, mean: np.ndarray) -> np.ndarray:
     """
     n = len(draws)
     pairs = range(0, n - 1, 2) if n > 2 else ()
-    every = n * sum(np.square(x - mean) for x in draws)
+    every = n * sum((np.square(x - mean) for x in draws), np.zeros(mean.shape))
     within = sum(np.square(draws[i].astype(np.float64) - draws[i + 1]) for i in pairs)
     return np.maximum(every - within, 0) / (n * (n - 1) - 2 * len(pairs))
 
