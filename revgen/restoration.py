@@ -188,7 +188,7 @@ def _merge_masks(name: str, mask: np.ndarray, transparent: np.ndarray) -> np.nda
     if mask.shape != transparent.shape:
         raise RevgenError(
             f"{name} is {transparent.shape[0]}x{transparent.shape[1]} pixels, and its mask is "
-            f"{mask.shape[0]}x{mask.shape[1]}. They must be the same."
+            f"{mask.shape[0]}x{mask.shape[1]} (height x width). They must be the same."
         )
     return mask | transparent
 

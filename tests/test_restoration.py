@@ -194,3 +194,13 @@ def test_a_wrong_count_is_reported_under_the_name_that_was_given():
         model.bits_per_dim(random_images(2, (1, 4, 4)), small=random_images(3, (1, 2, 2)))
     with pytest.raises(revgen.RevgenError, match=r"one number or \[top,bottom,left,right\]"):
         revgen.inpaint(model, model.sample(1), extend=[1, 2])
+
+
+def test_a_model_of_16_bit_inputs_refuses_an_8_bit_file():
+    given = random_images(32, (1, 4, 4))
+    model = random_model((1, 4, 4), given=given.astype(np.uint16) * 9)
+    save("deep.png", given[0, 0].astype(np.uint16))
+    save("shallow.png", given[0, 0])
+    assert revgen.translate(model, "pics/deep.png").shape == (1, 1, 4, 4)
+    with pytest.raises(revgen.RevgenError, match=r"shallow\.png is not 16-bit"):
+        revgen.translate(model, "pics/shallow.png")

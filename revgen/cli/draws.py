@@ -91,10 +91,12 @@ def write(
             write_png(scratch / "grid.png", stacked(rows))
             record = arguments | sampling.resolved(model) | {"weights": model.digest()}
             write_json(scratch / "samples.json", record | {"label": label, "files": names})
-    print(f"Wrote {len(names) * n:,} images to {folder / 'images'}")
+    print(f"Wrote {len(names) * n:,} image{'s' * (len(names) * n > 1)} to {folder / 'images'}")
     if n > 1:
         print(f"Each pixel's mean and spread: {folder / 'mean'}, {folder / 'spread'}")
-    print(f"Together: {folder / 'grid.png'}")
+    if n > 1 and not sampling.exact:
+        print("The spread understates the error. For error bars, add exact=true.")
+    print(f"Grid: {folder / 'grid.png'}")
 
 
 def _spooled(inputs: Iterable[Input], file: IO[bytes]) -> tuple[list[str], Iterator[Input]]:

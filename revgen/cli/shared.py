@@ -114,9 +114,22 @@ def network_factory(model: NetworkSettings) -> Any:
         return None
     if "_target_" not in model.network:
         raise RevgenError("Name the function as model.network._target_=MODULE.FUNCTION.")
+    return instantiate(model.network, _partial_=True)
+
+
+def instantiate(config: dict[str, Any], **options: Any) -> Any:
+    """Build the objects that the `_target_` keys of a config name."""
     import hydra
 
-    return hydra.utils.instantiate(model.network, _partial_=True, _convert_="all")
+    try:
+        return hydra.utils.instantiate(config, _convert_="all", **options)
+    except hydra.errors.InstantiationException as error:
+        problem = str(error).partition(", set env var")[0].split("\nfull_key")[0]
+        if "Error locating" in problem:
+            cause = error.__cause__.__cause__ if error.__cause__ else None
+            problem += f": {cause}. " if cause else ". "
+            problem += "For a module in the current folder, start the command with PYTHONPATH=."
+        raise RevgenError(problem) from error
 
 
 def run_id(source: str | None) -> str | None:

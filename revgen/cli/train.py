@@ -19,7 +19,7 @@ Examples:
 import dataclasses
 from typing import Any
 
-from revgen.cli.shared import network_factory
+from revgen.cli.shared import instantiate, network_factory
 from revgen.errors import RevgenError, check_choice
 from revgen.settings import TrainSettings as Settings
 from revgen.storage.runs import flatten
@@ -27,7 +27,6 @@ from revgen.storage.runs import flatten
 
 def run(settings: Settings) -> float:
     """Train, and return the held-out loss for a sweeper to minimise."""
-    import hydra
 
     from revgen.cli.config import is_sweep
     from revgen.training.folder import plan
@@ -50,7 +49,7 @@ def run(settings: Settings) -> float:
         check_choice("data.name", name, (*NAMES, *EXAMPLES))
     data = path_data(run, *EXAMPLES[name]()) if name in EXAMPLES else image_data(run)
     # Objects are built from `settings`, and never from `run.settings`, which a folder may supply.
-    objects = hydra.utils.instantiate(settings.trainer, _convert_="all")
+    objects = instantiate(settings.trainer)
     return fit(run, data, objects, network_factory(settings.model)).loss
 
 

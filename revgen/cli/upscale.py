@@ -1,5 +1,7 @@
 """Enlarge pictures of any size, with new detail. Downsampling a result gives back its input.
 
+One draw invents plausible detail. With n=8, mean/ holds a smoother and more accurate picture.
+
 Usage: revgen upscale model=RUN images=PATH [key=value ...]
 
 Examples:

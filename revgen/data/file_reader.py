@@ -151,8 +151,10 @@ def _build(
     if (converted := sum(log.converted)) and not format_1:
         notes.append(
             f"The set is read as {spec.dtype}, so {converted:,} of {len(log.names):,} files were "
-            "converted from another type. The 8-bit value 255 corresponds to 65535 in 16 bits."
+            "converted from another type. Between 8 and 16 bits, white stays white."
         )
+    if not spec.alpha and any(Header(*header).uses_alpha for header, _ in survey.headers):
+        notes.append("Transparent pixels are put on white. To train on them, set data.channels=4.")
     try:
         classes, label_error = None if format_1 else _classes(log, notes), ""
     except labels.LabelError as error:

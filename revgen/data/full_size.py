@@ -77,7 +77,13 @@ def _spec_of(model: Any, given: bool = False) -> ImageSpec:
 
 def each_input(source: PathLike, model: Any) -> Iterator[tuple[str, np.ndarray]]:
     """Yield (name, image (C, H, W)) for each input of a model that was trained on pairs."""
-    return ((name, x) for name, x, _ in _each(locate(source), input_spec(model)))
+    for name, x, converted in _each(locate(source), spec := input_spec(model)):
+        if converted and spec.dtype == "uint16":  # 8-bit values would be multiplied by 257.
+            raise RevgenError(
+                f"{name} is not 16-bit, as the model's inputs were in training, so its units are "
+                "unclear. Save it as 16-bit, in the units of those inputs."
+            )
+        yield name, x
 
 
 def each_mask(source: PathLike) -> Iterator[np.ndarray]:

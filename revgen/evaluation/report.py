@@ -239,7 +239,8 @@ def _add_pixel_scores(
     report: Report, generator: Generator, samples: Any, unseen: Rows, train: Rows | None
 ) -> None:
     """Add each channel's statistics, and the search for copies of training images."""
-    real, scores = train or unseen, report.scores
+    # The samples of a model of pairs belong to the held-out inputs.
+    real, scores = train if train and train.given is None else unseen, report.scores
     known = next(chosen(real, min(len(samples), len(real)), len(samples)))
     scores["channels"] = {"samples": moments(samples), "data": moments(known)}
     if train:

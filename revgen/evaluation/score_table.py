@@ -111,7 +111,8 @@ def _quality(quality: dict[str, Any]) -> str:
         _row(QUALITY[key], [f"{value:.4f}", f"{quality['floor'][key]:.4f}"])
         for key, value in quality["model"].items()
     ]
-    return "\n".join([title, _row("", ["samples", "real (floor)"]), *rows])
+    note = "  These scores depend on both counts, so compare only runs with the same counts."
+    return "\n".join([title, _row("", ["samples", "real (floor)"]), *rows, note])
 
 
 def _standard(standard: dict[str, Any], source: str) -> str:

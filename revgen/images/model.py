@@ -91,7 +91,8 @@ class ImageModel(nn.Module):
         shape = tuple(map(int, shape))
         self.classes, self.frequencies = tuple(classes), tuple(map(float, frequencies))
         self.schedule, self.objective, self.repair = schedule, objective, float(repair)
-        self.defaults = Defaults(**defaults or {})
+        # Guidance moves the results of a model of pairs away from the true answer.
+        self.defaults = Defaults(1, 1) if given and not defaults else Defaults(**defaults or {})
         self.preparation = preparation or {"fit": "crop"}
         self.space = Space(
             shape, Values(**values or {}), Autoencoder(**autoencoder) if autoencoder else None

@@ -38,11 +38,8 @@ def sample_count(model: "ImageModel") -> int:
 
 
 @torch.no_grad()
-def best_defaults(model: "ImageModel", images: Any, given: Any = None) -> Defaults:
-    """Search for the best guidance and then the best temperature, against the real `images`.
-
-    For a model of pairs, `given` holds their inputs.
-    """
+def best_defaults(model: "ImageModel", images: Any) -> Defaults:
+    """Search for the best guidance and then the best temperature, against the real `images`."""
     real, start = statistics(model, images), Defaults()
 
     def candidate(guidance_moves: int, temperature_moves: int) -> Defaults:
@@ -53,7 +50,7 @@ def best_defaults(model: "ImageModel", images: Any, given: Any = None) -> Defaul
     @functools.cache
     def cost(defaults: Defaults) -> float:
         # All trials share their noise, so few images are enough to rank them.
-        samples = model.sample(sample_count(model), given=given, **vars(defaults))
+        samples = model.sample(sample_count(model), **vars(defaults))
         return distance(statistics(model, samples), real) - GUIDANCE_REWARD * defaults.guidance
 
     guidance_moves = _descend(lambda k: cost(candidate(k, 0)))

@@ -22,13 +22,14 @@ def calibrate(model: ImageModel, train: Rows) -> None:
 def tune(model: ImageModel, train: Rows, val: Rows, examples_seen: int) -> None:
     """Choose the default guidance and temperature, on held-out images if there are enough.
 
-    The search is left out where it would take a tenth of the run, and for a model of format 1.
+    The search is left out where it would take a tenth of the run, for a model of pairs, which stays
+    unguided, and for a model of format 1.
     """
-    count = tuning.sample_count(model)
-    if examples_seen >= 20 * tuning.TRIALS * count and model.guide is not None:
+    count, is_guided = tuning.sample_count(model), model.guide is not None and train.given is None
+    if is_guided and examples_seen >= 20 * tuning.TRIALS * count:
         real = val if len(val) >= count else train
-        real = real.where(evenly_spaced(len(real), count * (4 if real.given is None else 1)))
-        model.defaults = tuning.best_defaults(model.on_latents(), real[:], real.inputs())
+        real = real.where(evenly_spaced(len(real), 4 * count))
+        model.defaults = tuning.best_defaults(model.on_latents(), real[:])
 
 
 def check_copies(model: ImageModel, train: Rows, val: Rows, examples_seen: int) -> None:

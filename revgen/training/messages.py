@@ -48,7 +48,8 @@ def report(run: Run, state: Checkpoint) -> None:
         print(f"Preview:   {previews[-1]}")
     print(f"Results:   {folder}")
     if state["model"]["kind"] == "images":
-        command = command_line("revgen", "sample", f"model={folder}", *run.network_keys())
+        keys = [*run.network_keys(), *["given=INPUTS"] * bool(state["model"]["given"])]
+        command = command_line("revgen", "sample", f"model={folder}", *keys)
         print(f"Draw more: {command}")
     else:
         print(f"In Python: revgen.load({str(folder)!r}).chain(systems)")

@@ -1,6 +1,7 @@
 """Training from Python, with the settings of `revgen train` as keyword arguments."""
 
 import contextlib
+import functools
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -124,7 +125,10 @@ def _plan(arguments: dict[str, Any], defaults: dict[str, Any], source: dict[str,
 
 
 def _plain(value: Any) -> Any:
-    """The value as YAML and JSON can hold it. Of an object, only its name is kept."""
+    """The value as YAML and JSON can hold it.
+
+    Of an object, only its name is kept, and of a partial function also its simple keywords.
+    """
     if isinstance(value, Mapping):
         return {str(key): _plain(item) for key, item in value.items()}
     if hasattr(value, "tolist"):  # NumPy's numbers, some of which are instances of Python's
@@ -137,4 +141,6 @@ def _plain(value: Any) -> Any:
         return os.fspath(value)
     if isinstance(value, timedelta):
         return {"seconds": value.total_seconds()}
-    return {"_target_": qualified_name(value)}
+    keywords = value.keywords if isinstance(value, functools.partial) else {}
+    simple = {key: _plain(x) for key, x in keywords.items() if isinstance(x, str | int | float)}
+    return {"_target_": qualified_name(value), **simple}

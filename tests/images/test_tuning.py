@@ -31,6 +31,13 @@ def test_a_run_stores_its_choice_unless_it_is_too_short(batch_size, is_tuned, mo
     assert revgen.load("run").defaults == (Defaults(2, 0.75) if is_tuned else Defaults())
 
 
+def test_a_model_of_pairs_stays_unguided(monkeypatch):
+    monkeypatch.setattr(tuning, "best_defaults", lambda *_: Defaults(2, 0.75))
+    images = random_images(64, (1, 2, 2))
+    options = {"widths": [4], "max_steps": 2, "batch_size": 16_384, "previews": 0}
+    assert revgen.train(images, given=images, **options).defaults == Defaults(1, 1)
+
+
 def test_constant_images_have_a_finite_distance(trained):
     blank = tuning.statistics(trained, np.zeros((3, *trained.shape), np.uint8))
     assert tuning.distance(blank, blank) == 0

@@ -142,3 +142,15 @@ def test_layers_that_were_built_frozen_stay_so_in_fine_tuning():
     second = train(**OWN, network=network, init="first").network.encoder
     assert second.shift.weight.equal(first.shift.weight)
     assert not second.layers[0].weight.equal(first.layers[0].weight)
+
+
+def test_the_printed_command_samples_from_a_partial_function(capsys):
+    train(**OWN, network=functools.partial(with_encoder, width=6))
+    command = shlex.split(capsys.readouterr().out.partition("Draw more: revgen ")[2])
+    main([*command, "n=1", "out=drawn"])
+    assert Path("drawn/grid.png").exists()
+
+
+def test_a_module_that_cannot_be_imported_gets_a_cure(saved_model):
+    with pytest.raises(SystemExit, match=r"No module named 'mine'.*PYTHONPATH=\."):
+        main(["sample", f"model={saved_model}", "model.network._target_=mine.net"])

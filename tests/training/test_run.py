@@ -21,6 +21,7 @@ from revgen.images.sampling import Defaults
 from revgen.settings import TrainSettings
 from revgen.systems.examples import EXAMPLES
 from revgen.training.folder import plan
+from tests.data.folders import noise, save
 from tests.models import random_images, random_model
 from tests.training.runs import (
     IMAGES,
@@ -51,6 +52,17 @@ def test_the_last_preview_shows_the_model_with_its_tuned_guidance(monkeypatch):
     assert (shown == np.asarray(preview(model, examples))).all()
     model.defaults = Defaults()
     assert (shown != np.asarray(preview(model, examples))).any()
+
+
+def test_fine_tuning_says_when_it_drops_transparency(caplog):
+    for i in range(12):
+        save(f"{i}.png", noise(i, (4, 4, 4)))
+    random_model((3, 4, 4)).save("saved")
+    options = {"init": "saved", "widths": None, "max_steps": 1, "previews": 0}
+    assert train("pics", **options, channels=4, out="kept").values.alpha
+    assert "put on white" not in caplog.text
+    train("pics", **options)
+    assert "set data.channels=4" in caplog.text
 
 
 @pytest.mark.parametrize("paired", [False, True])
