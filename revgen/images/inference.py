@@ -101,11 +101,9 @@ def states(model: "ImageModel", n: int, *, seed: int = 0, first: int = 0, **opti
     """The intermediate states from noise to the images of `sample`, (n, steps + 2, C, H, W)."""
     sampling, inputs = _seeded(model, n, seed, first, options)
     z, conditions = inputs(slice(None))
-    with arithmetic(model.device, sampling.precision):
-        chain = sampling.chain(model, conditions.on_device(n))
-        found = list(chain.states(z.to(model.like).unbind(1)))[: sampling.steps + 1]
+    *found, x = sampling.states(model, z.to(model.like), conditions.on_device(n))
     noisy = as_images(model, torch.stack(found, 1).flatten(0, 1)).unflatten(0, (n, -1))
-    images = as_images(model, sampling.render(model, z.to(model.like), conditions.on_device(n)))
+    images = as_images(model, x)
     return torch.from_numpy(np.concatenate([noisy, conditions.imposed_on(images)[:, None]], 1))
 
 

@@ -84,9 +84,22 @@ class Sampling(SamplingSettings):
     def render(self, model: "ImageModel", z: Tensor, condition: Condition) -> Tensor:
         """Generate clean states (N, C, H, W) from z = Phi^-1(v), (N, blocks, C, H, W)."""
         with arithmetic(model.device, self.precision):
-            x = self.chain(model, condition, denoises=True).decode(z.unbind(1))
-            if condition.known is None or condition.missing is None:
-                return x
-            # An error on the known pixels most likely continues into the hole. Extend it smoothly
-            # and remove it everywhere, so that the hole's edge shows no seam.
-            return x + interpolated(condition.known - x, condition.missing == 0)
+            chain = self.chain(model, condition, denoises=True)
+            return _without_seams(chain.decode(z.unbind(1)), condition)
+
+    def states(self, model: "ImageModel", z: Tensor, condition: Condition) -> list[Tensor]:
+        """The `steps + 1` noisy states that `render` passes through, followed by its result."""
+        with arithmetic(model.device, self.precision):
+            chain = self.chain(model, condition)
+            *found, x = chain.states(z.unbind(1))
+            if not self.exact:  # Repeat the last pass, this time for the mean of the image.
+                found.append(x)
+                x = DenoisingStep(chain[0].system, chain[0].conditioner).back(found[-2], z[:, -1])
+            return [*found, _without_seams(x, condition)]
+
+
+def _without_seams(x: Tensor, condition: Condition) -> Tensor:
+    """Remove the error on the known pixels, and its smooth continuation into the holes."""
+    if condition.known is None or condition.missing is None:
+        return x
+    return x + interpolated(condition.known - x, condition.missing == 0)

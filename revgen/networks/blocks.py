@@ -1,8 +1,9 @@
 """The layers that the ladder is built from. Features are (N, rows, columns, width) throughout."""
 
 import contextlib
+import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -25,7 +26,24 @@ class Conv(nn.Conv2d):
         self.weight.data = self.weight.data.contiguous(memory_format=torch.channels_last)
 
     def forward(self, h: Tensor) -> Tensor:
+        if h.is_cpu and h.dtype == torch.float64 and self.groups == 1:
+            return self._by_shifts(h)
         return super().forward(h.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+
+    def _by_shifts(self, h: Tensor) -> Tensor:
+        """The same, as a matrix product for each tap. torch's float64 kernel for CPUs is slow.
+
+        With all padded positions in one list, a tap reads that list at a fixed offset.
+        """
+        side, bias = self.kernel_size[0], cast(Tensor, self.bias)
+        padded = F.pad(h, (0, 0, *4 * [side // 2]))
+        rows, width = padded.flatten(0, 2), padded.shape[2]
+        count = len(rows) - (side - 1) * (width + 1)
+        out = bias.repeat(len(rows), 1)
+        for y, x in itertools.product(range(side), repeat=2):
+            start = y * width + x
+            out[:count].addmm_(rows[start : start + count], self.weight[:, :, y, x].T)
+        return out.unflatten(0, padded.shape[:3])[:, : h.shape[1], : h.shape[2]].contiguous()
 
 
 class PositionMixer(nn.Module):
