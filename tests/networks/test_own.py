@@ -146,8 +146,8 @@ def test_layers_that_were_built_frozen_stay_so_in_fine_tuning():
 
 def test_the_printed_command_samples_from_a_partial_function(capsys):
     train(**OWN, network=functools.partial(with_encoder, width=6))
-    command = shlex.split(capsys.readouterr().out.partition("Draw more: revgen ")[2])
-    main([*command, "n=1", "out=drawn"])
+    _, *printed = shlex.split(capsys.readouterr().out.split("Draw more:")[-1])
+    main([*printed, "n=1", "out=drawn"])
     assert Path("drawn/grid.png").exists()
 
 
