@@ -94,8 +94,8 @@ def write(
     print(f"Wrote {len(names) * n:,} image{'s' * (len(names) * n > 1)} to {folder / 'images'}")
     if n > 1:
         print(f"Each pixel's mean and spread: {folder / 'mean'}, {folder / 'spread'}")
-    if n > 1 and not sampling.exact:
-        print("The spread understates the error. For error bars, add exact=true.")
+        if not sampling.exact:
+            print("The spread understates the error. For error bars, add exact=true.")
     print(f"Grid: {folder / 'grid.png'}")
 
 

@@ -27,7 +27,6 @@ from revgen.storage.runs import flatten
 
 def run(settings: Settings) -> float:
     """Train, and return the held-out loss for a sweeper to minimise."""
-
     from revgen.cli.config import is_sweep
     from revgen.training.folder import plan
 

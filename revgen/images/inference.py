@@ -1,7 +1,7 @@
 """Everything that a trained model does with images: sampling, likelihoods, encoding, decoding.
 
-`ImageModel` has these functions as its methods. Those that generate images take the fields of
-`Sampling` as options, such as `steps` and `guidance`. All take these conditions:
+Most of the public functions are methods of `ImageModel`. Those that generate images take the fields
+of `Sampling` as options, such as `steps` and `guidance`. All the methods take these conditions:
 
     label         the name of a class, or a list of names
     given         for a model of pairs, the input images

@@ -8,7 +8,6 @@ import revgen
 from revgen.core.diffusion import Schedule
 from revgen.images.loss import OBJECTIVES, clipped_error, steps_of
 from revgen.networks import blocks, haar, heads
-from revgen.networks.blocks import Conv
 from revgen.networks.format_1 import DepthwiseConv
 from revgen.networks.sizes import SIZES, size_for
 from tests.models import perturb, random_images, random_model
@@ -178,6 +177,6 @@ def test_the_depthwise_convolution_in_float64_is_torchs():
 
 @pytest.mark.parametrize(("side", "grid"), [(1, (2, 3)), (3, (1, 1)), (3, (4, 7)), (5, (3, 2))])
 def test_the_float64_convolution_is_torchs(side, grid):
-    layer, h = Conv(3, 5, side).double(), torch.randn(2, *grid, 3, dtype=torch.float64)
+    layer, h = blocks.Conv(3, 5, side).double(), torch.randn(2, *grid, 3, dtype=torch.float64)
     expected = torch.conv2d(h.movedim(-1, 1), layer.weight, layer.bias, padding=side // 2)
     torch.testing.assert_close(layer(h), expected.movedim(1, -1), rtol=0, atol=1e-13)
